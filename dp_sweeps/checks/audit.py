@@ -27,7 +27,7 @@ from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.spec.errors import RunError
 from dp_sweeps.spec.run import Execution, Recipe, Schedule
-from dp_sweeps.spec.sampling import Bands, GeneratorName, Sampling
+from dp_sweeps.spec.sampling import Bands, Sampling
 from dp_sweeps.spec.settings import AnyCase, Count, Positive, Settings, as_input_error
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.training.direct_checks import Findings, check_directly
@@ -88,17 +88,11 @@ def own_recipe(audit: Audit, manifest: Manifest) -> Recipe:
     )
 
 
-def direct_findings(
-    recipe: Recipe,
-    mechanism: Mechanism,
-    special: Special,
-    execution: Execution,
-    generator: GeneratorName = "standard",
-) -> Findings:
+def direct_findings(recipe: Recipe, mechanism: Mechanism, special: Special, execution: Execution) -> Findings:
     placement = Placement.of(execution.model_copy(update={"engine": "one-pass"}))
     trainer = Trainer(recipe, special, mechanism.scheme.large_batch_size, placement, bands=mechanism.bands)
     trainer.reset(0)
-    return check_directly(trainer, throwaway_job(recipe, mechanism, generator), special)
+    return check_directly(trainer, throwaway_job(recipe, mechanism), special)
 
 
 def run_with_canaries(audit: Audit, mechanism: Mechanism, dataset: Dataset, key: Key) -> Observed:

@@ -1,4 +1,4 @@
-"""Who joins a step, drawn in O(batch) time and memory. A mechanism's scheme chooses the sampler."""
+"""Who joins a step, drawn without a list of all N individuals. A mechanism's scheme chooses the sampler."""
 
 import math
 from dataclasses import dataclass
@@ -37,7 +37,8 @@ class PoissonSampler:
 
 class GroupSampler:
     def __init__(self, individuals: int, size: int, key: Key) -> None:
-        self._individuals, self._size, self._key = individuals, size, key
+        self._individuals, self._size = individuals, size
+        self._shuffle = _Shuffle(individuals, key)
         self._cached: tuple[int, NDArray[np.int64]] | None = None
 
     def members(self, step: int) -> NDArray[np.int64]:
@@ -47,14 +48,15 @@ class GroupSampler:
         at_once = max(1, _PLACES_AT_ONCE // size)
         first = group - group % at_once
         if self._cached is None or self._cached[0] != first:
-            places = np.arange(first * size, min(first + at_once, groups) * size, dtype=np.uint64)
-            self._cached = first, _shuffled(places, self._individuals, self._key).reshape(-1, size)
+            places = np.arange(first * size, min(first + at_once, groups) * size)
+            self._cached = first, self._shuffle.at(places).reshape(-1, size)
         return self._cached[1][group - first]
 
 
 class CyclicSampler:
     def __init__(self, individuals: int, groups: int, rate: float, key: Key, groups_key: Key) -> None:
-        self._individuals, self._groups, self._groups_key = individuals, groups, groups_key
+        self._groups = groups
+        self._shuffle = _Shuffle(individuals, groups_key)
         self._within = PoissonSampler(individuals // groups, rate, key)
         self._cached: dict[int, NDArray[np.int64]] = {}
 
@@ -64,20 +66,30 @@ class CyclicSampler:
             size = self._within.individuals
             steps = range(step, step + math.ceil(_PLACES_AT_ONCE / (64 + size * self._within.rate)))
             places = [(each - 1) % self._groups * size + self._within.members(each) for each in steps]
-            members = _shuffled(np.concatenate(places).astype(np.uint64), self._individuals, self._groups_key)
+            members = self._shuffle.at(np.concatenate(places))
             ends = np.cumsum([len(each) for each in places])
             self._cached = dict(zip(steps, np.split(members, ends[:-1]), strict=True))
         return self._cached[step]
 
 
-def _shuffled(places: NDArray[np.uint64], individuals: int, key: Key) -> NDArray[np.int64]:
-    """A keyed permutation of 0 … N−1: a Feistel network, applied again to whatever lands beyond N."""
-    half = (max(individuals - 1, 2).bit_length() + 1) // 2
-    outside = np.ones(len(places), dtype=bool)
-    while outside.any():
-        left, right = places[outside] >> half, places[outside] & (2**half - 1)
-        for turn in range(_ROUNDS):
-            left, right = right, left ^ (key.draws("groups", turn, right) >> (64 - half))
-        places[outside] = left << half | right
-        outside = places >= individuals
-    return places.astype(np.int64)
+class _Shuffle:
+    """A keyed permutation of 0 … N−1: a Feistel network, applied again to whatever lands beyond N.
+
+    Each round looks half of a number's bits up in a table, so the tables take O(√N) memory.
+    """
+
+    def __init__(self, individuals: int, key: Key) -> None:
+        self._individuals = individuals
+        self._half = (max(individuals - 1, 2).bit_length() + 1) // 2
+        self._tables = [key.shuffle_table(turn, self._half) for turn in range(_ROUNDS)]
+
+    def at(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
+        numbers, half = places.astype(np.int64), self._half
+        outside = np.ones(len(numbers), dtype=bool)
+        while outside.any():
+            left, right = numbers[outside] >> half, numbers[outside] & (2**half - 1)
+            for table in self._tables:
+                left, right = right, left ^ table[right]
+            numbers[outside] = left << half | right
+            outside = numbers >= self._individuals
+        return numbers

@@ -3,7 +3,6 @@
 import secrets
 import warnings
 from collections.abc import Callable, Iterator
-from typing import get_args
 
 import torch
 from torch import Tensor
@@ -16,7 +15,6 @@ from dp_sweeps.privacy.calibration import calibrate
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.sampling import GeneratorName
 from dp_sweeps.spec.settings import as_input_error
 from dp_sweeps.training.noise import NoisyMean, WorkerGroup
 from dp_sweeps.training.placement import ATTENTION
@@ -39,21 +37,18 @@ class PrivateLoop:
         epsilon: float,
         delta: float,
         microbatch: int = 8,
-        generator: GeneratorName = "standard",
     ) -> None:
         if not isinstance(clipper, Clipper):
             raise InputError("PrivateLoop takes a Clipper. Pass Clipper(model).")
         if microbatch < 1:
             raise InputError(f"microbatch must be at least 1, not {microbatch}.")
-        if generator not in get_args(GeneratorName):
-            raise InputError(f'generator must be "standard" or "cryptographic", not {generator!r}.')
         with as_input_error("PrivateLoop"):
             sizes = Mechanism(individuals=individuals, batch_size=batch_size, steps=steps, noise_multiplier=0)
         self.mechanism, guarantee = calibrate(sizes, epsilon, delta)
         self.delta, self.steps_taken = delta, 0
         for warning in guarantee_warnings(guarantee, self.mechanism.individuals):
             warnings.warn(warning, stacklevel=2)
-        key = Key(secrets.token_bytes(32), cryptographic=generator == "cryptographic")
+        key = Key(secrets.token_bytes(32))
         self._sampler, self._noisy_mean = (
             self.mechanism.scheme.sampler(key, key),
             NoisyMean(self.mechanism, key),
@@ -92,6 +87,7 @@ class PrivateLoop:
         dtype = torch.promote_types(trained[0].dtype, torch.float32)
         total = trained[0].new_zeros(sum(sizes), dtype=dtype)
         parts = {p: part.view(p.shape) for p, part in zip(trained, total.split(sizes), strict=True)}
+        self._noisy_mean.begin(total, step, workers)
         try:
             for parameter, part in parts.items():
                 parameter.grad_dtype, parameter.grad = None, part

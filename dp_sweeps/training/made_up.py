@@ -12,7 +12,6 @@ from dp_sweeps.data.masking import IGNORED
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.spec.run import Recipe
-from dp_sweeps.spec.sampling import GeneratorName
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.training.microbatches import Members
 from dp_sweeps.training.trainer import Job
@@ -45,9 +44,9 @@ def _tokens(size: tuple[int, int], shape: ModelSpec, special: Special) -> NDArra
     return np.random.default_rng(0).choice(ordinary, size)
 
 
-def throwaway_job(recipe: Recipe, mechanism: Mechanism, generator: GeneratorName) -> Job:
+def throwaway_job(recipe: Recipe, mechanism: Mechanism) -> Job:
     """A run's job under a secret key of its own. It has no text until it is `scripted`."""
-    key = Key(secrets.token_bytes(32), cryptographic=generator == "cryptographic")
+    key = Key(secrets.token_bytes(32))
     return Job(recipe, mechanism, key, lambda step, members: np.empty(0, np.int32))
 
 

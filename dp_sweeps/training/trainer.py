@@ -108,6 +108,7 @@ class Trainer:
 
     def gradient(self, job: Job, step: int, then: Callable[[slice], None] = lambda _: None) -> Tensor:
         """The step's noisy mean gradient, the same on every worker. The next call overwrites it."""
+        job.noisy_mean.begin(self.total, step, self.workers)
         members = job.sampler.members(step)
         mine = members[self.workers.share(len(members))]
         mask_seed = job.key.bits("masks", step, 63)
@@ -116,7 +117,7 @@ class Trainer:
         return self.total
 
     def step(self, job: Job, step: int, update: int | None = None) -> None:
-        """Take one step, counted from 1. Nothing here waits for the device.
+        """Take one step, counted from 1. Nothing here waits for the device to compute it.
 
         `update` is the optimizer's own count, where that has fallen behind the mechanism's.
         """

@@ -53,7 +53,7 @@ def test_attention_never_goes_to_cudnn():
 def test_a_step_is_the_clipped_sum_and_one_noise_draw_over_the_expected_size(family, monkeypatch):
     model, draws, sizes = reference.model_of(family), [], set()
     monkeypatch.setattr(
-        noise, "add_noise", lambda total, multiplier, key, step: draws.append((multiplier, step))
+        noise, "add_noise", lambda total, multiplier, normals, step: draws.append((multiplier, step))
     )
     loop, losses_of = loop_for(model, 0.1, microbatch=3)
     each = reference.each_gradient(model, reference.language_losses, IDS)

@@ -58,7 +58,7 @@ def job(shape, sizes, noise_multiplier=1, clip_norm=1, learning_rate=2**-9, **sc
     )
     run = {"individuals": 10**6, "batch_size": sizes[0], "steps": 100, "sampling": "poisson"}
     mechanism = Mechanism(noise_multiplier=noise_multiplier, **run | scheme)
-    return scripted(throwaway_job(recipe, mechanism, "standard"), random_rows(8, shape, SPECIAL), sizes)
+    return scripted(throwaway_job(recipe, mechanism), random_rows(8, shape, SPECIAL), sizes)
 
 
 def trainer(for_job, engine="one-pass", tallies=False, **execution):

@@ -15,7 +15,7 @@ from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.privacy.schemes import BandedNoise, CyclicPoisson
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.sampling import MAX_BANDS
-from dp_sweeps.training.noise import NoisyMean, WorkerGroup, add_noise
+from dp_sweeps.training.noise import NoisyMean, Normals, WorkerGroup, add_noise
 from tests.privacy.runs import DELTA, banded, ledger, matrix, mechanism
 
 DEVICES = [
@@ -148,7 +148,7 @@ def test_the_noise_solves_the_banded_system_for_the_independent_draws(bands, dev
     run, key = banded(bands=bands, batch_size=1), Key.seeded(0)
     draws = torch.zeros(40, 1000, device=device)
     for step, draw in enumerate(draws, 1):
-        add_noise(draw, run.noise_multiplier, key, step)
+        add_noise(draw, run.noise_multiplier, Normals(key), step)
     released = noises(NoisyMean(run, key), range(1, 41), device=device).numpy()
     error = matrix(run.coefficients, 40) @ released - draws.cpu().numpy()
     assert np.abs(error).max() <= (1e-5 if bands > 1 else 0)

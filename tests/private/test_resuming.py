@@ -48,10 +48,10 @@ def seen(monkeypatch):
         steps.append({"members": members.tolist(), "tokens": tokens(members)})
         accumulate(self, members, tokens, *rest)
 
-    def watched_noise(total, multiplier, key, step):
+    def watched_noise(total, multiplier, normals, step):
         before = total.clone()
-        add_noise(total, multiplier, key, step)
-        steps[-1] |= {"step": step, "noise": (total - before).numpy(), "secret": key.secret}
+        add_noise(total, multiplier, normals, step)
+        steps[-1] |= {"step": step, "noise": (total - before).numpy(), "secret": normals.key.secret}
         if step == steps.die_at:
             steps.die_at = None
             raise Killed
@@ -284,7 +284,9 @@ def test_two_workers_divide_one_secret_sample(train, seen, messages, tmp_path):
     run, first, second = on_two_workers("observe_private", messages, tmp_path)
     assert first["secrets"] == second["secrets"] != {seen[0]["secret"]}
     record = PrivateRun.read(Workspace(tmp_path / "workspace"), run)
-    sampler = record.mechanism.scheme.sampler(Key(*first["secrets"]), Key(bytes.fromhex(record.groups_key)))
+    sampler = record.mechanism.scheme.sampler(
+        Key(*first["secrets"]), Key(bytes.fromhex(record.groups_key), legacy_shuffle=True)
+    )
     shares = [one + other for one, other in zip(first["members"], second["members"], strict=True)]
     assert shares == [sampler.members(step).tolist() for step in range(11, 31)]
     assert torch.equal(first["values"], second["values"])

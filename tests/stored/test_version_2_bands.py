@@ -21,7 +21,7 @@ def test_a_banded_statement_still_recomputes():
 
 
 def test_a_stored_key_still_gives_the_same_groups():
-    sampler = CyclicSampler(20, 4, 1.0, Key(bytes(32)), Key(bytes(range(32))))
+    sampler = CyclicSampler(20, 4, 1.0, Key(bytes(32)), Key(bytes(range(32)), legacy_shuffle=True))
     groups = [sorted(sampler.members(step)) for step in (1, 2, 5)]
     assert groups == [[6, 7, 9, 12, 15], [2, 4, 5, 14, 18], [6, 7, 9, 12, 15]]
 

@@ -52,21 +52,21 @@ def test_the_trainer_passes_and_is_left_as_it_was(job, precision):
     assert all(torch.equal(trainer.state[name], twin.state[name]) for name in twin.state)
 
 
-def two_percent_less(add, total, multiplier, key, step):
-    add(total, 0.98 * multiplier, key, step)
+def two_percent_less(add, total, multiplier, normals, step):
+    add(total, 0.98 * multiplier, normals, step)
 
 
-def none_on_the_last_bias(add, total, multiplier, key, step):
-    add(total[:-23], multiplier, key, step)
+def none_on_the_last_bias(add, total, multiplier, normals, step):
+    add(total[:-23], multiplier, normals, step)
 
 
-def the_same_at_every_step(add, total, multiplier, key, step):
-    add(total, multiplier, key, 1)
+def the_same_at_every_step(add, total, multiplier, normals, step):
+    add(total, multiplier, normals, 1)
 
 
-def one_stream_for_two_threads(add, total, multiplier, key, step):
+def one_stream_for_two_threads(add, total, multiplier, normals, step):
     for part in total.chunk(2):
-        add(part, multiplier, key, step)
+        add(part, multiplier, normals, step)
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,18 @@
 """A whole step through the trainer: microbatches, clip norm, divisor, noise and Adam."""
 
+import threading
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import randomgen
 import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 
 from dp_sweeps.clipping.clipper import Clipper
 from dp_sweeps.privacy.randomness import Key
+from dp_sweeps.privacy.sampling import PoissonSampler
 from dp_sweeps.spec.errors import RunError
 from dp_sweeps.spec.run import Schedule
 from dp_sweeps.training import noise as release
@@ -59,15 +63,14 @@ def test_padding_to_a_fixed_shape_drops_and_adds_no_one(monkeypatch):
     assert sizes == [5, 5, 5]
 
 
-def test_noise_is_fresh_for_each_tensor_thread_step_and_key(monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+def drawn(key, step, size=200_000):
+    release.add_noise(total := torch.zeros(size), 3.0, release.Normals(key), step)
+    return total.numpy()
 
-    def drawn(key, step):
-        total = torch.zeros(200_000)
-        release.add_noise(total, 3.0, key, step)
-        return total.numpy() / 3
 
-    first = drawn(Key(b"a" * 32), 1)
+def test_noise_is_fresh_for_each_stream_step_and_key(monkeypatch):
+    monkeypatch.setattr(release, "_STREAM", 100_000)
+    first = drawn(Key(b"a" * 32), 1) / 3
     # The last pair of keys differs only beyond the 32 bits that torch's CPU generator would use.
     others = [drawn(Key(b"a" * 32), 2), drawn(Key(b"b" + b"a" * 31), 1), drawn(Key(b"a" * 31 + b"b"), 1)]
     halves = np.concatenate([first, *others]).reshape(8, -1)
@@ -78,8 +81,68 @@ def test_noise_is_fresh_for_each_tensor_thread_step_and_key(monkeypatch):
 
 def test_a_seeded_keys_noise_is_one_stream_on_any_number_of_threads(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    release.add_noise(total := torch.zeros(200_000), 1.0, Key.seeded(0), 3)
-    assert np.array_equal(total, Key.seeded(0).generator("noise", 3).standard_normal(200_000, np.float32))
+    wanted = 3.0 * Key.seeded(0).generator("noise", 3).standard_normal(600_000, np.float32)
+    assert np.array_equal(drawn(Key.seeded(0), 3, 600_000), wanted)
+
+
+def test_a_secret_keys_noise_is_drawn_while_the_step_is_computed(monkeypatch):
+    computing, drawing = threading.Event(), threading.Event()
+    generator, backward = Key.generator, Clipper.backward
+
+    def meet(mine, other):
+        mine.set()
+        assert other.wait(20)
+
+    monkeypatch.setattr(Key, "generator", lambda *given: meet(drawing, computing) or generator(*given))
+    monkeypatch.setattr(
+        Clipper, "backward", lambda *given, **k: meet(computing, drawing) or backward(*given, **k)
+    )
+    job = tiny.job(SHAPE, key=Key(bytes(32)), noise_multiplier=1)
+    tiny.trainer(job).gradient(job, 1)
+
+
+def test_a_draw_that_a_failed_step_left_behind_reaches_no_other_step(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    key, like = Key(bytes(32)), torch.zeros(600_000)
+    normals = release.Normals(key)
+    normals.begin(1, like)
+    second = normals.take(2, like)
+    normals.begin(3, like)
+    normals.begin(4, like)
+    fourth = normals.take(4, like)
+    assert np.array_equal(3 * second, drawn(key, 2, len(like)))
+    assert np.array_equal(3 * fourth, drawn(key, 4, len(like)))
+
+
+def test_a_draw_that_fails_on_its_thread_fails_the_step(monkeypatch):
+    monkeypatch.setattr(Key, "generator", Mock(side_effect=ImportError))
+    job = tiny.job(SHAPE, key=Key(bytes(32)), noise_multiplier=1)
+    trainer = tiny.trainer(job)
+    before = trainer.model.values.clone()
+    with pytest.raises(ImportError):
+        trainer.step(job, 1)
+    assert torch.equal(trainer.model.values, before)
+
+
+@pytest.mark.parametrize("bands", [{}, {"bands": 3, "coefficients": (0.8, 0.5, 0.3)}])
+def test_empty_batches_and_retries_leave_each_steps_noise_as_it_is(bands, monkeypatch):
+    sampling = "cyclic-poisson" if bands else "poisson"
+    settings = {"key": Key(bytes(32)), "batch_size": 2, "steps": 20, "sampling": sampling, **bands}
+    job, quiet = (tiny.job(SHAPE, noise_multiplier=multiplier, **settings) for multiplier in (1, 0))
+    trainer, plain, add = tiny.trainer(job), release.NoisyMean(job.mechanism, job.key), Clipper.backward
+
+    def cramped(engine, losses, rows, **options):
+        if len(losses) > 1:
+            raise torch.OutOfMemoryError
+        return add(engine, losses, rows, **options)
+
+    monkeypatch.setattr(Clipper, "backward", cramped)
+    for step in range(1, 21):
+        plain.release(wanted := torch.zeros(SHAPE.params), SHAPE.params, step, trainer.workers)
+        noise = trainer.gradient(job, step).clone() - trainer.gradient(quiet, step)
+        torch.testing.assert_close(noise, wanted, rtol=0, atol=1e-6)
+    assert trainer.microbatches.size == 1
+    assert min(len(job.sampler.members(step)) for step in range(1, 21)) == 0
 
 
 def test_running_out_of_memory_lowers_the_microbatch_and_keeps_the_result(monkeypatch):
@@ -142,18 +205,15 @@ def test_without_tallies_nothing_but_the_gradient_is_computed_or_summed_across_w
     assert (returned, summed) == ([None], [SHAPE.params])
 
 
-@pytest.mark.parametrize(("key", "seeds"), [(Key(bytes(32)), 4), (Key.seeded(0), 2)])
-def test_noise_on_a_device_has_its_variance_and_four_seeds_of_a_secret_key(key, seeds, monkeypatch):
-    asked, bits = [], Key.bits
-    monkeypatch.setattr(Key, "bits", lambda *given: asked.append(bits(*given)) or asked[-1])
-    release._add_on_device(total := torch.zeros(200_000), 3.0, key, 1)
-    assert len(set(asked)) == seeds
-    assert total.std() == pytest.approx(3, rel=0.01)
+@pytest.mark.parametrize("purpose", ["noise-0", "sampling"])
+def test_a_secret_keys_generator_is_chacha20_under_all_256_bits(purpose):
+    key = Key(bytes(32))
+    cipher = Cipher(algorithms.ChaCha20(key.bits(purpose, 1, 256).to_bytes(32, "little"), bytes(16)), None)
+    assert key.generator(purpose, 1).bytes(256) == cipher.encryptor().update(bytes(256))
 
 
-def test_the_cryptographic_generator_is_chacha20_under_all_256_bits():
-    key = Key(bytes(32), cryptographic=True)
-    cipher = Cipher(algorithms.ChaCha20(key.bits("noise", 1, 256).to_bytes(32, "little"), bytes(16)), None)
-    assert key.generator("noise", 1).bytes(256) == cipher.encryptor().update(bytes(256))
-    release.add_noise(total := torch.zeros(200_000), 3.0, key, 1)
-    assert total.std() == pytest.approx(3, rel=0.01)
+def test_a_secret_keys_samples_and_noise_come_from_chacha20_alone(monkeypatch):
+    monkeypatch.setattr(randomgen, "ChaCha", lambda chacha=randomgen.ChaCha, **_: chacha(key=0, rounds=20))
+    one, other = Key(b"a" * 32), Key(b"b" * 32)
+    assert np.array_equal(drawn(one, 1), drawn(other, 2))
+    assert np.array_equal(*(PoissonSampler(1000, 0.1, key).members(1) for key in (one, other)))
