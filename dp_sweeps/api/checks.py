@@ -136,7 +136,7 @@ def _check_plan(plan: StrPath | PlanResult, data: Data | None, device: str) -> "
         lambda weights, warnings: resolve_weights(weights, dataset, warnings),
     )
     spec, special = request.spec, dataset.manifest.special
-    return direct_findings(request.recipe, request.mechanism, special, spec.execution, spec.generator)
+    return direct_findings(request.recipe, request.mechanism, special, spec.execution)
 
 
 def _validation(

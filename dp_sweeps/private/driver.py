@@ -119,7 +119,7 @@ def train_privately(
         history = ledger.preview(run.name, run.mechanism, run.delta, sweep, past.runs.values())
         if dry_run:
             with _placed(request.spec.execution) as execution:
-                work = partial(_measure, run.recipe, run.mechanism, run.generator, dataset, execution)
+                work = partial(_measure, run.recipe, run.mechanism, dataset, execution)
                 return dry_result(history, _on_workers(work, execution, 0, "The dry run failed."))
         for each in past.runs.values():
             ledger.enter_past(each)

@@ -16,7 +16,6 @@ from dp_sweeps.data.manifest import Special
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.spec.run import Execution, Recipe
-from dp_sweeps.spec.sampling import GeneratorName
 from dp_sweeps.training.direct_checks import check_directly
 from dp_sweeps.training.engines import check_model
 from dp_sweeps.training.made_up import random_rows, scripted, throwaway_job
@@ -31,9 +30,7 @@ _MOST_TIMED_STEPS = 20
 _SMALLER = "Choose a smaller model or fewer bands, or train an adapter."
 
 
-def preflight(
-    recipe: Recipe, mechanism: Mechanism, generator: GeneratorName, dataset: Dataset, execution: Execution
-) -> Trainer:
+def preflight(recipe: Recipe, mechanism: Mechanism, dataset: Dataset, execution: Execution) -> Trainer:
     """The run's trainer, once every worker has checked it and taken a whole step. Reset it before the run."""
     dataset.verify()
     shape, special = recipe.shape, dataset.manifest.special
@@ -46,17 +43,15 @@ def preflight(
         # Microbatches are sized for a large Poisson batch, or half the steps would pad out one more.
         large = mechanism.scheme.large_batch_size
         trainer = Trainer(recipe, special, large, placement, bands=mechanism.bands)
-        _rehearse(trainer, throwaway_job(recipe, mechanism, generator), special)
+        _rehearse(trainer, throwaway_job(recipe, mechanism), special)
     return trainer
 
 
-def measure(
-    recipe: Recipe, mechanism: Mechanism, generator: GeneratorName, dataset: Dataset, execution: Execution
-) -> dict[str, Any]:
+def measure(recipe: Recipe, mechanism: Mechanism, dataset: Dataset, execution: Execution) -> dict[str, Any]:
     """The preflight, then the time of a step on a batch of the expected size, and this worker's memory."""
-    trainer = preflight(recipe, mechanism, generator, dataset, execution)
+    trainer = preflight(recipe, mechanism, dataset, execution)
     placement, rows = trainer.placement, random_rows(_ROWS, recipe.shape, dataset.manifest.special)
-    job = scripted(throwaway_job(recipe, mechanism, generator), rows, [mechanism.batch_size])
+    job = scripted(throwaway_job(recipe, mechanism), rows, [mechanism.batch_size])
     seconds: list[float] = []
     while sum(seconds) < _TIMED_SECONDS and len(seconds) < _MOST_TIMED_STEPS:
         started = perf_counter()

@@ -31,7 +31,7 @@ def execute_private(assignment: PrivateAssignment) -> None:
     if not run.is_on(dataset.manifest):
         raise InputError(f"{assignment.data} is no longer the dataset that {run.name} started on.")
     recipe, mechanism, ledger = run.recipe, run.mechanism, ledger_of(workspace, dataset.path)
-    trainer = preflight(recipe, mechanism, run.generator, dataset, assignment.execution)
+    trainer = preflight(recipe, mechanism, dataset, assignment.execution)
     evaluate = _evaluation(assignment, trainer, mechanism.batch_size)
     workers, folder = trainer.workers, workspace.private(run.name) / "checkpoints"
 
@@ -64,8 +64,10 @@ def execute_private(assignment: PrivateAssignment) -> None:
     for tensor in (told, *trainer.state.values()):
         workers.broadcast(tensor)
     charged, updates, *secret = told.tolist()
-    key = Key(bytes(secret), cryptographic=run.generator == "cryptographic")
-    job = Job(recipe, mechanism, key, individuals_tokens(recipe, dataset, key), Key(groups_key))
+    key = Key(bytes(secret))
+    job = Job(
+        recipe, mechanism, key, individuals_tokens(recipe, dataset, key), Key(groups_key, legacy_shuffle=True)
+    )
 
     while charged < mechanism.steps:
         upto = min((charged // assignment.log_every + 1) * assignment.log_every, mechanism.steps)

@@ -27,7 +27,7 @@ class Killed(BaseException):
 def set_pace(monkeypatch, seconds):
     """A dry run then reports this time for each example, in place of the clock's."""
 
-    def measure(recipe, mechanism, generator, dataset, execution):
+    def measure(recipe, mechanism, dataset, execution):
         place = {"device": "cpu", "workers": 1, "microbatch": 1, "memory_bytes": 1, "device_memory_bytes": 2}
         return place | {"seconds_per_step": seconds * mechanism.batch_size}
 
