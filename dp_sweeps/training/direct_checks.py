@@ -18,15 +18,14 @@ from torch import Tensor
 
 from dp_sweeps.data.manifest import Special
 from dp_sweeps.privacy.randomness import Key
-from dp_sweeps.training.made_up import hostile_rows, random_rows, scripted
+from dp_sweeps.training.made_up import hostile_rows, random_rows, scripted, with_batches
 from dp_sweeps.training.trainer import Job, Trainer
 
 FALSE_ALARM = 1e-9
 _DRAWS = 2**19  # With so many, noise that is off by 0.8% is as likely to be refused as not.
 _MOST_STEPS = 256  # that a very small model takes to reach them
-_ROUNDING = 1e-3  # of a norm in float32
-# In bf16: of one contribution, and of a difference of two sums, whose shapes may get different kernels.
-_BF16_ROUNDING = 0.01, 0.25
+_ROUNDING = 1e-3  # in what is computed from a difference of two float32 sums
+_LENGTH_ROUNDING = 1e-4  # in one clipped gradient's length. The clipper's margin must cover bf16's rounding.
 _TINY_CLIP_NORM = 1e-6  # so that every gradient is clipped
 
 
@@ -123,26 +122,40 @@ def _folded(values: Tensor, width: int) -> NDArray:
 
 
 def _check_sensitivity(trainer: Trainer, job: Job, special: Special) -> tuple[float, list[str]]:
-    """The hostile individual is clipped alone on every worker, and then added to a batch of others."""
-    recipe, workers, each = job.recipe, trainer.workers.size, job.recipe.sequences_per_step
+    """The hostile individual is clipped alone on every worker, and then joins a batch of others.
+
+    The bounds are the same in every precision. A batch of another size may get other kernels, which in bf16
+    round the others' gradients differently. So the others are copies of one ordinary individual, and what
+    they contribute is taken from a batch of the same size, in which one more copy fills the last place.
+    """
+    recipe, each = job.recipe, job.recipe.sequences_per_step
     hostile = hostile_rows(each, recipe.shape, special)
-    alone = []
+    lengths = []
     for clip_norm in (recipe.clip_norm, _TINY_CLIP_NORM):
         trainer.microbatches.accumulate(np.arange(1), lambda _: hostile, 0, clip_norm)
-        alone.append(_norm(trainer.total))
+        lengths.append(_norm(trainer.total))
 
     clipped = recipe.model_copy(update={"clip_norm": _TINY_CLIP_NORM})
     quiet = replace(_noiseless(job), recipe=clipped, key=Key.seeded(0))
-    rows = np.concatenate([random_rows(workers * each, recipe.shape, special), hostile])
-    others = trainer.gradient(scripted(quiet, rows, [workers]), 1).to("cpu", copy=True)
-    faults = [] if others.any() else ["Made-up examples add nothing: their gradients are zero or not finite."]
-    others -= trainer.gradient(scripted(quiet, rows, [workers + 1]), 1).cpu()
-    added = job.mechanism.batch_size * _norm(others)
+    rows = np.concatenate([random_rows(each, recipe.shape, special), hostile])
 
-    most = float(np.max([*alone, added]))
-    of_one, of_two = _BF16_ROUNDING if trainer.placement.bf16 else (_ROUNDING, _ROUNDING)
-    if not (np.max(alone) <= 1 + of_one and added <= 1 + of_two):
-        faults.append(f"One individual moved the clipped sum by {most:.4g}, and the bound is 1.")
+    def clipped_sum(copies: int, with_hostile: bool = False) -> Tensor:
+        batch = np.repeat([0, 1], [copies, with_hostile])
+        mean = trainer.gradient(with_batches(quiet, rows, [batch]), 1)
+        return mean.to("cpu", copy=True).mul_(job.mechanism.batch_size)
+
+    others = 2 * trainer.workers.size - 1  # so that every worker has two individuals
+    joined = clipped_sum(others, with_hostile=True)
+    ordinary = clipped_sum(others + 1).div_(others + 1)
+    lengths.append(_norm(ordinary))
+    faults = [] if lengths[-1] else ["Made-up examples add nothing: their gradients are zero or not finite."]
+    moves = [_norm(ordinary.mul_(others).sub_(joined))]
+    if not trainer.placement.bf16:  # float32 is precise enough to compare batches of two sizes as well.
+        moves.append(_norm(joined.sub_(clipped_sum(others))))
+
+    most = float(np.max([*lengths, *moves]))
+    if not (np.max(lengths) <= 1 + _LENGTH_ROUNDING and np.max(moves) <= 1 + _ROUNDING):
+        faults.append(f"One individual moved the clipped sum by {most:.5g}, and the bound is 1.")
     return most, faults
 
 

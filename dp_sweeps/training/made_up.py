@@ -52,16 +52,21 @@ def throwaway_job(recipe: Recipe, mechanism: Mechanism) -> Job:
 
 @dataclass(frozen=True)
 class _Script:
-    sizes: Sequence[int]
+    batches: Sequence[Members]
 
     def members(self, step: int) -> Members:
-        return np.arange(self.sizes[min(step, len(self.sizes)) - 1])
+        return self.batches[min(step, len(self.batches)) - 1]
 
 
 def scripted(job: Job, rows: NDArray[np.int32], sizes: Sequence[int]) -> Job:
+    """`with_batches`, where step t takes the first `sizes[t − 1]` individuals."""
+    return with_batches(job, rows, [np.arange(size) for size in sizes])
+
+
+def with_batches(job: Job, rows: NDArray[np.int32], batches: Sequence[Members]) -> Job:
     """`job` with a noise history of its own, on individuals who own `rows` in turn.
 
-    Step t takes the first `sizes[t − 1]` of them, and later steps take as many as the last.
+    Step t takes `batches[t − 1]`, and later steps take the last batch again.
     """
     each = np.arange(job.recipe.sequences_per_step)
 
@@ -69,5 +74,5 @@ def scripted(job: Job, rows: NDArray[np.int32], sizes: Sequence[int]) -> Job:
         return rows[(members[:, None] * len(each) + each).flatten() % len(rows)]
 
     made_up = replace(job, tokens=tokens)
-    vars(made_up)["sampler"] = _Script(sizes)
+    vars(made_up)["sampler"] = _Script(batches)
     return made_up

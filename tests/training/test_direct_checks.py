@@ -26,8 +26,11 @@ def job_of(variant="rotary", rows=1, mechanism=(), **shape):
     return replace(job, recipe=job.recipe.model_copy(update={"sequences_per_step": rows}))
 
 
-def faults_of(job):
-    return " ".join(check_directly(tiny.trainer(job), job, tiny.SPECIAL).faults)
+precisions = pytest.mark.parametrize("precision", ["float32", "bf16"])
+
+
+def faults_of(job, **execution):
+    return " ".join(check_directly(tiny.trainer(job, **execution), job, tiny.SPECIAL).faults)
 
 
 @pytest.mark.parametrize(
@@ -37,6 +40,8 @@ def faults_of(job):
         (job_of("decoder", ends=True, rows=3, mechanism=BANDED), "float32"),
         (job_of("decoder", width=4, layers=1, mechanism={"noise_multiplier": 0.01}), "float32"),
         (job_of(mechanism={"sampling": "poisson"}), "bf16"),
+        (job_of("bert", rows=2), "bf16"),
+        (job_of("decoder", ends=True, rows=3, mechanism=BANDED), "bf16"),
     ],
 )
 def test_the_trainer_passes_and_is_left_as_it_was(job, precision):
@@ -48,6 +53,7 @@ def test_the_trainer_passes_and_is_left_as_it_was(job, precision):
         if step == 1:
             found = check_directly(trainer, replace(job, key=Key(b"throwaway")), tiny.SPECIAL)
     assert found.faults == []
+    assert found.sensitivity <= 1
     assert (found.noise_scale, found.sensitivity) == pytest.approx((1, 1), abs=0.02)
     assert all(torch.equal(trainer.state[name], twin.state[name]) for name in twin.state)
 
@@ -112,19 +118,55 @@ def test_a_fault_in_the_clipping_is_caught(monkeypatch, fault, message):
     assert message in faults_of(job_of())
 
 
+@precisions
+@pytest.mark.parametrize("sensitivity", [1.02, 1.2])
+@pytest.mark.parametrize("smallest_batch", [1, 2], ids=["always", "only beside others"])
+def test_a_sensitivity_above_one_is_refused(monkeypatch, precision, sensitivity, smallest_batch):
+    def too_long(*given, scale=summing.clipping_scale):
+        scale_B, norms_B = scale(*given)
+        return scale_B * (sensitivity if len(scale_B) >= smallest_batch else 1), norms_B
+
+    monkeypatch.setattr(summing, "clipping_scale", too_long)
+    job = job_of()
+    found = check_directly(tiny.trainer(job, precision=precision), job, tiny.SPECIAL)
+    assert found.faults
+    assert found.sensitivity > 0.99 * sensitivity  # bf16's margin shortens every gradient a little.
+
+
+@pytest.mark.parametrize(("precision", "sensitivity"), [("float32", 1.0005), ("bf16", 1.005)])
+def test_an_excess_of_the_size_of_rounding_is_refused(monkeypatch, precision, sensitivity):
+    def without_margin(squares, clip, scale=summing.clipping_scale):
+        return sensitivity * scale([(square, None) for square, _ in squares], clip)[0], None
+
+    monkeypatch.setattr(summing, "clipping_scale", without_margin)
+    assert "moved the clipped sum" in faults_of(job_of(), precision=precision)
+
+
+def test_kernels_that_follow_the_batchs_size_pass_only_as_bf16_rounding(monkeypatch):
+    def rounding_by_size(self, *given, forward=Embedding.forward):
+        x_BSD = forward(self, *given)
+        error_SD = torch.randn(x_BSD.shape[1:], generator=torch.Generator().manual_seed(len(x_BSD)))
+        return x_BSD * (1 + 0.2 * error_SD)
+
+    monkeypatch.setattr(Embedding, "forward", rounding_by_size)
+    assert faults_of(job_of(), precision="bf16") == ""
+    assert "moved the clipped sum" in faults_of(job_of(), precision="float32")
+
+
 def test_clipping_each_sequence_of_an_individual_apart_is_caught(monkeypatch):
     add = Microbatches._add
     monkeypatch.setattr(Microbatches, "_add", lambda self, rows: add(self, rows.flatten(0, 1)[:, None]))
     assert "moved the clipped sum by 2" in faults_of(job_of("decoder", rows=2))
 
 
-def test_an_individual_who_changes_the_gradients_of_others_is_caught(monkeypatch):
+@precisions
+def test_an_individual_who_changes_the_gradients_of_others_is_caught(monkeypatch, precision):
     def mixing(self, *given, forward=Embedding.forward):
         x_BSD = forward(self, *given)
         return x_BSD + 3 * (x_BSD - x_BSD.mean(0)).detach()
 
     monkeypatch.setattr(Embedding, "forward", mixing)
-    assert "moved the clipped sum" in faults_of(job_of())
+    assert "moved the clipped sum" in faults_of(job_of(), precision=precision)
 
 
 @pytest.mark.parametrize("count", [1, 2, 16, 1000, 2**19, 10**9])
