@@ -19,7 +19,7 @@ spec:
       readOnlyRootFilesystem: true
       capabilities: {drop: [ALL]}
     volumeMounts:
-      - &home {name: home, mountPath: /home/dp-sweeps}  # the caches of shards and tokenizers
+      - &home {name: home, mountPath: /home/dp-sweeps}  # for ~/.cache and ~/.local/state
       - &tmp {name: tmp, mountPath: /tmp}
   headGroupSpec:
     rayStartParams:

@@ -57,9 +57,12 @@ class Pod:
     def start(self, wait=True):
         """Start it, or start it again on the same address and volumes."""
         assert not self.running, f"{self.name} is running"
+        self.kill()  # a sidecar may have outlived the main container
         for container in self.manifest["spec"].get("initContainers", ()):
             assert self._launch(container).wait() == 0, self.log
-        self._processes = [self._launch(self.container)]
+        # The autoscaler needs an API server, so a test that has one starts it.
+        containers = [each for each in self.manifest["spec"]["containers"] if each["name"] != "autoscaler"]
+        self._processes = [self._launch(container) for container in containers]
         if wait:
             self.wait_until_ready()
 
@@ -106,7 +109,8 @@ class Pod:
         return False
 
     def port(self, name_or_number):
-        ports = {port["name"]: port["containerPort"] for port in self.container.get("ports", ())}
+        containers = self.manifest["spec"]["containers"]
+        ports = {port["name"]: port["containerPort"] for each in containers for port in each.get("ports", ())}
         return ports[name_or_number] if isinstance(name_or_number, str) else name_or_number
 
     @property

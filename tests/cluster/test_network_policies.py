@@ -82,5 +82,5 @@ def test_only_what_is_needed_gets_through(overlay):
     else:
         (server,) = {"seaweedfs", "minio"} & set(pods)
         assert callers(server, 9000) == {"head", "worker", "mlflow"}
-        assert callers(server, 19000) == set()  # SeaweedFS's gRPC port
+        assert callers(server, 8333) == set()  # behind the gateway
         assert callers("outside", 443) == {"head"}

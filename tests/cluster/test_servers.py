@@ -44,6 +44,13 @@ def test_nodes_share_no_disk_and_run_unprivileged(cluster, tmp_path):
         assert "Read-only" in node.run("touch", "/mark").stderr
 
 
+def test_nodes_can_keep_private_state(cluster):
+    keep = 'state=${XDG_STATE_HOME:-~/.local/state}/dp-sweeps; mkdir -p -m 700 "$state"; test -w "$state"'
+    for node in (cluster.head, *cluster.workers):
+        done = node.run("sh", "-ec", keep)
+        assert done.returncode == 0, done.stderr
+
+
 def test_no_secret_is_on_a_command_line(cluster):
     lines = [line for pod in cluster.pods.values() for line in pod.processes().values()]
     assert any("--backend-store-uri" in line for line in lines)

@@ -47,12 +47,12 @@ spec:
                  "Condition": {"StringLike": {"s3:prefix": "${artifacts#*/}/*"}}}
               ]}
               JSON
-              export MC_HOST_own="http://$MINIO_ROOT_USER:$MINIO_ROOT_PASSWORD@127.0.0.1:9000"
+              export MC_HOST_own="http://$MINIO_ROOT_USER:$MINIO_ROOT_PASSWORD@127.0.0.1:8333"
               until mc admin policy create own mlflow /tmp/mlflow.json &&
                 printf '%s\n' "$MLFLOW_AWS_ACCESS_KEY_ID" "$MLFLOW_AWS_SECRET_ACCESS_KEY" | mc admin user add own &&
                 mc admin policy attach own mlflow --user "$MLFLOW_AWS_ACCESS_KEY_ID"
               do sleep 1; done >/dev/null &
-              exec minio server --address :9000 --certs-dir /tmp/certs /data/buckets
+              exec minio server --address 127.0.0.1:8333 --certs-dir /tmp/certs /data/buckets
           envFrom:
             - configMapRef: {name: dp-sweeps}
             - {prefix: MLFLOW_, secretRef: {name: dp-sweeps-mlflow-s3}}
@@ -66,27 +66,38 @@ spec:
             - {name: MINIO_BROWSER, value: "off"}
             - {name: MINIO_UPDATE, value: "off"}
             - {name: HOME, value: /tmp}
-          ports:
-            - {name: s3, containerPort: 9000}
-          readinessProbe:
-            httpGet: {path: /minio/health/cluster, port: s3}
+          readinessProbe:  # through the gateway
+            httpGet: {path: /minio/health/cluster, port: 9000}
             timeoutSeconds: 5
           livenessProbe:
-            httpGet: {path: /minio/health/live, port: s3}
+            httpGet: {path: /minio/health/live, port: 9000}
             initialDelaySeconds: 30
             timeoutSeconds: 10
             failureThreshold: 6
           resources:
             requests: {cpu: 100m, memory: 1Gi}
             limits: {cpu: "2", memory: 2Gi}
-          securityContext:
+          securityContext: &confined
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: data, mountPath: /data}
             - {name: tmp, mountPath: /tmp}
+        - name: gateway  # passes each answer on once the volume is synced
+          image: python:3.11.14-slim-trixie
+          command: [python, /gateway/s3_gateway.py, minio]
+          ports:
+            - {name: s3, containerPort: 9000}
+          resources:
+            requests: {cpu: 100m, memory: 128Mi}
+            limits: {cpu: "1", memory: 1Gi}
+          securityContext: *confined
+          volumeMounts:
+            - {name: data, mountPath: /data, readOnly: true}
+            - {name: gateway, mountPath: /gateway, readOnly: true}
       volumes:
+        - {name: gateway, configMap: {name: s3-gateway}}
         - {name: tmp, emptyDir: {}}
   volumeClaimTemplates:
     - metadata:

@@ -18,6 +18,9 @@ configMapGenerator:
       - AWS_ENDPOINT_URL=http://seaweedfs:9000
       - AWS_DEFAULT_REGION=us-east-1
       - AWS_EC2_METADATA_DISABLED=true
+  - name: s3-gateway
+    files:
+      - s3_gateway.py
 replacements:
   - source: {kind: RayCluster, fieldPath: spec}
     targets:

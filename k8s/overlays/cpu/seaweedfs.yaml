@@ -60,19 +60,17 @@ spec:
               until admin s3.bucket.list | grep -qw "$bucket"; do
                 admin s3.bucket.create -name "$bucket" || sleep 1
               done &
-              # The master, volume server and filer ask for no keys, so they listen on loopback.
+              # Most of its ports ask for no key, and S3's cannot be opened alone, so all are on loopback.
               # Unless the master's gRPC port is named, 4.18's filer reconnects, which can leave a core spinning.
               exec weed server -dir=/data -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.port.grpc=19333 \
                 -master.peers=none -master.telemetry=false -master.volumeSizeLimitMB=1024 -volume.max=0 \
-                -s3 -s3.ip.bind=0.0.0.0 -s3.port=9000 -s3.port.iceberg=0 -s3.config=/tmp/identities.json
+                -s3 -s3.port=8333 -s3.port.iceberg=0 -s3.config=/tmp/identities.json
           envFrom:
             - configMapRef: {name: dp-sweeps}
             - {prefix: RAY_, secretRef: {name: dp-sweeps-s3}}
             - {prefix: MLFLOW_, secretRef: {name: dp-sweeps-mlflow-s3}}
-          ports:
-            - {name: s3, containerPort: 9000}
-          readinessProbe:
-            httpGet: &health {path: /healthz, port: s3}
+          readinessProbe:  # through the gateway
+            httpGet: &health {path: /healthz, port: 9000}
             timeoutSeconds: 5
           livenessProbe:
             httpGet: *health
@@ -82,21 +80,32 @@ spec:
           resources:
             requests: {cpu: 100m, memory: 1Gi}
             limits: {cpu: "2", memory: 2Gi}
-          securityContext:
+          securityContext: &confined
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: data, mountPath: /data}
             - {name: tmp, mountPath: /tmp}
+        - name: gateway  # passes each answer on once the volume is synced
+          image: python:3.11.14-slim-trixie
+          command: [python, /gateway/s3_gateway.py, seaweedfs]
+          ports:
+            - {name: s3, containerPort: 9000}
+          resources:
+            requests: {cpu: 100m, memory: 128Mi}
+            limits: {cpu: "1", memory: 1Gi}
+          securityContext: *confined
+          volumeMounts:
+            - {name: data, mountPath: /data, readOnly: true}
+            - {name: gateway, mountPath: /gateway, readOnly: true}
       volumes:
+        - {name: gateway, configMap: {name: s3-gateway}}
         - {name: tmp, emptyDir: {}}
   volumeClaimTemplates:
     - metadata:
         name: data
       spec:
-        # SeaweedFS does not sync its writes. To keep the ledger through a power cut, name a storage class
-        # with `mountOptions: [sync]` here.
         accessModes: [ReadWriteOnce]
         resources:
           requests: {storage: 50Gi}
