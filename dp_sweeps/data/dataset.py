@@ -2,10 +2,12 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from mmap import mmap
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,8 +29,11 @@ from dp_sweeps.data.manifest import (
 )
 from dp_sweeps.data.split import Split
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.store.cache import fetch_once, sha256_of
+from dp_sweeps.store.cache import fetch_once, fetch_unnamed, sha256_of
 from dp_sweeps.store.files import Location, StrPath, cache_folder, locate
+from dp_sweeps.store.s3 import S3Path
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,7 @@ class Dataset:
 
     path: Location
     manifest: Manifest
+    _unnamed_copies: dict[str, mmap] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
     def open(cls, path: StrPath) -> "Dataset":
@@ -64,6 +70,9 @@ class Dataset:
     def verify(self) -> None:
         """Read every file, and refuse one that differs from what `prepare` wrote."""
         for name, sha256 in self.manifest.sha256.items():
+            if self._is_unnamed(name):
+                self._unnamed_copy(name)  # checked as it is fetched
+                continue
             if sha256_of(file := self._file(name)) == sha256:
                 continue
             if not isinstance(self.path, Path):
@@ -92,26 +101,44 @@ class Dataset:
         return Split(index, packs, firsts, self.manifest, self._shards)
 
     def _mapped(self, name: str, dtype: np.dtype, count: int) -> NDArray:
+        if self._is_unnamed(name):
+            if len(content := self._unnamed_copy(name)) != count * dtype.itemsize:
+                raise self._damaged(f"{name} has the wrong size")
+            return np.frombuffer(content, dtype)
         if (file := self._file(name)).stat().st_size != count * dtype.itemsize:
             if not isinstance(self.path, Path):
                 raise InputError(f"{file}, this machine's copy of {self.path / name}, is cut. Delete it.")
             raise self._damaged(f"{name} has the wrong size")
         return np.asarray(np.memmap(file, dtype, mode="r"))
 
+    def _is_unnamed(self, name: str) -> bool:
+        """Whether this is a sensitive file on S3. The tokenizer is not: every model publishes it."""
+        public = self.manifest.public or name.startswith(f"{TOKENIZER_FOLDER}/")
+        return isinstance(self.path, S3Path) and not public
+
+    def _unnamed_copy(self, name: str) -> mmap:
+        """The copy lasts as long as this object or one of its splits."""
+        if name not in self._unnamed_copies:
+            self._unnamed_copies[name] = self._fetched(name, fetch_unnamed)
+        return self._unnamed_copies[name]
+
     def _file(self, name: str) -> Path:
-        source, hashes = self.path / name, self.manifest.sha256
-        if isinstance(source, Path):
+        if isinstance(source := self.path / name, Path):
             if not source.is_file():
                 raise self._damaged(f"{name} is missing")
             return source
-        content = hashlib.sha256(json.dumps(hashes, sort_keys=True).encode()).hexdigest()[:32]
-        copy = cache_folder() / "datasets" / content / name
+        kept = {each: sha256 for each, sha256 in self.manifest.sha256.items() if not self._is_unnamed(each)}
+        content = hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:32]
+        return self._fetched(name, partial(fetch_once, copy=cache_folder() / "public" / content / name))
+
+    def _fetched(self, name: str, fetch: Callable[..., T | None]) -> T:
         try:
-            if fetch_once(source, copy, hashes.get(name, "")):
-                return copy
+            copy = fetch(self.path / name, self.manifest.sha256.get(name, ""))
         except FileNotFoundError:
             raise self._damaged(f"{name} is missing") from None
-        raise self._damaged(f"{name} does not have the hash that its manifest gives")
+        if copy is None:
+            raise self._damaged(f"{name} does not have the hash that its manifest gives")
+        return copy
 
     def _damaged(self, how: str) -> InputError:
         return InputError(f"The dataset at {self.path} is damaged: {how}. Prepare it again.")

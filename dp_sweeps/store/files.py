@@ -59,10 +59,17 @@ def refuse_job_tempdir(path: Location, what: str) -> Location:
 
 
 def cache_folder() -> Path:
-    """Where this machine keeps copies of what is on S3. Some may be sensitive, so it is private."""
+    """Where this machine keeps copies of what is on S3. Each use of it removes what others left behind."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "dp-sweeps")
     folder = local_path(os.environ.get("DP_SWEEPS_CACHE") or usual) / "s3"
-    folder.mkdir(0o700, parents=True, exist_ok=True)
+    folder.mkdir(0o700, parents=True, exist_ok=True)  # a scratch folder may hold sensitive text
+    for old in ("datasets", "fetching"):  # Earlier releases kept sensitive datasets there, among public ones.
+        shutil.rmtree(folder / old, ignore_errors=True)
+    for mark in folder.glob("scratch/*.lock"):
+        with suppress(OSError), mark.open("r+") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # fails while the folder's process lives
+            shutil.rmtree(mark.with_suffix(""), ignore_errors=True)
+            mark.unlink()
     return folder
 
 
@@ -73,11 +80,6 @@ def scratch_folder() -> Iterator[Path]:
     Each is locked while in use, so that those of killed processes can be told apart and removed.
     """
     (room := cache_folder() / "scratch").mkdir(exist_ok=True)
-    for mark in room.glob("*.lock"):
-        with suppress(BlockingIOError, FileNotFoundError), mark.open("r+") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(mark.with_suffix(""), ignore_errors=True)
-            mark.unlink()
     folder = room / uuid.uuid4().hex
     with folder.with_suffix(".new").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal, NamedTuple, Self
+from typing import IO, Any, Literal, NamedTuple, Self
 
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.store.s3_client import ConditionFailed, request
@@ -149,6 +149,10 @@ class S3Path:
 
     def download(self, file: Path) -> None:
         request(self, lambda s3: s3.download_file(self.bucket, self.key, str(file)))
+
+    def download_into(self, file: IO[bytes]) -> None:
+        """Each part is written at its own offset, so a repeated attempt overwrites the one before."""
+        request(self, lambda s3: s3.download_fileobj(self.bucket, self.key, file))
 
     def unlink(self, missing_ok: Literal[True]) -> None:
         self._ask("delete_object")

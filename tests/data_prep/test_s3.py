@@ -1,6 +1,10 @@
 """Text and datasets at s3:// addresses, on a real server."""
 
 import gzip
+import os
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pyarrow as pa
@@ -17,6 +21,20 @@ from tests.s3 import bucket, minio  # noqa: F401
 from tests.sweep.conftest import data, text  # noqa: F401
 
 # ruff: noqa: F811
+
+PAUSED_READER = """
+import sys
+from dp_sweeps.data.dataset import Dataset
+from dp_sweeps.store.s3 import S3Path
+download = S3Path.download_into
+def pause_at_the_tokens(path, file):
+    download(path, file)
+    if path.name.startswith("tokens"):
+        print(flush=True)
+        input()
+S3Path.download_into = pause_at_the_tokens
+Dataset.open(sys.argv[1]).train
+"""
 
 
 @pytest.fixture
@@ -49,10 +67,13 @@ def prepare(local, data, tmp_path):
 
 @pytest.fixture
 def downloads(monkeypatch):
-    names, download = [], S3Path.download
-    monkeypatch.setattr(
-        S3Path, "download", lambda path, file: (names.append(path.name), download(path, file))
-    )
+    names = []
+
+    def noting(download):
+        return lambda path, file: (names.append(path.name), download(path, file))
+
+    for method in ("download", "download_into"):
+        monkeypatch.setattr(S3Path, method, noting(getattr(S3Path, method)))
     return names
 
 
@@ -92,10 +113,60 @@ def test_a_file_is_fetched_when_it_is_needed_and_once(prepare, bucket, local, tm
     assert (dataset.manifest.train.individuals, downloads) == (4, [])
     assert (dataset.tokenizer_path / "tokenizer.json").is_file()
     assert downloads == ["tokenizer.json", "tokenizer_config.json"]
+    dataset.verify()
     for _ in range(2):
         assert by_individual(Dataset.open(bucket / "out")) == by_individual(Dataset.open(tmp_path / "out"))
     assert sorted(downloads[2:]) == ["tokens-00000.bin", "train-firsts.bin", "train-index.bin"]
     assert cache_folder().stat().st_mode & 0o077 == 0
+
+
+def copies_held(process="self"):
+    """The descriptors that a process has of files in the cache. Every memory map keeps one."""
+    if not (descriptors := Path(f"/proc/{process}/fd")).is_dir():
+        pytest.skip("needs Linux's /proc")
+    return [each for each in descriptors.iterdir() if each.resolve().is_relative_to(cache_folder())]
+
+
+def data_in_cache():
+    """The cache's files with anything in them, other than tokenizers."""
+    files = filter(Path.is_file, Path(os.environ["DP_SWEEPS_CACHE"], "s3").rglob("*"))
+    return [file for file in files if file.stat().st_size and file.parent.name != "tokenizer"]
+
+
+def test_a_sensitive_copy_goes_with_its_last_user(prepare, bucket, local):
+    prepare(local, bucket / "out")
+    dataset = Dataset.open(bucket / "out")
+    dataset.verify()
+    split, rows = dataset.train, dataset.train.gather([0, 1])
+    del dataset
+    assert (split.gather([0, 1]) == rows).all()
+    assert copies_held()
+    assert not data_in_cache()
+    del split
+    assert not copies_held()
+
+
+def test_a_public_copy_stays(prepare, bucket, local, downloads):
+    prepare(local, bucket / "out", public=True)
+    first = by_individual(Dataset.open(bucket / "out"))
+    assert data_in_cache()
+    downloads.clear()
+    assert by_individual(Dataset.open(bucket / "out")) == first
+    assert not downloads
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_process_stopped_as_it_fetches_leaves_nothing_and_disturbs_no_other(prepare, bucket, local, stop):
+    prepare(local, bucket / "out")
+    command = [sys.executable, "-c", PAUSED_READER, str(bucket / "out")]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as reader:
+        reader.stdout.readline()
+        assert copies_held(reader.pid)
+        own = Dataset.open(bucket / "out")
+        expected = by_individual(own)
+        reader.send_signal(stop)
+    assert not data_in_cache()
+    assert by_individual(own) == expected
 
 
 def test_a_corrupt_or_missing_shard_is_refused_until_it_is_prepared_again(prepare, bucket, local):
