@@ -14,6 +14,7 @@ from pathlib import Path
 import boto3
 import pytest
 
+from dp_sweeps.store.files import cache_folder
 from dp_sweeps.store.s3 import S3Path
 
 MINIO = shutil.which("minio", path=f"{os.environ['PATH']}:{Path(sys.prefix) / 'servers/bin'}")
@@ -65,6 +66,19 @@ def allowed_only(monkeypatch, *actions):
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", given["AccessKeyId"])
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", given["SecretAccessKey"])
     monkeypatch.setenv("AWS_SESSION_TOKEN", given["SessionToken"])
+
+
+def copies_held(process="self"):
+    """The descriptors that a process has of files in the cache. Every memory map keeps one."""
+    if not (descriptors := Path(f"/proc/{process}/fd")).is_dir():
+        pytest.skip("needs Linux's /proc")
+    return [each for each in descriptors.iterdir() if each.resolve().is_relative_to(cache_folder())]
+
+
+def data_in_cache():
+    """The cache's files with anything in them, other than tokenizers."""
+    files = filter(Path.is_file, Path(os.environ["DP_SWEEPS_CACHE"], "s3").rglob("*"))
+    return [file for file in files if file.stat().st_size and file.parent.name != "tokenizer"]
 
 
 @pytest.fixture(scope="module")

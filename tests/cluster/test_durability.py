@@ -12,6 +12,8 @@ from dp_sweeps.store.s3 import S3Path
 from tests.cluster.manifests import Manifests, named
 from tests.cluster.pods import Pod, wait_for
 
+pytestmark = pytest.mark.deployed
+
 LOG = Log(S3Path("dp-sweeps", "workspace/ledger"), Format("entry", 1))
 
 

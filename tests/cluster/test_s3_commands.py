@@ -14,7 +14,7 @@ from dp_sweeps.store.files import local_copy, locate, names_under
 from dp_sweeps.store.s3 import S3Path
 from tests.private.conftest import SPEC, messages_csv, mlflow_uri  # noqa: F401
 from tests.private.test_from_plan import BUDGET, law  # noqa: F401
-from tests.s3 import allowed_only, bucket, minio  # noqa: F401
+from tests.s3 import allowed_only, bucket, copies_held, data_in_cache, minio  # noqa: F401
 from tests.sweep.conftest import data, spec, text  # noqa: F401
 
 # ruff: noqa: F811
@@ -119,6 +119,8 @@ def test_auto_keeps_its_datasets_and_its_record_in_the_workspace(train, bucket, 
     assert (first["run"], first["report"]) == (second["run"], f"{folder}/report.html")
     assert {"auto.json", "plan.json", "report.html", "sensitive/manifest.json"} <= set(names_under(folder))
     assert len(api.ledger(f"{folder}/sensitive")["runs"]) == 1
+    assert not data_in_cache()
+    assert not copies_held()
 
 
 def test_a_dry_run_of_a_spec_and_data_on_s3_fetches_nothing(train, bucket, spec, monkeypatch):

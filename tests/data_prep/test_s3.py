@@ -1,7 +1,6 @@
 """Text and datasets at s3:// addresses, on a real server."""
 
 import gzip
-import os
 import signal
 import subprocess
 import sys
@@ -17,7 +16,7 @@ from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.store.files import cache_folder, names_under
 from dp_sweeps.store.s3 import S3Path
 from tests.data_prep.samples import by_individual, write
-from tests.s3 import bucket, minio  # noqa: F401
+from tests.s3 import bucket, copies_held, data_in_cache, minio  # noqa: F401
 from tests.sweep.conftest import data, text  # noqa: F401
 
 # ruff: noqa: F811
@@ -118,19 +117,6 @@ def test_a_file_is_fetched_when_it_is_needed_and_once(prepare, bucket, local, tm
         assert by_individual(Dataset.open(bucket / "out")) == by_individual(Dataset.open(tmp_path / "out"))
     assert sorted(downloads[2:]) == ["tokens-00000.bin", "train-firsts.bin", "train-index.bin"]
     assert cache_folder().stat().st_mode & 0o077 == 0
-
-
-def copies_held(process="self"):
-    """The descriptors that a process has of files in the cache. Every memory map keeps one."""
-    if not (descriptors := Path(f"/proc/{process}/fd")).is_dir():
-        pytest.skip("needs Linux's /proc")
-    return [each for each in descriptors.iterdir() if each.resolve().is_relative_to(cache_folder())]
-
-
-def data_in_cache():
-    """The cache's files with anything in them, other than tokenizers."""
-    files = filter(Path.is_file, Path(os.environ["DP_SWEEPS_CACHE"], "s3").rglob("*"))
-    return [file for file in files if file.stat().st_size and file.parent.name != "tokenizer"]
 
 
 def test_a_sensitive_copy_goes_with_its_last_user(prepare, bucket, local):
