@@ -1,0 +1,65 @@
+"""The code of a registered private model. MLflow stores this file beside its Hugging Face folder."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from mlflow.models import set_model
+from mlflow.pyfunc import PythonModel
+
+_NEW_TOKENS = 16
+
+
+class LanguageModel(PythonModel):
+    """Takes texts. A masked model fills their mask tokens, and a classifier gives their labels. A causal
+    model continues them or, if it was trained on chats, answers them, greedily."""
+
+    def load_context(self, context: Any) -> None:
+        import transformers
+
+        folder = Path(context.artifacts["folder"])
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        framing = folder / "framing.json"
+        self.framing = json.loads(framing.read_bytes()) if framing.is_file() else None
+        if (folder / "adapter_config.json").is_file():
+            import peft
+
+            causal = peft.PeftConfig.from_pretrained(folder).task_type == "CAUSAL_LM"
+            self.model = (peft.AutoPeftModelForCausalLM if causal else peft.AutoPeftModel).from_pretrained(
+                folder
+            )
+        else:
+            (architecture,) = transformers.AutoConfig.from_pretrained(folder).architectures
+            self.model = getattr(transformers, architecture).from_pretrained(folder)
+
+    def predict(self, context: Any, model_input: list[str], params: Any = None) -> list[str]:
+        if self.model.can_generate():
+            return [self._continued(text) for text in model_input]
+        if type(self.model).__name__.endswith("ForSequenceClassification"):
+            from transformers import pipeline
+
+            classify = pipeline("text-classification", self.model, tokenizer=self.tokenizer, truncation=True)
+            return [answer["label"] for answer in classify(model_input)]
+        given = self.tokenizer(model_input, padding=True, return_tensors="pt")
+        ids = given["input_ids"]
+        logits = self.model(ids, attention_mask=given["attention_mask"]).logits
+        logits[..., self.tokenizer.all_special_ids] = float("-inf")  # Decoding would leave these out.
+        filled = logits.argmax(-1).where(ids == self.tokenizer.mask_token_id, ids)
+        return self.tokenizer.batch_decode(filled, skip_special_tokens=True)
+
+    def _continued(self, text: str) -> str:
+        tokenizer, framing = self.tokenizer, self.framing or {}
+        start = tokenizer.bos_token_id if tokenizer.cls_token_id is None else tokenizer.cls_token_id
+        ids, skipped = [*framing.get("start", [start]), *tokenizer.encode(text, add_special_tokens=False)], 0
+        if framing.get("templated"):
+            ids = tokenizer.apply_chat_template(
+                [{"role": "user", "content": text}], add_generation_prompt=True
+            )["input_ids"]
+            skipped = len(ids)
+        given = tokenizer.pad({"input_ids": [ids]}, return_tensors="pt")
+        ends = {"eos_token_id": framing["end"]} if framing else {}
+        more = self.model.generate(**given, **ends, max_new_tokens=_NEW_TOKENS, do_sample=False)
+        return tokenizer.decode(more[0, skipped:], skip_special_tokens=True)
+
+
+set_model(LanguageModel())
