@@ -14,3 +14,15 @@ settings.load_profile("seeded")
 def _no_services_of_the_developer():
     for name in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS", "DP_SWEEPS_WORKSPACE"):
         os.environ.pop(name, None)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _state_of_the_session(tmp_path_factory):
+    """For fixtures that several tests share."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(autouse=True)
+def _state_of_the_test(_state_of_the_session, tmp_path_factory, monkeypatch):
+    """Each test is on a machine that has seen no sensitive text."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))

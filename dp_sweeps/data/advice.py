@@ -13,11 +13,6 @@ _ENOUGH_RECORDS = 10  # to say who owns most of them
 
 def doubts_about_individuals(manifest: Manifest, options: Options, largest_share: float) -> Iterator[str]:
     """`largest_share` is that of the records which one individual owns."""
-    if not options.public and not options.user_column:
-        yield (
-            "Without --user-column, each record counts as one individual. "
-            "Someone who wrote several records gets a weaker guarantee than the stated one."
-        )
     if largest_share > 0.5 and manifest.records >= _ENOUGH_RECORDS:
         effect = "" if options.public else "They count as one person's, and so hardly affect the model. "
         yield (
@@ -59,11 +54,11 @@ def advice(
         )
     if options.vocab_size and tokenizer.vocab_size < options.vocab_size:
         yield f"The text has words for only {tokenizer.vocab_size:,} of {options.vocab_size:,} tokens."
-    if (
-        tokenizer.unknown is not None
-        and (share := shards.counts[tokenizer.unknown] / shards.counts.sum()) > 0.05
-    ):
-        yield f"{share:.0%} of the tokens are unknown to the tokenizer. Does it suit this language?"
+    if shards.unknown_share > 0.05:
+        yield (
+            f"{shards.unknown_share:.0%} of the tokens are unknown to the tokenizer. Does it suit this "
+            "language?"
+        )
     mean = shards.tokens / sum(split.sequences for split in (manifest.train, manifest.eval) if split)
     if options.public and manifest.kind == "text" and mean + 2 < options.seq_len / 3:
         yield (

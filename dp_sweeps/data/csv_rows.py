@@ -12,11 +12,24 @@ _USUAL_NAMES = {
 }  # fmt: skip
 _LONGEST_NAME = 80
 _LINES_NAMED = 3
+_MOST_KEPT = 1000  # forms of ids, and records of several lines that may be rows
+_LINES_JUDGED = 50  # of one record
+_MOST_LINES = 0.75  # as a share of a record's
+_SEVERAL_LINES = 4  # So many lines that look like rows are no accident.
 
 
 def _name(cell: str) -> str:
     """After a joined file's byte-order mark, quotes are read as text."""
     return column_key(cell.strip('\ufeff" '))
+
+
+def _form(cell: str) -> str:
+    """What kind of value a cell holds: `user-17` and `admin-3` both have the form `a-9`."""
+
+    def kind(word: re.Match[str]) -> str:
+        return "9" if word[0].isdigit() else "a" if word[0].isalpha() else "x"
+
+    return re.sub(r"[^\W_]+", kind, cell.strip()[:_LONGEST_NAME])
 
 
 class RowCheck:
@@ -28,9 +41,12 @@ class RowCheck:
         self._known = self._names | _USUAL_NAMES
         words = {word for name in self._known for word in name.split("_") if len(word) > 2 or word == name}
         self._hint = re.compile("|".join(map(re.escape, words | {table.columns[text_at].split("_")[0]})))
-        # In prose a space follows a comma, and between cells none does unless the header has one.
-        self._between_cells = re.compile(re.escape(table.separator) + ("" if table.spaced else "(?! )"))
-        self._swallowing: list[int] = []
+        # The column by whose values a row is recognised: the user's, or else any other than the text's.
+        others = [place for place, name in enumerate(table.columns) if name and place != text_at]
+        self._key_at = user_at if user_at != text_at else next(iter(others), None)
+        self._forms: set[str] = set()  # of that column's values
+        self._rows = self._multi_line = 0
+        self._suspects: dict[int, list[str | None]] = {}  # by line number: the form of each line's key
         self._is_first = True
         self._values: set[tuple[int, str]] = set()  # names that are also data, as a `type` of "text" is
 
@@ -62,25 +78,53 @@ class RowCheck:
 
     def see_quotes(self, number: int, cells: list[str]) -> None:
         """A quote that opens one text, and one that ends a later text, make one cell of the rows between."""
-        if not self._sensitive or "\n" not in (row := self._table.separator.join(cells)):
+        if not self._sensitive:
+            return
+        self._rows += 1
+        sampled = self._rows <= _MOST_KEPT or self._rows % 64 == 0
+        if self._key_at is not None and sampled and len(self._forms) < _MOST_KEPT:
+            self._forms.add(_form(cells[self._key_at]))
+        if "\n" not in (row := self._table.separator.join(cells)):
             return
         if self._table.separator == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
             raise InputError(
                 f"{self._path}, line {number}, has quotes around both tabs and line breaks, which may be "
                 "several people's rows. Double any quote that is part of the text, or save the table as CSV."
             )
-        needed = max(self._text_at, self._user_at, len(self._names) - 1)
-        lines = list(filter(str.strip, row.split("\n")))
-        if not needed or len(lines) < 2 or len(self._swallowing) > _LINES_NAMED:
-            return
-        # The first line's own separator may be followed by a text that begins with a space.
-        if min(lines[0].count(self._table.separator), len(self._between_cells.findall(lines[-1]))) >= needed:
-            self._swallowing.append(number)
+        self._multi_line += 1
+        lines = list(filter(str.strip, row.split("\n")))[:_LINES_JUDGED]
+        keys = [self._key_of(line) for line in lines]
+        if len(keys) > 1 and self._are_rows(keys) and len(self._suspects) < _MOST_KEPT:
+            self._suspects[number] = keys
 
-    def warnings(self) -> list[str]:
-        if not self._swallowing:
+    def _key_of(self, line: str) -> str | None:
+        """The form of the key that this line would have as a row, or `None` if it could not be one."""
+        cells = line.split(self._table.separator)
+        width = len(self._table.columns)
+        if self._key_at is None or len(cells) < len(self._names):
+            return None
+        # The text may hold separators, so columns after it are counted from the end.
+        surplus = max(len(cells) - width, 0) if self._key_at > self._text_at else 0
+        key = "".join(cells[self._key_at + surplus : self._key_at + surplus + 1])
+        is_prose = key.startswith(" ") and not self._table.spaced  # There, a space follows a comma.
+        return None if is_prose or not key else _form(key)
+
+    @staticmethod
+    def _are_rows(keys: list[str | None]) -> bool:
+        return sum(key is not None for key in keys) >= _MOST_LINES * len(keys)
+
+    def doubts(self) -> list[str]:
+        """In a file whose texts often have several lines, one or two lines can look like rows by chance."""
+        suspects = {
+            number: len(keys)
+            for number, keys in self._suspects.items()
+            if self._are_rows([key if key in self._forms else None for key in keys])
+        }
+        are_usual = 2 * len(suspects) < self._multi_line
+        numbers = [number for number, lines in suspects.items() if lines >= _SEVERAL_LINES or not are_usual]
+        if not numbers:
             return []
-        first, *others = self._swallowing
+        first, *others = numbers[: _LINES_NAMED + 1]
         also = f" (see also line {', '.join(map(str, others))})" if others else ""
         return [
             f"{self._path}, line {first}, has quotes around lines that look like rows{also}. If a stray "

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from dp_sweeps.data.inputs import InputFile, place_of
 from dp_sweeps.data.labels import as_label
 from dp_sweeps.data.readers import NoColumn, Reading
 from dp_sweeps.data.records import decoded_rows, read_records
+from dp_sweeps.data.sketch import Sketch, Sketcher
 from dp_sweeps.data.split import chat_rows
 from dp_sweeps.data.tokenizer import TextTokenizer
 from dp_sweeps.spec.errors import InputError
@@ -21,6 +23,7 @@ from dp_sweeps.spec.errors import InputError
 SEQ_LEN = 512  # whatever the model's length, so that models with one tokenizer are scored on the same tokens
 MAX_CHARS = 20_000  # of one record
 _USUAL_LABEL = "label"
+_SKETCHED_AT_ONCE = 256
 
 
 class Example(NamedTuple):
@@ -34,6 +37,7 @@ class Sample:
     examples: list[Example]
     records: int  # with text, in all the files
     labels: dict[str, str]  # all that the files hold, each with the place where it first occurs
+    sketch: Sketch | None = None  # of all the files' text
 
 
 def read_sample(files: Sequence[InputFile], reading: Reading, label_column: str | None, most: int) -> Sample:
@@ -43,17 +47,29 @@ def read_sample(files: Sequence[InputFile], reading: Reading, label_column: str 
     draws = random.Random(0)
     records = 0
     if reading.chats:
-        found = (Example("", "", record.chat) for record in read_records(list(files), reading) if record.text)
+        found = (
+            Example(record.text, "", record.chat)
+            for record in read_records(list(files), reading)
+            if record.text
+        )
     else:
         found = (example for file in files for example in _read(file, reading, label_column, labels))
-    for records, example in enumerate(found, 1):
+    sketcher = Sketcher(sensitive=not reading.public)
+    for records, whole in enumerate(_sketched(found, sketcher), 1):
+        example = whole._replace(text=whole.text[:MAX_CHARS])
         if len(kept) < most:
             kept.append((records, example))
         elif (place := draws.randrange(records)) < most:
             kept[place] = records, example
     if not kept:
         raise InputError("The input holds no text.")
-    return Sample([example for _, example in sorted(kept)], records, labels)
+    return Sample([example for _, example in sorted(kept)], records, labels, sketcher.sketch())
+
+
+def _sketched(examples: Iterator[Example], sketcher: Sketcher) -> Iterator[Example]:
+    while batch := list(islice(examples, _SKETCHED_AT_ONCE)):
+        sketcher.add([example.text for example in batch])
+        yield from batch
 
 
 def rows_of_chats(
@@ -113,4 +129,4 @@ def _examples(file: InputFile, reading: Reading, labels: dict[str, str]) -> Iter
         if label and label not in labels:
             labels[label] = place_of(file, number)
         if text:
-            yield Example(text[:MAX_CHARS], label or "")
+            yield Example(text, label or "")

@@ -28,11 +28,17 @@ _WHOLE = re.compile(r"(-?\d+|-?[1-9]\d{0,2}(?:[,. '\u2019]\d{3})+)(?:\.0*|,0+)")
 _SCIENTIFIC = re.compile(r"-?\d(?:[.,](\d+))?e\+?(\d{1,2})")
 _NO_VALUE = re.compile(r"nan|null|none|n/?a|<na>|#n/a|#[a-z/0]+[!?]|\\n|[-?.]+")
 _MOST_SPACES = 6
+_MOST_SENTENCES = 0.1  # as a share of the ids. A few long ones may be titles or names.
 _LONG_IDS_JUDGED, _LONG_IDS_NEEDED, _LONG_IDS_PAIRED = 64, 4, 4096
 
 
 def as_user(value: Any) -> str:
     """Empty for no id. A `TypeError` says what is wrong with one, and does not quote it."""
+    user = _one_spelling(value)
+    return user.lstrip("0") or "0" if user.isdecimal() else user  # Spreadsheets drop leading zeros.
+
+
+def _one_spelling(value: Any) -> str:
     if isinstance(value, str):
         value = _unwrapped(value.strip())
     elif isinstance(value, float) and abs(value) >= _EXACT_FLOATS:
@@ -102,28 +108,26 @@ class IdCheck:
     def __init__(self) -> None:
         self._last = ""
         self._places: dict[str, str] = {}  # of the first id of each kind
-        self._padded_width, self._shortest = 0, 1000
+        self._seen = self._sentences = 0
         self._long: dict[InputFile, dict[int, str]] = defaultdict(dict)
         self._by_head: dict[str, str] = {}  # a long id, by the digits that rounding keeps
         self._twins: dict[str, str] = {}  # the places of ids that may be another's, rounded
         self._dense = False  # whether ids lie so close that twins mean nothing
 
-    def see(self, user: str, file: InputFile, position: Position) -> None:
+    def see(self, user: str, text: str, file: InputFile, position: Position) -> None:
         if user == self._last:
             return
         self._last = user
+        self._seen += 1
         if _NO_VALUE.fullmatch(user):
             self._places.setdefault("no value", place_of(file, position))
         elif user.count(" ") > _MOST_SPACES:
+            self._sentences += 1
             self._places.setdefault("sentence", place_of(file, position))
-        elif user.isdecimal():
-            if user[0] == "0" and len(user) > 1:
-                if len(user) > self._padded_width:
-                    self._padded_width, self._places["padded"] = len(user), place_of(file, position)
-            elif len(user) < self._shortest:
-                self._shortest, self._places["bare"] = len(user), place_of(file, position)
-            if _SPREADSHEET_DIGITS < len(user) < 40:
-                self._see_long(user, file, position)
+            if text.isascii() and 0 < len(text.split()) <= 2:
+                self._places.setdefault("swapped", place_of(file, position))
+        elif user.isdecimal() and _SPREADSHEET_DIGITS < len(user) < 40:
+            self._see_long(user, file, position)
 
     def _see_long(self, user: str, file: InputFile, position: Position) -> None:
         if len(long := self._long[file]) < _LONG_IDS_JUDGED:
@@ -136,23 +140,19 @@ class IdCheck:
             else:
                 self._dense = True
 
-    def warnings(self) -> list[str]:
+    def doubts(self) -> list[str]:
         """Refuses files of which one has rounded its long ids, and another has not."""
-        places, warnings = self._places, []
+        places, doubts = self._places, []
         if "no value" in places:
-            warnings.append(
+            doubts.append(
                 f"{places['no value']} has an id such as NULL or NaN, which tools write for no value. All "
                 "its records count as one person's, and not as their authors'. Fill it in, or remove them."
             )
-        if "sentence" in places:
-            warnings.append(
-                f"{places['sentence']} has an id that reads like a text. Check --user-column, and that every "
-                "part of the file has its columns in the same order."
-            )
-        if self._shortest < self._padded_width:
-            warnings.append(
-                f"{places['padded']} has an id with leading zeros, and {places['bare']} has a shorter one "
-                "without. 007 and 7 count as two people: if a spreadsheet dropped the zeros, restore them."
+        if "swapped" in places or self._sentences > _MOST_SENTENCES * self._seen:
+            place = places.get("swapped", places["sentence"])
+            doubts.append(
+                f"{place} has an id that reads like a text. Check --user-column, and that every part of the "
+                "file has its columns in the same order."
             )
         rounded, exact = [], []
         for long in self._long.values():
@@ -165,10 +165,8 @@ class IdCheck:
         if len(self._twins) >= _LONG_IDS_NEEDED and not self._dense:  # as in exports that were joined
             rounded.append(next(iter(self._twins.values())))
         if rounded:
-            warnings.append(
-                f"To judge by the last digits of its file's long ids, {rounded[0]} has {ROUNDED}."
-            )
-        return warnings
+            doubts.append(f"To judge by the last digits of its file's long ids, {rounded[0]} has {ROUNDED}.")
+        return doubts
 
 
 def _may_be_rounded(number: int) -> bool:

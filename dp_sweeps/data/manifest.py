@@ -5,12 +5,13 @@ from pathlib import Path
 import numpy as np
 
 from dp_sweeps.spec.data_form import DataForm, Kind
+from dp_sweeps.spec.declarations import Declarations
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.settings import Count, Settings, Whole, as_input_error
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.store.files import Format, Location
 
-DATASET = Format("dataset", 2)
+DATASET = Format("dataset", 3)
 MANIFEST_FILE = "manifest.json"
 LEDGER_FILE = "ledger-address.json"  # of a sensitive dataset, once it has been used
 SKETCH_FILE = "sketch.json"  # No hash covers it, since it depends on the machine and can be made again.
@@ -81,6 +82,9 @@ class Manifest(Settings):
     packed: bool = False
     framing: Framing | None = None  # None in version 1
     loss_tokens: Whole | None = None  # how many labels a decoder has in both splits; None in version 1
+    declared: Declarations = Declarations()
+    # Whether it is neither a model's own nor one that `prepare` learned. Before version 3, its name tells.
+    unknown_tokenizer: bool | None = None
 
     @property
     def form(self) -> DataForm:

@@ -21,6 +21,9 @@ class Options(Settings):
     public: Annotated[bool, Field(strict=True)]
     text_column: Name | None
     user_column: Name | None
+    one_record_each: Annotated[bool, Field(strict=True)]
+    accept_doubts: Annotated[bool, Field(strict=True)]
+    public_tokenizer: Annotated[bool, Field(strict=True)]
     messages_column: Name | None
     prompt_column: Name | None
     completion_column: Name | None
@@ -64,6 +67,8 @@ class Options(Settings):
             raise InputError(
                 "--max-tokens is for public text: one person's words would decide who else is left out."
             )
+        if self.user_column and self.one_record_each:
+            raise InputError("Give --user-column or --one-record-each, but not both.")
         if self.tokenizer and self.vocab_size:
             raise InputError("Give --tokenizer, or --vocab-size to train one, but not both.")
         return self

@@ -15,25 +15,26 @@ from dp_sweeps.data.inputs import InputFile, find_files
 from dp_sweeps.data.manifest import (
     SKETCH_FILE,
     TOKENIZER_FOLDER,
-    TRAINED_PREFIX,
     Framing,
     Manifest,
-    is_dataset,
-    read_manifest,
 )
 from dp_sweeps.data.options import Options
+from dp_sweeps.data.readers import likely_user_columns
 from dp_sweeps.data.records import read_records
 from dp_sweeps.data.shards import Mapper, ShardWriter
-from dp_sweeps.data.sketch import Sketch, sketch_of
 from dp_sweeps.data.tokenizer import TextTokenizer, load_tokenizer
+from dp_sweeps.data.vocabulary import Origin, origin_of, with_vocabulary
 from dp_sweeps.data.wordpiece import train_wordpiece
+from dp_sweeps.spec.declarations import Declarations
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.store.cache import sha256_of
-from dp_sweeps.store.files import Location, StrPath, locate, names_under
+from dp_sweeps.store.files import Location, StrPath, names_under
 from dp_sweeps.store.outages import waiting_out_outages
+from dp_sweeps.store.state import in_a_job
 from dp_sweeps.store.text import column_key
 
 _BERT_VOCAB_SIZE = 30_522
+_MOST_UNKNOWN = 0.5  # as a share of the tokens
 _CHARS_PER_TOKEN = 5  # generous, for guessing how much text `max_tokens` will take
 
 
@@ -45,15 +46,17 @@ def prepare_dataset(
     progress: Callable[[int], None],
 ) -> tuple[Manifest, list[str], list[str]]:
     """Write the dataset at `out`. Returns its manifest, doubts about who wrote what, and other warnings."""
-    doubts: list[str] = []
-    files = find_files(inputs, options.format, doubts)
+    warnings: list[str] = []
+    files = find_files(inputs, options.format, warnings)
     check_replaceable(out)
-    reading = options.reading(doubts)
+    reading = options.reading(warnings)
     # A wrong column is reported before any download.
     first = next((r for r in read_records(files, options.reading([]), options.labels) if r.text), None)
     if first is None:
         raise InputError("The input holds no text.")
+    _require_a_unit(files[0], options)
     tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else _trained(files, options)
+    origin = origin_of(options)
     chats = ChatEncoder(tokenizer, options.seq_len, first.chat.templated) if first.chat else None
     framing = _framing(tokenizer, chats, options)
     with waiting_out_outages(), replacing_folder(out, private=not options.public) as folder:
@@ -68,16 +71,26 @@ def prepare_dataset(
                 owners.finish()
                 held, unit = owners.held_out() if options.public else None, _unit(files, options)
                 manifest = _finish(folder, options, unit, tokenizer, framing, shards, owners, held)
-                doubts += doubts_about_individuals(manifest, options, owners.largest_share())
-                warnings = list(advice(manifest, options, tokenizer, shards, bool(held)))
+                doubts = [
+                    *reading.doubts,
+                    *doubts_about_individuals(manifest, options, owners.largest_share()),
+                ]
+                _refuse_doubts(doubts, options)
+                warnings += list(advice(manifest, options, tokenizer, shards, bool(held)))
         except sqlite3.OperationalError as error:
             raise RunError(
                 f"Cannot group the records: {error}. Is there room in {folder.parent} and $TMPDIR?"
             ) from None
-        sketch = _with_vocabulary(shards.sketcher.sketch(manifest.text_hash), options)
+        sketch = with_vocabulary(shards.sketcher.sketch(), origin, options)
         tokenizer.save(folder / TOKENIZER_FOLDER)
         hashes = {name: sha256_of(folder / name) for name in sorted(names_under(folder))}
-        manifest = manifest.model_copy(update={"sha256": hashes})
+        manifest = manifest.model_copy(
+            update={
+                "sha256": hashes,
+                "unknown_tokenizer": origin.unknown,
+                "declared": _declared(origin, options),
+            }
+        )
         manifest.write(folder)
         sketch.write(folder / SKETCH_FILE)
         if described(out).get("fingerprint", manifest.fingerprint) != manifest.fingerprint:
@@ -123,24 +136,38 @@ def _ids(tokenizer: TextTokenizer, text: str) -> tuple[int, ...]:
     return tuple(tokenizer.encode([text])[0].tolist())
 
 
-def _with_vocabulary(sketch: Sketch, options: Options) -> Sketch:
-    """Add the text that the vocabulary was learned from. Refuse it if much of that is this sensitive text."""
-    if not options.tokenizer:
-        return sketch.model_copy(update={"vocabulary": sketch.text})
-    given = locate(options.tokenizer)
-    if not (folder := next(filter(is_dataset, (given, given.parent)), None)):
-        return sketch
-    source = read_manifest(folder)
-    if not source.tokenizer.startswith(TRAINED_PREFIX):
-        return sketch
-    learned_from = sketch_of(folder, source).vocabulary
-    identical = source.public and source.text_hash == sketch.text_hash
-    if not options.public and (identical or sketch.text.overlaps(learned_from)):
+def _require_a_unit(file: InputFile, options: Options) -> None:
+    if options.public or options.user_column or options.one_record_each:
+        return
+    likely = " or ".join(map(repr, likely_user_columns(file.path, file.format)[:5]))
+    raise InputError(
+        "Say who is protected. Give --user-column, so that all of a person's records count as one"
+        f"{f' (the file has {likely})' if likely else ''}. Or, if no person has more than one record, "
+        "declare that with --one-record-each. Someone with ten records would then get several times the "
+        "stated ε."
+    )
+
+
+def _refuse_doubts(doubts: list[str], options: Options) -> None:
+    if doubts and not (options.public or options.accept_doubts):
+        # Others than the operator may read a job's log, and a doubt names lines and counts.
+        reasons = ["To see why, prepare the text outside a Ray job."] if in_a_job() else doubts
         raise InputError(
-            f"The vocabulary in {folder} was learned from this very text, or from much of it, so the model "
-            "would reveal its words. Use one from other, public text, or a Hugging Face name."
+            "It is in doubt who wrote which text, and the guarantee rests on that.\n"
+            + "".join(f"  {reason}\n" for reason in reasons)
+            + "Correct the file. Or, if it is right, give --accept-doubts, which the statement records."
         )
-    return sketch.model_copy(update={"vocabulary": learned_from})
+
+
+def _declared(origin: Origin, options: Options) -> Declarations:
+    """As the operator made them, whether or not anything in the text called for one."""
+    if options.public:
+        return Declarations()
+    return Declarations(
+        one_record_each=options.one_record_each,
+        accept_doubts=options.accept_doubts,
+        public_tokenizer=origin.unknown,
+    )
 
 
 def _unit(files: list[InputFile], options: Options) -> str:
@@ -157,6 +184,11 @@ def _refuse_empty(shards: ShardWriter, options: Options) -> None:
         if shards.losses.emptied:
             raise InputError(f"No chat's first reply fits in {options.seq_len:,} tokens. Raise --seq-len.")
         raise InputError(f"The input holds no {'reply to learn from' if shards.records else 'text'}.")
+    if not options.public and shards.unknown_share > _MOST_UNKNOWN:
+        raise InputError(
+            "Most of the text is unknown to the tokenizer, so no model could learn from it. Choose a "
+            "--tokenizer for this language."
+        )
 
 
 def _finish(
@@ -182,7 +214,7 @@ def _finish(
         name=options.name.strip(),
         public=options.public,
         fingerprint=hashlib.sha256(content.encode()).hexdigest()[:32],
-        text_hash=shards.text_hash,
+        text_hash=shards.sketcher.text_hash,
         unit=unit,
         tokenizer=tokenizer.name,
         tokenizer_fingerprint=tokenizer.fingerprint,

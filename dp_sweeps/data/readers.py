@@ -1,7 +1,8 @@
 """One streaming reader for each format. No error here repeats the contents of a sensitive file."""
 
+import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -21,6 +22,10 @@ Rows = Iterator[tuple[Position, Any, Any, Any]]  # with the text, user and other
 _ABSENT = object()
 _FIELD_WITHIN = 1000  # JSON objects
 _ROWS_AT_ONCE = 256
+_USER_NAME = re.compile(
+    r"([a-z]{1,20}[_.]?)?(id|author|user|customer|client|patient|person|sender|speaker|member|account|owner"
+    r"|employee|student|agent|name|e_?mail|from|source)([_.]?(id|name|number|no))?|u"
+)
 _EXACT_UP_TO = {pa.float16(): 2**11, pa.float32(): 2**24}  # whole numbers
 
 
@@ -37,6 +42,7 @@ class Reading:
     user_column: str | None = None
     record: str = "line"
     warnings: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)  # about who wrote which text
     user_option: str = "--user-column"  # what the second column is called on the command line
     text_option: str = "--text-column"
     other_column: str | None = None  # of labels or completions
@@ -109,7 +115,7 @@ def read_csv(path: Location, reading: Reading) -> Rows:
         if not check.is_header(number, cells):
             check.see_quotes(number, cells)
             yield number, cells[text_at], cells[user_at], cells[other_at]
-    reading.warnings.extend(check.warnings())
+    reading.doubts.extend(check.doubts())
 
 
 def read_jsonl(path: Location, reading: Reading) -> Rows:
@@ -162,6 +168,20 @@ def read_arrow(path: Location, reading: Reading) -> Rows:
             for start in range(0, len(batch), _ROWS_AT_ONCE)
         )
         yield from _rows_of(batches, chosen, path, reading)
+
+
+def likely_user_columns(path: Location, format: str) -> list[str]:
+    """Columns whose names suggest an author. Only such names are given, since a header may be missing."""
+    names: Iterable[str] = ()
+    with suppress(InputError, pa.ArrowException):
+        if format == "csv":
+            table = read_table(path, lambda cells: len(cells) > 1 and any(map(_USER_NAME.fullmatch, cells)))
+            names = table.columns if table else ()
+        elif format == "jsonl":
+            names = next(json_objects(path), (0, {}))[1]
+        elif format == "parquet":
+            names = map(".".join, _leaves(pq.read_schema(opened(path))))
+    return [name for name in names if _USER_NAME.fullmatch(column_key(name))]
 
 
 READERS = {

@@ -23,7 +23,7 @@ class Record(NamedTuple):
 
 
 def read_records(files: list[InputFile], reading: Reading, labels: Sequence[str] = ()) -> Iterator[Record]:
-    """After the last record, what is doubtful about them all is added to the reading's warnings."""
+    """After the last record, what is doubtful about them all is added to the reading's doubts."""
     ids, repeats = IdCheck(), RepeatCheck()
     classes = {as_label(label): number for number, label in enumerate(labels)}
     first: Chat | None = None
@@ -57,11 +57,17 @@ def read_records(files: list[InputFile], reading: Reading, labels: Sequence[str]
             if user and not text and not user.strip(string.punctuation):
                 user = None  # A row of dashes or of units is no one's.
             if user:
-                ids.see(user, file, number)
+                ids.see(user, text, file, number)
             if text:
-                repeats.see(text, file)
+                repeats.see(text, user, file)
             yield Record(text, user or None, label, chat)
-    reading.warnings.extend(ids.warnings() + repeats.warnings(not (reading.public or reading.user_column)))
+    reading.doubts.extend(ids.doubts())
+    if repeated := repeats.found(within_a_file=not (reading.public or reading.user_column)):
+        if repeated.by_others and not reading.public:
+            effect = "Each copy counts as another individual, which weakens its author's guarantee."
+            reading.doubts.append(f"{repeated.what}. {effect} Give each record once.")
+        else:
+            reading.warnings.append(f"{repeated.what}. Give each record once.")
 
 
 def decoded_rows(

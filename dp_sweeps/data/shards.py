@@ -62,10 +62,9 @@ class ShardWriter:
     ) -> None:
         """The owner of a sensitive record counts even without text, so that N says nothing of the text."""
         self._sensitive = sensitive
-        self.sketcher = Sketcher(with_ids=sensitive and owners.by_user)
+        self.sketcher = Sketcher(sensitive)
         self._folder, self._tokenizer, self._owners = folder, tokenizer, owners
         self._kind, self._framing, self._seq_len = kind, framing, seq_len
-        self._line_hashes = 0
         self.shards: list[int] = []
         self.records = self.tokens = self.loss_tokens = 0
         self.losses = Losses()
@@ -101,9 +100,9 @@ class ShardWriter:
                     return
 
     @property
-    def text_hash(self) -> str:
-        """The sum of the lines' hashes, so that neither their order nor their grouping changes it."""
-        return f"{self._line_hashes % 2**128:032x}"
+    def unknown_share(self) -> float:
+        unknown = self._tokenizer.unknown
+        return 0.0 if unknown is None else float(self.counts[unknown] / self.counts.sum())
 
     def unigram_loss(self) -> float:
         """The entropy of the token frequencies, in nats: the least loss of a model that ignores context."""
@@ -116,10 +115,7 @@ class ShardWriter:
         if max_tokens:
             lengths = lengths[self.tokens + np.cumsum(lengths) - lengths < max_tokens]
             tokens, batch = tokens[: lengths.sum()], batch[: len(lengths)]
-        for record in batch:
-            for line in filter(None, map(str.strip, record.text.split("\n"))):
-                self._line_hashes += int.from_bytes(hashlib.sha256(line.encode()).digest())
-        self.sketcher.add((record.text for record in batch), (record.user for record in batch))
+        self.sketcher.add([record.text for record in batch], [record.user for record in batch])
         if self._kind != "chat" and not self.looks_templated:
             sample = "".join(record.text for record in batch[:_SEARCHED_FOR_MARKS])
             self.looks_templated = any(mark in sample for mark in self._template_marks)

@@ -1,34 +1,43 @@
-"""A bottom-k sketch of a dataset's text, by which another export of it is recognised (Broder, 1997).
+"""A bottom-k sketch of a dataset's text and ids, by which shared people are recognised (Broder, 1997).
 
-A passage is a line, or a whole record of several lines, reduced to its letters and digits. Each distinct
-passage counts once, by its length, so a signature under every message counts for little.
+A passage is a line, or a whole record of several lines, reduced to its letters and digits. The sketch holds
+a sample of the passages' hashes. `docs/reference/ledger.md` says what counts as evidence, and why.
 """
 
 import base64
 import hashlib
 import re
-import secrets
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from pathlib import Path
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.data.manifest import SKETCH_FILE, TRAINED_PREFIX, Manifest
+from dp_sweeps.data.manifest import SKETCH_FILE, TRAINED_PREFIX
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.settings import Positive, Settings, as_input_error
-from dp_sweeps.store.files import Format, Location, cache_folder, write_bytes
+from dp_sweeps.store.files import Format, Location
+from dp_sweeps.store.state import machine_key, state_folder
 
-SKETCH = Format("sketch", 1)
-MUCH = 0.2  # of the smaller dataset
-TEXT_SAMPLES, ID_SAMPLES = 2**15, 2**12
-_LEAST_SHARED, _LEAST_WEIGHT = 3, 60  # Less than this is no evidence, however small the data.
-_MOST_WEIGHT = 0xFFF  # A value's last 12 bits are its weight, and the others are its hash.
+SKETCH = Format("sketch", 2)
+TEXT_SAMPLES = 2**15
+ID_SAMPLES = 2**12
+Values = NDArray[np.uint64]  # The last 12 bits of each are its item's weight, and the others are its hash.
+
+_MOST_WEIGHT = 0xFFF
+_MANY_AUTHORS = 3  # A passage that so many individuals wrote is a stock phrase, and identifies no one.
+_LEAST_SHARED = 3  # items, since one or two may coincide by chance
+# For passages of at least so many letters and digits, the share that is evidence. Different people who write
+# on one narrow topic share up to half as much by chance.
+_SHARES_BY_LENGTH = {50: 0.01, 30: 0.06}
+_SHARE_OF_ALL = 0.2
+_LEAST_WEIGHT = 60
+_ID_WEIGHT = 60
+_UNIQUE_ID = re.compile(r".+@.+|(?=.*\d).{16,}")  # An e-mail address or a UUID never coincides by chance.
 _ASCII_MARKS = bytes(code for code in range(128) if not chr(code).isalnum() and chr(code) != "\n")
 _BEYOND_ASCII = re.compile(r"[\x80-\U0010ffff]+")
 _DECODED_AT_ONCE = 1000
@@ -41,34 +50,24 @@ class Sample(Settings):
     rate: Positive = 1.0
 
     @classmethod
-    def of(cls, values: NDArray[np.uint64], rate: float) -> Self:
-        return cls(encoded=base64.b64encode(np.sort(values).astype("<u8").tobytes()).decode(), rate=rate)
+    def of(cls, values: Values | Sequence[int], rate: float) -> Self:
+        return cls(encoded=base64.b64encode(np.sort(np.asarray(values, "<u8")).tobytes()).decode(), rate=rate)
 
     @property
-    def values(self) -> NDArray[np.uint64]:
+    def values(self) -> Values:
         return np.frombuffer(base64.b64decode(self.encoded), "<u8")
 
     def keyed(self, key: bytes) -> "Sample":
         """Without the key, no one can test it for a text. It compares only with others under that key."""
         values = self.values
         items = (value.to_bytes(8) for value in values.tolist())
-        return Sample.of(_hashed(items, values & np.uint64(_MOST_WEIGHT), key), self.rate)
-
-    def share(self, other: "Sample") -> float:
-        """Estimates the weight of what both hold, over that of the smaller. 0 without enough evidence."""
-        shared = np.intersect1d(self.values, other.values)
-        if len(shared) < _LEAST_SHARED or _weight(shared) < _LEAST_WEIGHT:
-            return 0.0
-        smaller = min(_weight(each.values) / each.rate for each in (self, other))
-        return _weight(shared) / min(self.rate, other.rate) / smaller
-
-    def overlaps(self, other: "Sample") -> bool:
-        return self.share(other) >= MUCH
+        return Sample.of(_hashed(items, _weights(values), key), self.rate)
 
 
 class Sketch(Settings):
     text_hash: str
     text: Sample
+    common: Sample = Sample()  # those of the passages in `text` that many individuals wrote
     ids: Sample = Sample()  # of sensitive data with a user column, under this machine's key
     vocabulary: Sample = Sample()  # of the text that `prepare` learned the tokenizer from
 
@@ -77,7 +76,7 @@ class Sketch(Settings):
         with as_input_error(f"{file} is damaged"):
             sketch = cls.model_validate(SKETCH.read(file))
         try:
-            _ = sketch.text.values, sketch.ids.values, sketch.vocabulary.values
+            _ = sketch.text.values, sketch.common.values, sketch.ids.values, sketch.vocabulary.values
         except ValueError:
             raise InputError(f"{file} is damaged.") from None
         return sketch
@@ -85,74 +84,143 @@ class Sketch(Settings):
     def write(self, file: Location) -> None:
         SKETCH.write(file, self.model_dump())
 
+    def keyed(self, key: bytes) -> "Sketch":
+        samples = {name: getattr(self, name).keyed(key) for name in ("text", "common", "ids")}
+        return Sketch(text_hash=self.text_hash, **samples)
+
+    def shares_text(self, other: "Sketch") -> bool:
+        """Whether both hold more of the same passages than different people would write alike."""
+        if self.text_hash == other.text_hash:
+            return True
+        common = np.union1d(self.common.values, other.common.values)
+        own = np.setdiff1d(self.text.values, common, assume_unique=True)
+        theirs = np.setdiff1d(other.text.values, common, assume_unique=True)
+        shared = _weights(np.intersect1d(own, theirs, assume_unique=True))
+        rate = min(self.text.rate, other.text.rate)
+        # For each text: its passages' weights, and the share of them that both samples could hold.
+        sides = [(_weights(own), rate / self.text.rate), (_weights(theirs), rate / other.text.rate)]
+
+        for length, share in _SHARES_BY_LENGTH.items():
+            fewer = min(np.sum(weights >= length) * seen for weights, seen in sides)
+            if np.sum(shared >= length) >= _LEAST_SHARED + share * fewer:
+                return True
+        smaller = min(weights.sum() * seen for weights, seen in sides)
+        enough = len(shared) >= min(_LEAST_SHARED, len(own), len(theirs))
+        return bool(enough and shared.sum() >= max(_LEAST_WEIGHT, _SHARE_OF_ALL * smaller))
+
+    def shares_ids(self, other: "Sketch") -> bool:
+        shared = np.intersect1d(self.ids.values, other.ids.values)
+        return bool(_weights(shared).sum() >= _LEAST_SHARED * _ID_WEIGHT)
+
 
 class _Sampler:
+    """Keeps the lowest values that it is given, each with its first few authors."""
+
     def __init__(self, size: int) -> None:
-        self._size, self._values = size, np.zeros(0, np.uint64)
+        self._size = size
+        self._limit = np.uint64(2**64 - 1)
+        self._authors: dict[int, tuple[object, ...]] = {}
 
-    def add(self, values: NDArray[np.uint64]) -> None:
-        """One value more than the sample's size is kept, since it gives the rate."""
-        if len(self._values) > self._size:
-            values = values[values < self._values[-1]]
-        merged = np.sort(np.concatenate([self._values, values]), kind="stable")
-        self._values = np.delete(merged, np.flatnonzero(merged[1:] == merged[:-1]))[: self._size + 1]
+    def add(self, values: Values, authors: Sequence[object]) -> None:
+        places = np.flatnonzero(values < self._limit)
+        for place, value in zip(places.tolist(), values[places].tolist(), strict=True):
+            known = self._authors.get(value, ())
+            if len(known) < _MANY_AUTHORS and authors[place] not in known:
+                self._authors[value] = (*known, authors[place])
+        if len(self._authors) > 2 * self._size:
+            self._prune()
 
-    def sample(self) -> Sample:
-        rate = int(self._values[-1]) / 2**64 if len(self._values) > self._size else 1.0
-        return Sample.of(self._values[: self._size], rate)
+    def sample(self, least_authors: int = 1) -> Sample:
+        self._prune()
+        values = [value for value, authors in self._authors.items() if len(authors) >= least_authors]
+        return Sample.of(values, int(self._limit) / 2**64)
+
+    def _prune(self) -> None:
+        if len(self._authors) > self._size:
+            values = np.sort(np.fromiter(self._authors, np.uint64))
+            self._limit = values[self._size]
+            self._authors = {value: self._authors[value] for value in values[: self._size].tolist()}
 
 
 class Sketcher:
-    def __init__(self, with_ids: bool) -> None:
-        self._text, self._ids = _Sampler(TEXT_SAMPLES), _Sampler(ID_SAMPLES)
-        self._id_key = _id_key() if with_ids else None
+    """Only a sensitive text's authors are known, so only there can a passage be found to be common."""
 
-    def add(self, texts: Iterable[str], users: Iterable[str | None] = ()) -> None:
-        passages = [passage for text in texts for passage in _passages(text)]
+    def __init__(self, sensitive: bool = False) -> None:
+        self._text = _Sampler(TEXT_SAMPLES)
+        self._ids = _Sampler(ID_SAMPLES)
+        self._key = machine_key() if sensitive else None
+        self._records = 0
+        self._line_hashes = 0
+
+    def add(self, texts: Sequence[str], users: Sequence[str | None] = ()) -> None:
+        """A record without a user is an individual of its own."""
+        passages: list[bytes] = []
+        authors: list[object] = []
+        for number, text in enumerate(texts):
+            for line in filter(None, map(str.strip, text.split("\n"))):
+                self._line_hashes += int.from_bytes(hashlib.sha256(line.encode()).digest())
+            author = (users[number] if users else None) or self._records + number
+            passages += _passages(text)
+            authors += [author if self._key else None] * (len(passages) - len(authors))
+        self._records += len(texts)
         lengths = np.fromiter(map(len, passages), np.uint64, len(passages))
-        self._text.add(_hashed(passages, np.minimum(lengths, _MOST_WEIGHT), b""))
-        if self._id_key:
-            ids = [user.encode(errors="surrogatepass") for user in set(users) if user]
-            self._ids.add(_hashed(ids, np.full(len(ids), _LEAST_WEIGHT, np.uint64), self._id_key))
+        self._text.add(_hashed(passages, np.minimum(lengths, _MOST_WEIGHT), b""), authors)
+        if self._key:
+            self._add_ids({user for user in users if user}, self._key)
 
-    def sketch(self, text_hash: str) -> Sketch:
-        return Sketch(text_hash=text_hash, text=self._text.sample(), ids=self._ids.sample())
+    def _add_ids(self, users: set[str], key: bytes) -> None:
+        """A unique id is added a second time, with a weight that makes it evidence by itself."""
+        unique = set(filter(_UNIQUE_ID.fullmatch, users))
+        for chosen, weight in ((users, _ID_WEIGHT), (unique, _LEAST_SHARED * _ID_WEIGHT)):
+            ids = [user.encode(errors="surrogatepass") for user in chosen]
+            self._ids.add(_hashed(ids, np.full(len(ids), weight, np.uint64), key), [None] * len(ids))
+
+    @property
+    def text_hash(self) -> str:
+        """The sum of the lines' hashes, so that neither their order nor their grouping changes it."""
+        return f"{self._line_hashes % 2**128:032x}"
+
+    def sketch(self) -> Sketch:
+        return Sketch(
+            text_hash=self.text_hash,
+            text=self._text.sample(),
+            common=self._text.sample(_MANY_AUTHORS),
+            ids=self._ids.sample(),
+        )
 
 
-def sketch_of(folder: Location, manifest: Manifest) -> Sketch:
-    """A dataset of version 1 has none, so one is made from its tokens, and kept in this machine's cache."""
-    cached = Path("sketches", f"{manifest.fingerprint}.json")
-    with suppress(InputError):
-        if (sketch := Sketch.read(folder / SKETCH_FILE)).text_hash == manifest.text_hash:
-            return sketch
-    with suppress(InputError, OSError):
-        if (sketch := Sketch.read(_private_folder() / cached)).text_hash == manifest.text_hash:
-            return sketch
-    sketch = _from_tokens(Dataset(folder, manifest))
-    with suppress(OSError):
-        sketch.write(_private_folder() / cached)
+def sketch_of(dataset: Dataset) -> Sketch:
+    """A dataset of version 1 has none, so one is made from its tokens, and kept on this machine."""
+    manifest = dataset.manifest
+    kept = state_folder() / "sketches" / f"{manifest.fingerprint}.json"
+    for file in (dataset.path / SKETCH_FILE, kept):
+        with suppress(InputError):
+            if (sketch := Sketch.read(file)).text_hash == manifest.text_hash:
+                return sketch
+    sketch = _from_tokens(dataset)
+    machine_key()  # It makes the state folder, which only its owner can open.
+    sketch.write(kept)
     return sketch
 
 
 def share_text(one: Dataset, other: Dataset) -> bool:
-    """Whether two datasets have the same text, or much of it."""
-    own, others = (sketch_of(each.path, each.manifest) for each in (one, other))
-    return own.text_hash == others.text_hash or own.text.overlaps(others.text)
+    return sketch_of(one).shares_text(sketch_of(other))
 
 
 def _from_tokens(dataset: Dataset) -> Sketch:
     from tokenizers import Tokenizer
 
     dataset.verify()
-    manifest, sketcher = dataset.manifest, Sketcher(with_ids=False)
+    manifest = dataset.manifest
+    sketcher = Sketcher()
     tokenizer = Tokenizer.from_file(str(dataset.tokenizer_path / "tokenizer.json"))
     for split in filter(None, (dataset.train, dataset.eval)):
         records = split.likely_records()
         while batch := list(islice(records, _DECODED_AT_ONCE)):
             sketcher.add(tokenizer.decode_batch([ids.tolist() for ids in batch]))
-    sketch = sketcher.sketch(manifest.text_hash)
+    text = sketcher.sketch().text
     trained = manifest.public and manifest.tokenizer.startswith(TRAINED_PREFIX)
-    return sketch.model_copy(update={"vocabulary": sketch.text}) if trained else sketch
+    return Sketch(text_hash=manifest.text_hash, text=text, vocabulary=text if trained else Sample())
 
 
 def _passages(text: str) -> Iterator[bytes]:
@@ -169,24 +237,10 @@ def _letters(found: re.Match[str]) -> str:
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKD", found[0]).casefold()))
 
 
-def _hashed(items: Iterable[bytes], weights: NDArray[np.uint64], key: bytes) -> NDArray[np.uint64]:
+def _hashed(items: Iterable[bytes], weights: Values, key: bytes) -> Values:
     digests = b"".join([hashlib.blake2b(item, digest_size=8, key=key).digest() for item in items])
     return np.frombuffer(digests, "<u8") & ~np.uint64(_MOST_WEIGHT) | weights
 
 
-def _weight(values: NDArray[np.uint64]) -> int:
-    return int((values & np.uint64(_MOST_WEIGHT)).sum())
-
-
-def _id_key() -> bytes | None:
-    """Ids are easy to guess, so their hashes are keyed, and the key never enters a dataset's folder."""
-    with suppress(OSError):
-        if not (file := _private_folder() / "id.key").is_file():
-            write_bytes(file, secrets.token_bytes(32))
-        return file.read_bytes()
-    return None
-
-
-def _private_folder() -> Path:
-    (folder := cache_folder().parent / "overlap").mkdir(0o700, exist_ok=True)
-    return folder
+def _weights(values: Values) -> Values:
+    return values & np.uint64(_MOST_WEIGHT)

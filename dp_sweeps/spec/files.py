@@ -1,7 +1,7 @@
 """Reading a spec's YAML file, with `--set` applied."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import count, pairwise
 from pathlib import Path
 from typing import Any, Protocol
@@ -54,7 +54,7 @@ def read_yaml(path: File, kind: str) -> dict[str, Any]:
 def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """`settings` without its empty values. An override's key may be dotted, and its text is YAML."""
     settings = dict(settings)
-    for dotted, value in overrides.items():
+    for dotted, value in without_conflicts(overrides.items()).items():
         *parents, last = map(_key, dotted.split("."))
         section: Any = settings
         for parent in parents:
@@ -66,6 +66,17 @@ def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dic
         is_yaml = isinstance(value, str) and last not in ("data", "note")
         section[last] = _parse(value, f"--set {dotted}", last) if is_yaml else value
     return {key: value for key, value in settings.items() if value is not None}
+
+
+def without_conflicts(overrides: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Refuses a setting that is given twice with different values, in any spelling of its key."""
+    values: dict[str, Any] = {}
+    for typed, value in overrides:
+        key = ".".join(map(_key, typed.split(".")))
+        if key in values and str(values[key]).strip().lower() != str(value).strip().lower():
+            raise InputError(f"{key} is set twice, to {values[key]} and to {value}. Give it once.")
+        values[key] = value
+    return values
 
 
 def _locate(source: str) -> Path:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from itertools import groupby
+from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
@@ -139,6 +140,11 @@ class WeightsInfo(Extensible):
             pretrained=self.address, revision=self.revision, freeze=self.frozen, name=self.name,
             lora=self.lora, task=self.task,
         )  # fmt: skip
+
+    @property
+    def public_name(self) -> str:
+        """Its name on the hub, or its folder's name. A path may hold a user's or a project's name."""
+        return self.address if self.revision else PurePath(self.address).name
 
     def check_is(self, sha256: str | None) -> None:
         if sha256 != self.sha256:

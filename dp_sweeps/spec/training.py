@@ -1,13 +1,13 @@
 """What a private run is asked to be: a plan's settings, or an explicit spec with a target ε."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from dp_sweeps.spec.pretrained import NameOrWeights
 from dp_sweeps.spec.run import Execution, Optimization, Recipe, Schedule
-from dp_sweeps.spec.sampling import GeneratorName, SamplerSettings
+from dp_sweeps.spec.sampling import SamplerSettings
 from dp_sweeps.spec.settings import AnyCase, Count, Positive
 from dp_sweeps.spec.shape import Variant, shape_named
 
@@ -24,7 +24,7 @@ class TrainSpec(Optimization, SamplerSettings):
     tied: bool = True
     log_every: Count | None = None
     merge: bool = False  # whether an adapter is exported inside its base model
-    generator: Annotated[GeneratorName, AnyCase] = "standard"
+    generator: Annotated[Literal["cryptographic"], AnyCase] = "cryptographic"  # There is no other.
     execution: Execution = Execution()
 
     @property

@@ -160,6 +160,37 @@ def write_bytes(path: Location, content: bytes) -> Location:
     return path
 
 
+def create_if_absent(path: Location, content: bytes) -> bool:
+    """Make `path`, whole and durable, unless it exists. Of any number of racing callers, one gets True."""
+    if isinstance(path, S3Path):
+        return path.swap(None, content) is not None
+    return retry_outages(lambda: _link_new(path, content))
+
+
+def _link_new(path: Path, content: bytes) -> bool:
+    _make_folder(path.parent, 0o700)  # Such files hold keys, or hashes of sensitive text.
+    scratch = path.with_name(f".{uuid.uuid4().hex}")
+    try:
+        with scratch.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        os.link(scratch, path)
+    except FileExistsError:
+        return False
+    finally:
+        scratch.unlink(missing_ok=True)
+    sync(path.parent)
+    return True
+
+
+def _make_folder(folder: Path, mode: int = 0o777) -> None:
+    if not folder.is_dir():
+        _make_folder(folder.parent)
+        folder.mkdir(mode, exist_ok=True)
+        sync(folder.parent)
+
+
 @contextmanager
 def local_copy(path: Location) -> Iterator[Path]:
     """`path` itself or, if it is on S3, a temporary copy of that file or folder under the same name."""
