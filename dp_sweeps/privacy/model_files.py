@@ -1,12 +1,16 @@
 """The files of a model's folder, against the hashes in its statement."""
 
+import re
 from pathlib import Path
+from typing import NamedTuple
 
 from dp_sweeps.privacy.statement import JSON_FILE, TEXT_FILE, Statement
 from dp_sweeps.store.cache import sha256_of
-from dp_sweeps.store.files import Location, local_copy, names_under
+from dp_sweeps.store.files import Location, local_copy, names_in, names_under
 
 WEIGHTS_FILE, ADAPTER_FILE = "model.safetensors", "adapter_model.safetensors"
+_WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|gguf|h5|msgpack|onnx|npz|pkl)")
+_LOADED = re.compile(rf"(?!\.git/|\.cache/)({_WEIGHTS.pattern}|.*\.index\.json|adapter_config\.json)")
 _MOST_NAMED = 8
 
 
@@ -15,22 +19,40 @@ def hashes_of(folder: Path) -> dict[str, str]:
     return {name: sha256_of(folder / name) for name in _names(folder)}
 
 
-def compare_files(statement: Statement, folder: Location) -> tuple[list[str], list[str]]:
-    """The names of the files that differ from the statement's, and warnings of absent and extra ones."""
-    # A statement of version 1 lists no files, and has the hash of the weights alone.
-    listed = statement.files or dict.fromkeys((WEIGHTS_FILE, ADAPTER_FILE), statement.weights_sha256)
-    present = [name for name in listed if (folder / name).is_file()]
-    changed = [name for name in present if _hash(folder / name) != listed[name]]
-    if not statement.files:
-        return changed, []
-    if changed == present and not {WEIGHTS_FILE, ADAPTER_FILE} & {*present}:  # Any folder has a README.md.
-        return [], [f"The model is absent from {folder}, so these were not checked: {_some([*listed])}."]
-    warnings = []
-    if absent := [name for name in listed if name not in present]:
-        warnings.append(f"Absent from {folder}, and so not checked: {_some(absent)}.")
-    if extra := [name for name in _names(folder) if name not in listed]:
-        warnings.append(f"The statement does not cover these extra files in {folder}: {_some(extra)}.")
-    return changed, warnings
+class Comparison(NamedTuple):
+    """The names of the files in which a folder differs from its statement."""
+
+    changed: list[str]
+    absent: list[str]
+    extra: list[str]
+
+    @property
+    def weights_at_fault(self) -> list[str]:
+        """Those that could make the folder load other weights than the statement's."""
+        unchecked = [name for name in (*self.absent, *self.extra) if _LOADED.fullmatch(name.lower())]
+        return [name for name in self.changed if _WEIGHTS.fullmatch(name.lower())] + unchecked
+
+    def warnings(self, folder: Location) -> list[str]:
+        absent = f"Absent from {folder}, and so not checked: {listing(self.absent)}."
+        extra = f"The statement does not cover these extra files in {folder}: {listing(self.extra)}."
+        return [absent] * bool(self.absent) + [extra] * bool(self.extra)
+
+
+def has_weights(folder: Location) -> bool:
+    return any(_WEIGHTS.fullmatch(name.lower()) for name in names_in(folder))
+
+
+def compare_files(statement: Statement, folder: Location) -> Comparison:
+    names = _names(folder)
+    listed = statement.files
+    if not listed:  # A statement of version 1 has only the hash of the weights.
+        listed = {WEIGHTS_FILE: statement.weights_sha256}
+        names = [name for name in names if _LOADED.fullmatch(name.lower())]
+    return Comparison(
+        changed=[name for name in listed if name in names and _hash(folder / name) != listed[name]],
+        absent=[name for name in listed if name not in names],
+        extra=[name for name in names if name not in listed],
+    )
 
 
 def _names(folder: Location) -> list[str]:
@@ -43,6 +65,6 @@ def _hash(file: Location) -> str:
         return sha256_of(copy)
 
 
-def _some(names: list[str]) -> str:
+def listing(names: list[str]) -> str:
     rest = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(map(repr, names[:_MOST_NAMED])) + rest

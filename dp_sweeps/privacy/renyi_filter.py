@@ -1,57 +1,92 @@
-"""A lifetime budget that holds when each run is chosen after seeing the earlier ones.
+"""Bounds that hold when each run is chosen after seeing the earlier ones.
 
-Runs are admitted while their Rényi divergences, at one order fixed beforehand, sum to at most a capacity
-(Feldman and Zrnic's filter), and their chances of truncation sum to at most a share of δ.
+The runs' Rényi divergences add up at one order, which must not depend on any run's result (Feldman and Zrnic,
+arXiv 2008.11193; Haney et al., arXiv 2309.05901). The first run's settings depend on none, so they fix it.
+A lifetime budget admits runs while that sum is within a capacity. An odometer turns the sum into an ε.
+Both set a share of δ aside for the runs' chances of truncation.
 """
 
 import math
 from collections.abc import Sequence
 
 from dp_sweeps.privacy import limits
-from dp_sweeps.privacy.budget import LifetimeBudget, Spend
+from dp_sweeps.privacy.accountant import certify
+from dp_sweeps.privacy.budget import LifetimeBudget, Odometer, Spend
 from dp_sweeps.privacy.events import ORDERS, renyi_divergences
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.truncation import truncation_chance
 from dp_sweeps.spec.errors import InputError
 
 _TRUNCATION_SHARE = 0.01  # of δ
-_NEARLY_BEST = 0.95
+# A lower order is safer, since a later run's divergence explodes above an order that depends on its noise.
+# So the lowest order that is nearly as good as the best is chosen.
+_NEARLY_AS_MANY_RUNS = 0.95
+_NEARLY_AS_LOW = 1.02
 
 
-def make_budget(epsilon: float, delta: float, order: float | None, earlier_runs: int) -> LifetimeBudget:
-    limits.check_within("ε", epsilon, limits.EPSILON)
-    limits.check_delta(delta)
-    order = choose_order(epsilon, delta) if order is None else order
+def check_budget(budget: LifetimeBudget) -> None:
+    limits.check_within("ε", budget.epsilon, limits.EPSILON)
+    limits.check_delta(budget.delta)
+    order = budget_order(budget, None)
     limits.check_within("The budget's order", order, (ORDERS[0], ORDERS[-1]))
-    if _capacity(epsilon, delta, order) <= 0:
+    if _capacity(budget, order) <= 0:
         raise InputError(
-            f"With --order {order:g}, no run fits ε = {epsilon:g} and δ = {delta:g}. Raise one of them."
+            f"With --order {order:g}, no run fits ε = {budget.epsilon:g} and δ = {budget.delta:g}. Raise one "
+            "of them."
         )
-    return LifetimeBudget(epsilon=epsilon, delta=delta, order=order, earlier_runs=earlier_runs)
 
 
-def choose_order(epsilon: float, delta: float) -> float:
-    """The lowest order that admits nearly as many Gaussian releases as the best one does.
+def budget_order(budget: LifetimeBudget, first: Mechanism | None) -> float:
+    """The budget's own order, or else the one that admits the most runs like the first.
 
-    Lower is safer: a sampled run's divergence explodes above an order that depends on its noise.
+    Before there is a first run, an unsampled Gaussian release stands for it.
     """
-    releases = {order: _capacity(epsilon, delta, order) / order for order in ORDERS}
-    enough = _NEARLY_BEST * max(releases.values())
-    return next((order for order in ORDERS if releases[order] >= enough), ORDERS[-1])
+    if budget.order is not None:
+        return budget.order
+    costs = ORDERS if first is None else renyi_divergences(first, ORDERS).tolist()
+    runs = {order: _capacity(budget, order) / each for order, each in zip(ORDERS, costs, strict=True)}
+    most = max(runs.values())
+    enough = _NEARLY_AS_MANY_RUNS * most
+    if first is not None and most >= 1:
+        enough = max(enough, 1)
+    return next((order for order in ORDERS if runs[order] >= enough > 0), ORDERS[-1])
 
 
 def spend(budget: LifetimeBudget, runs: Sequence[Mechanism]) -> Spend:
-    budget = make_budget(budget.epsilon, budget.delta, budget.order, budget.earlier_runs)
-    capacity = _capacity(budget.epsilon, budget.delta, budget.order)
-    spent = limits.round_up(math.fsum(cost(run, budget.order) for run in runs))
-    return Spend(
-        **budget.model_dump(),
+    """The first run may also fit by its own ε, which is tighter. It is then the only run that ever fits.
+
+    That is sound because which of the two cases applies is settled before anything is released.
+    """
+    check_budget(budget)
+    order = budget_order(budget, None)
+    capacity = _capacity(budget, order)
+    spent = _spent(runs, order)
+    filtered = Spend(
+        epsilon=budget.epsilon,
+        delta=budget.delta,
+        order=order,
+        earlier_runs=budget.earlier_runs,
         capacity=capacity,
         spent=spent,
         left=limits.round_down(max(0.0, round(capacity - spent, 12))),
         truncation_allowed=limits.round_down(_TRUNCATION_SHARE * budget.delta),
-        truncation_spent=limits.round_up(math.fsum(map(truncation_chance, runs))),
+        truncation_spent=_truncation(runs),
     )
+    if not filtered.holds and len(runs) == 1 and certify(runs[0], budget.delta).epsilon <= budget.epsilon:
+        return filtered.model_copy(update={"only_run": True, "left": 0.0})
+    return filtered
+
+
+def odometer(runs: Sequence[Mechanism], first_delta: float, delta: float) -> Odometer:
+    """Its order suits two runs like the first. Statements are checked by this rule, so it must not change."""
+    twice = 2 * renyi_divergences(runs[0], ORDERS)
+    epsilons = [each + _conversion(order, first_delta) for order, each in zip(ORDERS, twice, strict=True)]
+    nearly_least = _NEARLY_AS_LOW * abs(min(epsilons))
+    order = next(order for order, epsilon in zip(ORDERS, epsilons, strict=True) if epsilon <= nearly_least)
+    epsilon = limits.round_up(max(_spent(runs, order) + _conversion(order, delta), 0))
+    if (truncation := _truncation(runs)) > _TRUNCATION_SHARE * delta:
+        delta = min(limits.round_up(delta + truncation), 1)
+    return Odometer(epsilon=epsilon, delta=delta, order=order)
 
 
 def cost(run: Mechanism, order: float) -> float:
@@ -59,7 +94,18 @@ def cost(run: Mechanism, order: float) -> float:
     return float(renyi_divergences(run, [order, math.ceil(order)]).min())
 
 
-def _capacity(epsilon: float, delta: float, order: float) -> float:
-    """The divergence that dp-accounting's `compute_epsilon` turns into `epsilon`, rounded down."""
-    delta *= 1 - _TRUNCATION_SHARE
-    return limits.round_down(epsilon - math.log1p(-1 / order) + math.log(delta * order) / (order - 1))
+def _spent(runs: Sequence[Mechanism], order: float) -> float:
+    return limits.round_up(math.fsum(cost(run, order) for run in runs))
+
+
+def _truncation(runs: Sequence[Mechanism]) -> float:
+    return limits.round_up(math.fsum(map(truncation_chance, runs)))
+
+
+def _capacity(budget: LifetimeBudget, order: float) -> float:
+    return limits.round_down(budget.epsilon - _conversion(order, budget.delta))
+
+
+def _conversion(order: float, delta: float) -> float:
+    """What dp-accounting's `compute_epsilon` adds to a divergence to make it an ε."""
+    return math.log1p(-1 / order) - math.log((1 - _TRUNCATION_SHARE) * delta * order) / (order - 1)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any, Self
 
 from pydantic import field_validator
@@ -21,15 +20,16 @@ from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.statement_text import render
 from dp_sweeps.privacy.summary import UNSEEN, Summary
 from dp_sweeps.privacy.truncation import truncation_chance
+from dp_sweeps.spec.declarations import Declarations
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.pretrained import Lora, WeightsInfo, show_frozen
 from dp_sweeps.spec.run import Recipe
 from dp_sweeps.spec.sampling import GeneratorName
 from dp_sweeps.spec.settings import Settings, Whole
-from dp_sweeps.store.files import Format, StrPath, checksum, local_path, replacing
+from dp_sweeps.store.files import Format, Location, checksum, write_bytes
 
-# The wording of `notices` and `not_covered` is part of the format.
-STATEMENT = Format("privacy-statement", 2)
+# The wording of the text, `notices`, `not_covered` and the headline's `basis` is part of the format.
+STATEMENT = Format("privacy-statement", 3)
 JSON_FILE, TEXT_FILE = "privacy-statement.json", "privacy-statement.md"
 NOT_COVERED = (
     "N, the number of individuals, is taken as public. The guarantee hides what an individual "
@@ -47,9 +47,8 @@ NOT_COVERED = (
 # Every other field of a statement is derived from these and from the ledger.
 GIVEN = (
     "run", "dataset", "unit", "mechanism", "delta", "updates", "released", "software", "weights_sha256",
-    "starting_weights", "clip_norm", "trained", "generator", "files", "other_people",
+    "starting_weights", "clip_norm", "trained", "generator", "files", *Declarations.model_fields,
 )  # fmt: skip
-DERIVED_SINCE_VERSION_2 = {"headline", "composed_epsilon", "replace_one_epsilon", "true_positive_rates"}
 _PRETRAINING = (
     "Whatever the starting weights were trained on. The guarantee is for the fine-tuning alone: text that "
     "was also in their training data is not protected."
@@ -93,7 +92,7 @@ class Trained(Settings):
         )
 
 
-class Statement(Guarantee):
+class Statement(Declarations, Guarantee):
     """`epsilon` is this run's alone, for all of `mechanism.steps`, however many were made."""
 
     run: str
@@ -113,15 +112,14 @@ class Statement(Guarantee):
     notices: tuple[str, ...]
     not_covered: tuple[str, ...]
     ledger: Summary
-    # A file of version 1 has none of the following.
-    headline: Headline | None = None
+    headline: Headline
     composed_epsilon: float | None = None  # of all the ledger's runs, at `delta`; None is infinite
     replace_one_epsilon: float | None = None  # None where there is no bound
     true_positive_rates: tuple[AttackRate, ...] = ()
+    # A file of version 1 has none of the following.
     clip_norm: float | None = None
     trained: Trained | None = None
     generator: GeneratorName | None = None
-    other_people: bool = False  # the operator's declaration, whether or not anything called for one
     files: dict[str, str] = {}  # noqa: RUF012  The SHA-256 of each other file in the model's folder.
 
     @field_validator("files")
@@ -133,28 +131,18 @@ class Statement(Guarantee):
         return files
 
     @property
-    def claim(self) -> Headline:
-        """The headline, also of a statement that predates it."""
-        return self.headline or Headline.of(self.ledger, _composed(self.ledger, self.delta), self.delta)
-
-    @property
     def reported(self) -> dict[str, Any]:
         """The guarantee, as `train` and `generate` return it."""
-        figures = self.model_dump(include={"epsilon", "delta"})
-        composed = _composed(self.ledger, self.delta) if self.headline is None else self.composed_epsilon
-        return figures | {"composed_epsilon": composed, "headline": self.claim.model_dump()}
+        return self.model_dump(include={"epsilon", "delta", "composed_epsilon", "headline"})
 
     def text(self) -> str:
         return render(self)
 
-    def write(self, folder: StrPath) -> tuple[Path, Path]:
-        """The paths of the JSON and of the text."""
-        json_path, text_path = local_path(folder) / JSON_FILE, local_path(folder) / TEXT_FILE
-        body = self.model_dump(mode="json", exclude=None if self.starting_weights else {"starting_weights"})
-        with replacing(text_path) as scratch:
-            scratch.write_text(self.text(), encoding="utf-8")
+    def write(self, json_path: Location) -> None:
+        """Write the JSON, and the text beside it."""
+        body = self.model_dump(mode="json")
+        write_bytes(json_path.with_suffix(".md"), self.text().encode())
         STATEMENT.write(json_path, body | {"checksum": checksum(body)})
-        return json_path, text_path
 
 
 def make_statement(*, software: Mapping[str, str], **given: Any) -> Statement:
@@ -170,7 +158,7 @@ def make_statement(*, software: Mapping[str, str], **given: Any) -> Statement:
 
 def derive(*, run: str, mechanism: Mechanism, delta: float, ledger: Summary, **given: Any) -> Statement:
     """What is given, and all that follows from it."""
-    guarantee, composed = certify(mechanism, delta), _composed(ledger, delta)
+    guarantee = certify(mechanism, delta)
     return Statement(
         **given,
         **guarantee.model_dump(),
@@ -184,8 +172,8 @@ def derive(*, run: str, mechanism: Mechanism, delta: float, ledger: Summary, **g
         notices=(*ledger.notices, *guarantee_warnings(guarantee, mechanism.individuals)),
         not_covered=(_PRETRAINING, *NOT_COVERED) if given.get("starting_weights") else NOT_COVERED,
         ledger=ledger,
-        headline=Headline.of(ledger, composed, delta),
-        composed_epsilon=composed,
+        headline=Headline.of(ledger),
+        composed_epsilon=_composed(ledger, delta),
         replace_one_epsilon=replace_one_epsilon(mechanism, guarantee),
         true_positive_rates=true_positive_rates(mechanism, guarantee),
     )

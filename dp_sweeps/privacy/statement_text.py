@@ -6,15 +6,12 @@ from typing import TYPE_CHECKING
 
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.summary import Summary
+from dp_sweeps.spec.declarations import Declarations
 
 if TYPE_CHECKING:
     from dp_sweeps.privacy.statement import Statement
 
 _METHODS = {"gaussian": "Gaussian formula", "pld": "privacy-loss distribution", "renyi": "Rényi bound"}
-_OTHER_PEOPLE = (
-    "The operator declared that no one in this dataset is in any other dataset of the workspace's ledger. "
-    "Runs on those are not counted here."
-)
 
 
 def render(statement: "Statement") -> str:
@@ -52,7 +49,8 @@ def render(statement: "Statement") -> str:
         _list(*map(_prose, s.released), f"SHA-256 of the weights: {code_span(s.weights_sha256)}"),
         *_files(s),
         "## This dataset's ledger, when the statement was made",
-        _list(*_ledger(s.ledger, s.run), *([_OTHER_PEOPLE] if s.other_people else [])),
+        _list(*_ledger(s.ledger, s.run)),
+        *_declarations(Declarations(**s.fields_of(Declarations))),
         "## What the guarantee leaves out",
         _list(*s.not_covered),
         "## Checking it",
@@ -62,8 +60,9 @@ def render(statement: "Statement") -> str:
             "Software: "
             + ", ".join(code_span(f"{name} {number}") for name, number in s.software.items())
             + ".",
-            "`dp-sweeps account --statement privacy-statement.json` recomputes every figure. It checks the "
-            "arithmetic, and cannot show that the training was as described.",
+            "`dp-sweeps account --statement` recomputes every figure, given the model's folder or this "
+            "statement's JSON file. It checks the arithmetic, and cannot show that the training was as "
+            "described.",
         ),
     ]
     return "\n\n".join(blocks) + "\n"
@@ -71,20 +70,13 @@ def render(statement: "Statement") -> str:
 
 def _opening(s: "Statement") -> str:
     run, dataset, people = code_span(s.run), code_span(s.dataset), s.mechanism.individuals
-    if s.headline is None:  # A statement of version 1 keeps its words, since they are checked too.
-        return (
-            f"The run {run} on the dataset {dataset} is differentially private with "
-            f"**ε = {s.epsilon}, δ = {s.delta}** for each of its {people:,} individuals."
-        )
     return (
         f"The guarantee of the model from the run {run} is **{s.headline.figures}** for each of the "
-        f"{people:,} individuals in the dataset {dataset}. {_prose(s.headline.basis)}"
+        f"{people:,} {protected(s.unit)} in the dataset {dataset}. {_prose(s.headline.basis)}"
     )
 
 
 def _other_measures(s: "Statement") -> list[str]:
-    if s.headline is None:
-        return []
     composed = "∞" if s.composed_epsilon is None else s.composed_epsilon
     swapped = "no bound is stated" if s.replace_one_epsilon is None else f"ε = {s.replace_one_epsilon}"
     rates = " and ".join(
@@ -95,9 +87,18 @@ def _other_measures(s: "Statement") -> list[str]:
         f"The highest true-positive rate of any attack on this run alone: {rates} false positives.",
         f"This run alone: ε = {s.epsilon}, δ = {s.delta}.",
         f"This run alone, if one individual's text is replaced by another's (replace-one): {swapped}.",
-        f"Composed with every other run on this data: ε = {composed}. That includes any that the "
-        "starting weights came from, if the ledger below lists them.",
+        f"All the runs in this ledger, if they were fixed in advance: ε = {composed}.",
     ]
+
+
+def protected(unit: str) -> str:
+    """What N counts. Without a user column, records are not known to be people."""
+    return "individuals" if unit.startswith("column:") else "records"
+
+
+def _declarations(declared: Declarations) -> list[str]:
+    sentences = declared.sentences
+    return ["## What rests on the operator's word", _list(*sentences)] if sentences else []
 
 
 def _training(s: "Statement") -> list[str]:
@@ -159,17 +160,26 @@ def _ledger(ledger: Summary, own: str) -> list[str]:
         f"ε = {run.epsilon}, δ = {run.delta}; {_sizes(run.mechanism)}; {run.recorded:,} steps released."
         for run in ledger.runs
     ]
-    lines += [f"Non-private sweep {code_span(sweep)}: ε is infinite." for sweep in ledger.sweeps]
+    lines += [f"Used without privacy, by {code_span(sweep)}: ε is infinite." for sweep in ledger.sweeps]
     for budget in ledger.budgets:
         verdict = "It holds however the runs were chosen."
+        how = (
+            f"Its Rényi filter, of order {budget.order:g}, has spent {budget.spent:g} of "
+            f"{budget.capacity:g}, which leaves {budget.left:g}."
+        )
+        if budget.only_run:
+            how = "The first run fits it by that run's own ε, and no other run is admitted."
         lines.append(
             f"Lifetime budget: ε = {budget.epsilon}, δ = {budget.delta}. "
-            f"{verdict if budget.holds and not ledger.sweeps else 'It has been passed.'} Its Rényi filter, "
-            f"of order {budget.order:g}, has spent {budget.spent:g} of {budget.capacity:g}, which leaves "
-            f"{budget.left:g}."
+            f"{verdict if budget.holds and not ledger.sweeps else 'It has been passed.'} {how}"
         )
     if not ledger.budgets:
         lines.append("Lifetime budget: none.")
+    if odometer := ledger.odometer:
+        lines.append(
+            f"Total, however the runs were chosen: ε = {odometer.epsilon}, δ = {odometer.delta}. It is a "
+            f"Rényi odometer, whose order of {odometer.order:g} was fixed by the first run."
+        )
     total = ledger.total
     if total.epsilon is None:
         return [*lines, "Total: ε is infinite."]

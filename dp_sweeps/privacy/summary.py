@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from dp_sweeps.privacy import limits
-from dp_sweeps.privacy.budget import LifetimeBudget, Spend
+from dp_sweeps.privacy.budget import LifetimeBudget, Odometer, Spend
 from dp_sweeps.privacy.limits import Method
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.spec.settings import Settings, Whole
@@ -14,9 +14,8 @@ from dp_sweeps.store.files import checksum
 
 FIXED_IN_ADVANCE = "runs that were all fixed in advance"
 UNSEEN = (
-    "The ledger sees only what dp-sweeps did in one workspace. It cannot see other tools or workspaces, "
-    "the same people in data with another name and other text, text prepared as public, or entries that "
-    "were deleted."
+    "The ledger sees only what dp-sweeps did, in one workspace or on one machine. It cannot see other tools "
+    "or machines, the same people under other ids and with other text, or entries that were deleted."
 )
 
 
@@ -45,9 +44,10 @@ class Total(Settings):
 class Summary(Settings):
     unit: str
     runs: tuple[RunCost, ...]
-    sweeps: tuple[str, ...]
+    sweeps: tuple[str, ...]  # and other uses without privacy
     budgets: tuple[Spend, ...]  # several only where datasets that each had one turned out to be the same
     total: Total
+    odometer: Odometer | None = None  # from the second run on
     notices: tuple[str, ...]
 
     @property
@@ -92,7 +92,18 @@ def summarise(
         total = Total(**recall(_certified, delta, *mechanisms))
     spends = tuple(Spend(**recall(_spent, each.fields_of(LifetimeBudget), *mechanisms)) for each in budgets)
     notices = _notices(mechanisms, bool(sweeps), spends)
-    return Summary(unit=unit, runs=costs, sweeps=tuple(sweeps), budgets=spends, total=total, notices=notices)
+    odometer = None
+    if len(costs) > 1 and not sweeps:
+        odometer = Odometer(**recall(_odometer, [costs[0].delta, delta], *mechanisms))
+    return Summary(
+        unit=unit,
+        runs=costs,
+        sweeps=tuple(sweeps),
+        budgets=spends,
+        total=total,
+        odometer=odometer,
+        notices=notices,
+    )
 
 
 @lru_cache(maxsize=1024)
@@ -108,12 +119,18 @@ def _spent(budget: dict[str, Any], runs: tuple[Mechanism, ...]) -> dict[str, Any
     return spend(LifetimeBudget(**budget), runs).model_dump()
 
 
+def _odometer(deltas: list[float], runs: tuple[Mechanism, ...]) -> dict[str, Any]:
+    from dp_sweeps.privacy.renyi_filter import odometer
+
+    return odometer(runs, *deltas).model_dump()
+
+
 def _notices(runs: Sequence[Mechanism], swept: bool, spends: Sequence[Spend]) -> tuple[str, ...]:
     notices = []
     if swept:
         notices.append(
-            "A non-private sweep has trained on this data, so its total ε is infinite. Nothing protects the "
-            "sweep's curves and checkpoints, or any law, plan or setting that was chosen from them."
+            "This data was used without privacy, by a sweep or an exact evaluation, so its total ε is "
+            "infinite. Nothing protects those results, or any law, plan or setting chosen from them."
         )
     if spends and (swept or not all(budget.holds for budget in spends)):
         notices.append(
@@ -123,11 +140,6 @@ def _notices(runs: Sequence[Mechanism], swept: bool, spends: Sequence[Spend]) ->
         notices.append(
             "The lifetime budget was set after the first run. Earlier runs count against it, and it holds "
             "provided that it was not chosen in the light of their results."
-        )
-    if len(runs) > 1 and not spends and not swept:
-        notices.append(
-            "This data has no lifetime budget. If a run was chosen after seeing an earlier one, the total "
-            "is not a proven bound."
         )
     if len({run.individuals for run in runs}) > 1:
         notices.append(

@@ -1,48 +1,65 @@
-"""Recomputing a statement from its file alone."""
+"""Recomputing a statement from its file alone. One of an earlier version is upgraded as it is read."""
 
+import json
 import math
+import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
 from dp_sweeps.privacy import limits
+from dp_sweeps.privacy.headline import Headline
 from dp_sweeps.privacy.mechanism import ColumnNormError
-from dp_sweeps.privacy.statement import (
-    DERIVED_SINCE_VERSION_2,
-    GIVEN,
-    STATEMENT,
-    Statement,
-    contradictions,
-    derive,
-)
+from dp_sweeps.privacy.statement import GIVEN, STATEMENT, Statement, contradictions, derive
 from dp_sweeps.privacy.summary import summarise
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.spec.settings import as_input_error
 from dp_sweeps.store.files import Location, checksum
 
 _MAX_BYTES = 10**7
+# For each version, the parts that it lacks or words in another way. The checksum still covers that wording.
+_SINCE_VERSION_3 = ("notices", "not_covered", "headline.basis", "ledger.notices", "ledger.odometer")
+_SINCE_VERSION_2 = ("headline", "composed_epsilon", "replace_one_epsilon", "true_positive_rates")
+_NOT_COMPARED = {1: _SINCE_VERSION_2 + _SINCE_VERSION_3, 2: _SINCE_VERSION_3}
+_FIGURE = re.compile(r"[εδ] = (\d+(?:\.\d+)?(?:e[+-]?\d+)?)")
 
 
-def verify_statement(path: Location) -> tuple[Statement, list[str]]:
-    """The recomputed statement, and warnings. A `RunError` names each figure that does not recompute."""
-    body = _read(path)
-    intact = body.pop("checksum", None) == checksum(body)
-    with as_input_error(str(path)):
-        stated = _parse(body, path)
-        again = _recompute(stated)
-    problems = contradictions(stated)
+class Verified(NamedTuple):
+    statement: Statement  # recomputed, in the present version
+    stated_headline: Headline  # From two runs on, one of version 2 is lower than the statement's.
+    warnings: list[str]
+
+
+class _Stored(NamedTuple):
+    statement: Statement
+    version: int
+    intact: bool  # by its checksum
+
+
+def verify_statement(path: Location) -> Verified:
+    """A `RunError` names each figure that does not recompute, in the JSON or in the text beside it."""
+    stated, version, intact = _read(path)
+    again = _recompute(stated, path)
+    expected = again
     warnings = []
-    # The parsed statement is compared, since the file may predate an optional field.
-    unstated = set() if DERIVED_SINCE_VERSION_2 & body.keys() else DERIVED_SINCE_VERSION_2
-    before, after = (each.model_dump(mode="json", exclude=unstated) for each in (stated, again))
-    for name, was, now in _differences(before, after):
+    ledger = again.ledger
+    if version == 2 and (ledger.sweeps or not any(budget.holds for budget in ledger.budgets)):
+        composed = Headline(epsilon=again.composed_epsilon, delta=again.delta, basis="")
+        expected = again.model_copy(update={"headline": composed})
+        if ledger.odometer:
+            warnings.append(
+                "This statement's headline holds only if its runs were all fixed in advance. However they "
+                f"were chosen, {again.headline.figures} holds. Quote that."
+            )
+    problems = contradictions(stated)
+    for name, was, now in _differences(stated.model_dump(mode="json"), expected.model_dump(mode="json")):
         difference = f"{name}: stated as {was!r}, recomputed as {now!r}"
         if name == "accountant":
             warnings.append(f"The statement was made with {was!r}, and checked with {now!r}.")
         elif intact and _is_round_off(name, was, now):
             warnings.append(f"{difference}. Machines can round the last digit differently; use the larger.")
-        else:
+        elif not name.startswith(_NOT_COMPARED.get(version, ())):
             problems.append(difference)
     if not intact:
         problems.append("checksum: the file was edited after it was written")
@@ -52,26 +69,29 @@ def verify_statement(path: Location) -> tuple[Statement, list[str]]:
             "were changed:\n  " + "\n  ".join(problems + warnings)
         )
     text = path.with_suffix(".md")
-    texts = (stated.text(), again.text())  # `generate` writes the second
-    if text.is_file() and text.read_text(encoding="utf-8-sig", errors="replace") not in texts:
-        warnings.append(f"{text} is not the text of this statement. Rely on the JSON.")
-    return again, warnings
+    if text.is_file() and not _is_text_of(text.read_text("utf-8-sig", "replace"), stated, version):
+        raise RunError(f"{text} was edited: it is not the text of {path.name}. Restore it, or remove it.")
+    return Verified(again, again.headline if version == 1 else stated.headline, warnings)
 
 
 def read_statement(path: Location) -> Statement:
-    """As it is stated, with nothing recomputed."""
-    body = _read(path)
-    body.pop("checksum", None)
-    with as_input_error(str(path)):
-        return _parse(body, path)
+    """As it is stated. Only one of an earlier version is recomputed, to upgrade it."""
+    stated, version, _ = _read(path)
+    return stated if version == STATEMENT.version else _recompute(stated, path)
 
 
-def _read(path: Location) -> dict[str, Any]:
+def _read(path: Location) -> _Stored:
     if path.suffix == ".md":
         raise InputError(f"{path} is the statement's text. Give its JSON: {path.with_suffix('.json')}.")
     if path.is_file() and path.stat().st_size > _MAX_BYTES:
         raise InputError(f"{path} is not a privacy statement: it is over {_MAX_BYTES:,} bytes.")
-    return STATEMENT.read(path)
+    body = STATEMENT.read(path)
+    version = json.loads(path.read_bytes())["version"]
+    intact = body.pop("checksum", None) == checksum(body)
+    if version == 1:  # Its text opens with the run's own guarantee.
+        body["headline"] = {"epsilon": body.get("epsilon"), "delta": body.get("delta"), "basis": ""}
+    with as_input_error(str(path)):
+        return _Stored(_parse(body, path), version, intact)
 
 
 def _parse(body: dict[str, Any], path: Location) -> Statement:
@@ -86,13 +106,22 @@ def _parse(body: dict[str, Any], path: Location) -> Statement:
         raise
 
 
-def _recompute(stated: Statement) -> Statement:
+def _recompute(stated: Statement, path: Location) -> Statement:
     old = stated.ledger
     runs = [(run, run.recorded) for run in old.runs]
     for mechanism in (stated.mechanism, *(run.mechanism for run in old.runs)):
         limits.check_within("noise_multiplier", mechanism.noise_multiplier, limits.NOISE_MULTIPLIER)
-    ledger = summarise(old.unit, runs, old.sweeps, old.budgets, old.total.delta, {})
-    return derive(ledger=ledger, **{name: getattr(stated, name) for name in GIVEN})
+    with as_input_error(str(path)):
+        ledger = summarise(old.unit, runs, old.sweeps, old.budgets, old.total.delta, {})
+        return derive(ledger=ledger, **{name: getattr(stated, name) for name in GIVEN})
+
+
+def _is_text_of(text: str, stated: Statement, version: int) -> bool:
+    """An earlier version has other wording. There, every ε and δ must be the statement's, headline first."""
+    if version == STATEMENT.version:
+        return text.replace("\r\n", "\n") == stated.text()
+    found, own = (list(map(float, _FIGURE.findall(each))) for each in (text, stated.text()))
+    return found[:2] == own[:2] and set(found) <= set(own)
 
 
 def _differences(was: Any, now: Any, name: str = "") -> Iterator[tuple[str, Any, Any]]:
