@@ -1,38 +1,78 @@
 """Joining the ledgers of two datasets that hold the same people."""
 
-from dp_sweeps.data.manifest import is_dataset, read_manifest
+from collections.abc import Callable
+
+from dp_sweeps.data.manifest import LEDGER_FILE, is_dataset, read_manifest
+from dp_sweeps.ledger import index
 from dp_sweeps.ledger.ledger import Ledger
-from dp_sweeps.ledger.pointer import ledger_of
+from dp_sweeps.ledger.overlap import others_with_entries
+from dp_sweeps.ledger.pointer import LedgerPointer, TextLedger, ledger_in, ledger_of
+from dp_sweeps.ledger.store import ANY_UNIT, entries_in, name_key
+from dp_sweeps.ledger.witnesses import past_of, statement_of_weights
 from dp_sweeps.spec.errors import InputError, suggestion
 from dp_sweeps.store.files import Location, locate
 from dp_sweeps.store.workspace import Workspace
 
 
-def join_ledgers(workspace: Workspace, dataset: Location, other: str) -> None:
-    """Enter a link with the name of `other` and the text of `dataset`. `other` is a name or a folder."""
-    ours, name = ledger_of(workspace, dataset), other
-    known = [*ours.other_names(), *(entry.name for entry in ours.history())]
-    if other.strip().casefold() not in map(str.casefold, known):
-        if not is_dataset(folder := locate(other)) or read_manifest(folder).public:
-            raise InputError(
-                f"--join takes a sensitive dataset's folder, or its name in {ours.folder}, and {other!r} is "
-                f"neither.{suggestion(other, known)}"
-            )
-        theirs = ledger_of(Workspace(ours.folder.parent), folder)
-        ours = ledger_of(Workspace(theirs.folder.parent), dataset)
-        if ours.folder.resolve() != theirs.folder.resolve():
-            raise InputError(
-                f"These datasets are charged in {ours.folder} and in {theirs.folder}. Ledgers in two "
-                "workspaces cannot be joined: add up their totals yourself."
-            )
-        if theirs.unit != ours.unit:
-            raise InputError(
-                f"{folder} has the unit {theirs.unit!r}, and {dataset} has {ours.unit!r}. Guarantees for "
-                "different units do not add up. Prepare both with the same --user-column."
-            )
+def join_ledgers(workspace: Workspace, dataset: Location, other: str, confirm: Callable[[], None]) -> None:
+    """`other` is a dataset's name or folder, or a private model. `confirm` may raise to stop the join."""
+    ours = ledger_of(workspace, dataset)
+    theirs = _ledger_named(other, ours) or _ledger_of_folder(other, ours)
+    statement = None if theirs else statement_of_weights(other)
+    if statement:
+        theirs = _ledger_named(statement.dataset, ours)
+    elif theirs is None:
+        known = [entry.name for entry in entries_in(ours.folder)]
+        raise InputError(
+            f"--join takes a sensitive dataset's folder, its name in a ledger, or a private model, and "
+            f"{other!r} is none of these.{suggestion(other, known)}"
+        )
+    name, unit = (theirs.name, theirs.unit) if theirs else (statement.dataset, statement.unit)  # type: ignore[union-attr]
+    if unit not in (ours.unit, ANY_UNIT):
+        raise InputError(
+            f"{name!r} has the unit {unit!r}, and {dataset} has {ours.unit!r}. Guarantees for different "
+            "units do not add up. Prepare both with the same --user-column."
+        )
+    confirm()
+    if theirs:
         theirs.link()
-        name = theirs.name
+        if theirs.folder.resolve() != ours.folder.resolve():
+            ours = _moved(ours, dataset, theirs.workspace)
     if ours.history():  # so that the bridge also reaches what was spent under this name on earlier text
         ours.link()
-    Ledger(ours.folder.parent, name=name, text_hash=read_manifest(dataset).text_hash, unit=ours.unit).link()
+    Ledger(ours.workspace, name=name, text_hash=ours.text_hash, unit=ours.unit).link()
     ours.link()
+    if statement:
+        ours.enter(past_of([statement], ours))
+
+
+def _ledger_named(name: str, ours: TextLedger) -> Ledger | None:
+    """One that overlaps comes first, since datasets in two workspaces may have one name."""
+    for overlap in others_with_entries(ours):
+        if overlap.ledger and name_key(overlap.name) == name_key(name):
+            return overlap.ledger
+    pointers = (file for text, file in index.indexed_texts() if name_key(text.name) == name_key(name))
+    elsewhere = [Workspace(LedgerPointer.read(file).workspace) for file in pointers if file.is_file()]
+    for workspace in (ours.workspace, *elsewhere):
+        for entry in entries_in(workspace.root / "ledger"):
+            if name_key(entry.name) == name_key(name):
+                return Ledger(workspace, name=entry.name, text_hash=entry.text_hash, unit=entry.unit)
+    return None
+
+
+def _ledger_of_folder(address: str, ours: TextLedger) -> Ledger | None:
+    if not is_dataset(folder := locate(address)) or read_manifest(folder).public:
+        return None
+    return ledger_of(ours.workspace, folder)
+
+
+def _moved(ours: TextLedger, dataset: Location, to: Workspace) -> TextLedger:
+    """Copy this data's entries into another workspace's ledger, and make its pointers lead there."""
+    moved = ledger_in(to, dataset, [])
+    moved.copy_from(ours)
+    moved.update_pointers()
+    hashes = {ours.text_hash, *(entry.text_hash for entry in ours.history())}
+    for file in (*map(index.pointer_file, hashes), dataset / LEDGER_FILE):
+        if file.is_file():
+            moved.repoint(file)
+    return ledger_of(to, dataset)

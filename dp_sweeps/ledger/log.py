@@ -1,40 +1,11 @@
 """An append-only sequence of numbered documents. All it asks of storage is `create_if_absent`."""
 
-import os
-import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.store.files import Format, Location, names_in, sync
-from dp_sweeps.store.outages import retry_outages
-from dp_sweeps.store.s3 import S3Path
-
-
-def create_if_absent(path: Location, content: bytes) -> bool:
-    """Make `path`, whole and durable, unless it exists. Of any number of racing callers, one gets True."""
-    if isinstance(path, S3Path):
-        return path.swap(None, content) is not None
-    return retry_outages(lambda: _link_new(path, content))
-
-
-def _link_new(path: Path, content: bytes) -> bool:
-    _make_folder(path.parent, 0o700)  # entries hold hashes of the text
-    scratch = path.with_name(f".{uuid.uuid4().hex}")
-    try:
-        with scratch.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        os.link(scratch, path)
-    except FileExistsError:
-        return False
-    finally:
-        scratch.unlink(missing_ok=True)
-    sync(path.parent)
-    return True
+from dp_sweeps.store.files import Format, Location, create_if_absent, names_in
 
 
 @dataclass(frozen=True)
@@ -64,10 +35,3 @@ class Log:
 
     def path(self, number: int) -> Location:
         return self.folder / f"{number:08d}.json"
-
-
-def _make_folder(folder: Path, mode: int = 0o777) -> None:
-    if not folder.is_dir():
-        _make_folder(folder.parent)
-        folder.mkdir(mode, exist_ok=True)
-        sync(folder.parent)

@@ -1,119 +1,180 @@
-"""Datasets that a ledger knows by other names and other hashes, and that may hold the same people.
+"""Known sensitive texts that may hold the same people as another text, and what must stop because of that.
 
 What is found here is for the operator alone. It depends on the text, so it enters no entry or statement.
 """
 
-import secrets
 import shlex
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
+from typing import Literal
 
-from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.data.manifest import Manifest
-from dp_sweeps.data.sketch import SKETCH, Sketch, sketch_of
-from dp_sweeps.ledger.log import create_if_absent
-from dp_sweeps.ledger.store import Entry
+from dp_sweeps.data.sketch import Sketch
+from dp_sweeps.ledger import index
+from dp_sweeps.ledger.ledger import Ledger, Past
+from dp_sweeps.ledger.pointer import LedgerPointer, TextLedger, ledger_id, sketch_file, sketch_key
+from dp_sweeps.ledger.store import Entry, entries_in
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.store.files import Format, Location, names_in
+from dp_sweeps.store.files import Location
+from dp_sweeps.store.workspace import Workspace
 
-SKETCH_KEY = Format("sketch-key", 1)
+Evidence = Literal["same text", "text", "ids", "no sketch"]
+_FOUND = {
+    "same text": "This is the same text as",
+    "text": "This data shares text with",
+    "ids": "This data shares ids with",
+    "no sketch": "This data cannot be compared with",
+}
 
 
 @dataclass(frozen=True)
 class Overlap:
-    """Names of other datasets in the ledger."""
+    name: str
+    evidence: Evidence
+    ledger: Ledger | None = None  # None if the text has no entry, or its ledger is `lost`
+    pointer: Location | None = None  # in the index
+    lost: Location | None = None  # the workspace in which its ledger was
 
-    text: list[str]  # with much of the same text
-    ids: list[str]  # with other text, under many of the same ids
-    unknown: list[str]  # without a sketch
+    @property
+    def in_text(self) -> bool:
+        return self.evidence in ("same text", "text")
 
-    def warnings(self, dataset: Location) -> list[str]:
-        warnings = []
-        if self.ids:
-            warnings.append(
-                f"This data shares many ids with {_named(self.ids)}, which has its own ledger. If they are "
-                f"the same people, their ε adds up: join the ledgers, with {_joining(dataset, self.ids)}."
+
+def overlaps(sketch: Sketch, workspace: Workspace, on_this_machine: bool = True) -> list[Overlap]:
+    """Among the texts in this workspace's ledger, and then among the others that this machine has seen."""
+    entries = entries_in(workspace.root / "ledger")
+    found = list(_in_ledger(sketch, workspace, entries))
+    return [*found, *_in_index(sketch, workspace, entries)] if on_this_machine else found
+
+
+def others_with_entries(ledger: TextLedger, on_this_machine: bool = True) -> list[Overlap]:
+    """The overlapping texts whose spending this ledger does not count."""
+    history = ledger.history()
+
+    def is_counted(other: Ledger) -> bool:
+        is_here = other.folder == ledger.folder
+        return is_here and any(entry.text_hash == other.text_hash for entry in history)
+
+    found = overlaps(ledger.sketch, ledger.workspace, on_this_machine)
+    return [each for each in found if each.lost or (each.ledger and not is_counted(each.ledger))]
+
+
+def refuse_overlap(
+    ledger: TextLedger, dataset: Location, other_people: bool, on_this_machine: bool = True
+) -> None:
+    """Refuse to spend on people who may have another ledger. The very same text is never others'."""
+    for overlap in others_with_entries(ledger, on_this_machine):
+        if overlap.evidence == "same text" or not other_people:
+            raise InputError(refusal(overlap, dataset))
+
+
+def refusal(overlap: Overlap, dataset: Location) -> str:
+    message = (
+        f"{_FOUND[overlap.evidence]} {overlap.name!r}, which has its own ledger. Anyone who is in both would "
+        "pay twice, and each statement would count once. "
+    )
+    if overlap.lost:
+        message += _lost(overlap)
+    else:
+        if overlap.evidence == "no sketch":
+            message += "Run `dp-sweeps ledger` on that dataset's folder, which makes its missing sketch. "
+        join = f"dp-sweeps ledger {shlex.quote(str(dataset))} --join {shlex.quote(overlap.name)}"
+        message += f"If they are the same people, join the ledgers, with `{join}`."
+    if overlap.evidence != "same text":
+        message += " If no one is in both, train with --other-people, which the statement records."
+    return message
+
+
+def refuse_as_public(
+    sketch: Sketch, workspace: Workspace, what: str, remedy: str, unused_too: bool = False
+) -> None:
+    """Refuse text that was declared public, and is found in sensitive data that has a ledger.
+
+    With `unused_too`, data that was only prepared counts as well.
+    """
+    for overlap in overlaps(sketch, workspace):
+        is_used = overlap.ledger or overlap.lost
+        if overlap.in_text and (is_used or unused_too):
+            message = (
+                f"{what} shares text with the sensitive data {overlap.name!r}, so it is not public. {remedy}"
             )
-        if self.unknown:
-            warnings.append(
-                f"This data cannot be compared with {_named(self.unknown)}, of which the ledger has no "
-                "sketch. `dp-sweeps ledger` on that dataset's folder makes one."
-            )
-        return warnings
-
-    def refusal(self, dataset: Location) -> str:
-        return (
-            f"This data shares much of its text with {_named(self.text)}, which has its own ledger, so its "
-            f"people would pay twice and each statement would count once. Join the ledgers, with "
-            f"{_joining(dataset, self.text)}. Or, if no one is in both, train with --other-people, which the "
-            "statement records."
-        )
+            if overlap.pointer and not is_used:
+                message += f" If that was prepared as sensitive by mistake, delete {overlap.pointer.parent}."
+            raise InputError(message)
 
 
-class Sketches:
-    """A keyed sketch of each text in a ledger. They stay there when a dataset is replaced or deleted."""
+def ledgers_to_tell(use: str, sketch: Sketch, workspace: Workspace, own: Ledger | None) -> list[Ledger]:
+    """Where a sweep or an exact evaluation must be entered: in `own`, and wherever some of its text is.
 
-    def __init__(self, ledger: Location, dataset: Location, manifest: Manifest) -> None:
-        self._folder, self._dataset, self._manifest = ledger / "sketches", dataset, manifest
+    It is refused if one of them has a lifetime budget.
+    """
+    ledgers = [own] if own else []
+    for overlap in overlaps(sketch, workspace):
+        if overlap.in_text and overlap.lost:
+            raise InputError(f"{_FOUND[overlap.evidence]} {overlap.name!r}. {_lost(overlap)}")
+        if overlap.in_text and overlap.ledger:
+            ledgers.append(overlap.ledger)
+    for ledger in ledgers:
+        ledger.preview(Past(sweeps=[use]))
+    return ledgers
 
-    def keep(self) -> None:
-        if not (file := self._file(self._manifest.text_hash)).is_file():
-            key = SKETCH_KEY.dumps({"key": secrets.token_hex(32)})
-            create_if_absent(self._folder / "key.json", key.encode())
-            create_if_absent(file, SKETCH.dumps(self._keyed.model_dump()).encode())
 
-    def compare(self, others: list[Entry]) -> Overlap:
-        """With the datasets of these entries. A name is unknown if none of its texts has a sketch."""
-        text, ids, known = set(), set(), set()
-        for text_hash, name in {entry.text_hash: entry.name for entry in others}.items():
-            if (file := self._file(text_hash)).is_file():
-                own, other = self._keyed, Sketch.read(file)
-            elif text_hash in self._beside:
-                own, other = self._own, sketch_of(*self._beside[text_hash])
-            else:
-                continue
-            known |= {entry.name for entry in others if entry.text_hash == text_hash}
-            if own.text.overlaps(other.text):
-                text.add(name)
-            elif own.ids.overlaps(other.ids):
-                ids.add(name)
-        return Overlap(sorted(text), sorted(ids - text), sorted({entry.name for entry in others} - known))
+def _lost(overlap: Overlap) -> str:
+    return (
+        f"That ledger was in {overlap.lost}, and is out of reach. If it was moved, run `dp-sweeps ledger` on "
+        f"that dataset with its new --workspace. Only to forget what it spent, delete {overlap.pointer}."
+    )
 
-    @cached_property
-    def _beside(self) -> dict[str, tuple[Location, Manifest]]:
-        """The datasets next to this one, by their text's hash. An earlier release entered no sketches."""
-        found, parent = {}, self._dataset.parent
-        with suppress(PermissionError):
-            for name in names_in(parent):
-                with suppress(InputError, PermissionError):
-                    manifest = Dataset.open(parent / name).manifest
-                    found[manifest.text_hash] = parent / name, manifest
-        return found
 
-    @cached_property
-    def _own(self) -> Sketch:
-        return sketch_of(self._dataset, self._manifest)
+def _in_ledger(sketch: Sketch, workspace: Workspace, entries: list[Entry]) -> Iterator[Overlap]:
+    """A name has no sketch only if none of its texts has one."""
+    own = cache(lambda: sketch.keyed(sketch_key(workspace)))
+    texts = {entry.text_hash: entry for entry in entries}
+    sketched = {text_hash for text_hash in texts if sketch_file(workspace, text_hash).is_file()}
+    known_names = {entry.name for entry in entries if entry.text_hash in sketched}
+    for text_hash, entry in texts.items():
+        evidence: Evidence | None = None
+        if text_hash == sketch.text_hash:
+            evidence = "same text"
+        elif text_hash in sketched:
+            evidence = _evidence(own(), Sketch.read(sketch_file(workspace, text_hash)))
+        elif entry.name not in known_names:
+            evidence = "no sketch"
+        if evidence:
+            yield Overlap(entry.name, evidence, _ledger_with(entry, workspace))
 
-    @cached_property
-    def _keyed(self) -> Sketch:
+
+def _in_index(sketch: Sketch, workspace: Workspace, entries: list[Entry]) -> Iterator[Overlap]:
+    own = index.keyed(sketch)
+    for text, file in index.indexed_texts():
+        if not (evidence := _evidence(own, text.sketch)):
+            continue
+        if not file.is_file():
+            yield Overlap(text.name, evidence, pointer=file)
+            continue
+        pointer = LedgerPointer.read(file)
+        home = workspace if pointer.ledger == ledger_id(workspace) else Workspace(pointer.workspace)
         try:
-            key = bytes.fromhex(SKETCH_KEY.read(self._folder / "key.json")["key"])
-        except (LookupError, TypeError, ValueError):
-            raise InputError(
-                f"The key in {self._folder} is lost or damaged. Restore it, or delete that folder and run "
-                "`dp-sweeps ledger` on each dataset."
-            ) from None
-        own = self._own
-        return Sketch(text_hash=own.text_hash, text=own.text.keyed(key), ids=own.ids.keyed(key))
-
-    def _file(self, text_hash: str) -> Location:
-        return self._folder / f"{text_hash}.json"
-
-
-def _named(names: list[str]) -> str:
-    return " and ".join(map(repr, names))
+            if not pointer.leads_to(home):
+                raise FileNotFoundError
+            theirs = entries if home == workspace else entries_in(home.root / "ledger")
+        except OSError:
+            yield Overlap(text.name, evidence, pointer=file, lost=pointer.workspace)
+            continue
+        entry = next((each for each in theirs if index.keyed_hash(each.text_hash) == file.parent.name), None)
+        if entry:
+            yield Overlap(entry.name, evidence, _ledger_with(entry, home), file)
+        else:
+            yield Overlap(text.name, evidence, pointer=file)
 
 
-def _joining(dataset: Location, names: list[str]) -> str:
-    return f"`dp-sweeps ledger {shlex.quote(str(dataset))} --join {shlex.quote(names[0])}`"
+def _evidence(own: Sketch, other: Sketch) -> Evidence | None:
+    if own.text_hash == other.text_hash:
+        return "same text"
+    if own.shares_text(other):
+        return "text"
+    return "ids" if own.shares_ids(other) else None
+
+
+def _ledger_with(entry: Entry, workspace: Workspace) -> Ledger:
+    return Ledger(workspace, name=entry.name, text_hash=entry.text_hash, unit=entry.unit)

@@ -1,33 +1,36 @@
-"""Which ledger a prepared dataset belongs to.
+"""Which ledger a sensitive text belongs to.
 
-A ledger lies in a workspace, and the default workspace follows the current folder. So the dataset remembers
-the ledger of its first entry: neither a `cd` nor another machine must start its budget anew.
+A ledger lies in a workspace, and the default workspace follows the current folder. Neither a `cd` nor another
+machine must start a budget anew. So two pointers lead to the ledger of a text's first entry: one in its
+dataset's folder, and one in this machine's index.
 """
 
 import hashlib
-import logging
+import secrets
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Self
 
+from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.manifest import LEDGER_FILE, read_manifest
+from dp_sweeps.data.sketch import SKETCH, Sketch, sketch_of
+from dp_sweeps.ledger import index
 from dp_sweeps.ledger.ledger import Ledger
-from dp_sweeps.ledger.log import create_if_absent
-from dp_sweeps.ledger.overlap import Overlap, Sketches
+from dp_sweeps.ledger.log import Log
+from dp_sweeps.ledger.store import ANY_UNIT, ENTRY
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.settings import Extensible, Whole, as_input_error
-from dp_sweeps.store.files import Address, Format, Location, refuse_job_tempdir
+from dp_sweeps.spec.settings import Settings, Whole, as_input_error
+from dp_sweeps.store.files import Address, Format, Location, create_if_absent, refuse_job_tempdir
 from dp_sweeps.store.outages import is_outage
 from dp_sweeps.store.workspace import Workspace
 
-LEDGER_ADDRESS = Format("ledger-address", 2, lambda pointer: 2 if "released" in pointer else 1)
+LEDGER_ADDRESS = Format("ledger-address", 2)
 LEDGER_ID = Format("ledger-id", 1)
-_log = logging.getLogger(__name__)
+SKETCH_KEY = Format("sketch-key", 1)
 
 
-class LedgerPointer(Extensible):
-    always_written = ("workspace", "ledger", "entries", "last")
-
+class LedgerPointer(Settings):
     workspace: Address
     ledger: str  # its random id, since another ledger may hold data of the same name
     entries: Whole  # how many it had; one with fewer is an old copy
@@ -39,116 +42,165 @@ class LedgerPointer(Extensible):
         with as_input_error(f"{file} is damaged"):
             return cls.model_validate(LEDGER_ADDRESS.read(file))
 
+    def leads_to(self, workspace: Workspace) -> bool:
+        """Whether the ledger in that workspace is this one, with all the entries that it had."""
+        log = Log(workspace.root / "ledger", ENTRY)
+        is_whole = ledger_id(workspace) == self.ledger and log.length() >= self.entries
+        return is_whole and _hash_of(log, self.entries) == self.last
 
-class DatasetLedger(Ledger):
-    """A ledger that keeps a `LedgerPointer` to itself in its dataset's folder, and a sketch of its text."""
 
-    def __init__(self, workspace: Workspace, dataset: Location) -> None:
-        manifest = read_manifest(dataset)
-        super().__init__(workspace, name=manifest.name, text_hash=manifest.text_hash, unit=manifest.unit)
-        self._file, self._id_file = dataset / LEDGER_FILE, self.folder / "id.json"
-        self._read_only = False
-        self.sketches = Sketches(self.folder, dataset, manifest)
+def ledger_id(workspace: Workspace) -> str | None:
+    file = workspace.root / "ledger" / "id.json"
+    return str(LEDGER_ID.read(file).get("id")) if file.is_file() else None
 
-    def overlap(self) -> Overlap:
-        return self.sketches.compare(self._store.others())
 
-    def check_overlap(self, run: str, other_people: bool) -> list[str]:
-        """Refuse a new run on text that another ledger has much of. Returns warnings."""
-        if other_people or self.holds(run):
-            return []
-        if (overlap := self.overlap()).text:
-            raise InputError(overlap.refusal(self._file.parent))
-        return overlap.warnings(self._file.parent)
+def sketch_file(workspace: Workspace, text_hash: str) -> Location:
+    """A ledger keeps a keyed sketch of each text, which stays when the dataset is replaced or deleted."""
+    return workspace.root / "ledger" / "sketches" / f"{text_hash}.json"
 
-    def other_names(self) -> list[str]:
-        return list(dict.fromkeys(entry.name for entry in self._store.others()))
 
-    def matches(self, pointer: LedgerPointer) -> bool:
-        reaches = self._id_file.is_file() and self._store.log.length() >= pointer.entries
-        return reaches and (self._id(), self._hash_of(pointer.entries)) == (pointer.ledger, pointer.last)
+def sketch_key(workspace: Workspace) -> bytes:
+    file = sketch_file(workspace, "key")
+    try:
+        return bytes.fromhex(SKETCH_KEY.read(file)["key"])
+    except (LookupError, TypeError, ValueError):
+        raise InputError(
+            f"The key in {file.parent} is lost or damaged. Restore it, or delete that folder and run "
+            "`dp-sweeps ledger` on each dataset."
+        ) from None
+
+
+class TextLedger(Ledger):
+    """A ledger that keeps the pointers to itself up to date, and a sketch of its text."""
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        pointers: Sequence[Location],
+        read_sketch: Callable[[], Sketch],
+        **text: str,
+    ) -> None:
+        """`text` has the name, hash and unit."""
+        super().__init__(workspace, **text)
+        self.pointers = list(pointers)
+        self._read_sketch = read_sketch
+
+    @cached_property
+    def sketch(self) -> Sketch:
+        return self._read_sketch()
 
     def witnessed(self, run: str) -> int:
+        """How many of the run's steps a pointer has seen released."""
         self._followed.add(run)
-        return self._released().get(run, 0)
+        pointers = (LedgerPointer.read(file) for file in self.pointers if file.is_file())
+        return max((pointer.released.get(run, 0) for pointer in pointers), default=0)
 
-    def _released(self) -> dict[str, int]:
-        return LedgerPointer.read(self._file).released if self._file.is_file() else {}
-
-    def tie(self) -> None:
+    def update_pointers(self) -> None:
         refuse_job_tempdir(self.folder, "The ledger")
-        if not self._id_file.is_file():
-            create_if_absent(self._id_file, LEDGER_ID.dumps({"id": uuid.uuid4().hex}).encode())
-        self.sketches.keep()
-        if not self._file.is_file():
-            self._if_writable(self._claim)
-        # Repeat until it is current, since a slower command may write an older pointer over a newer one.
-        while self._file.is_file() and (pointer := LedgerPointer.read(self._file)) != self._current():
-            if not self.matches(pointer):
-                raise InputError(
-                    f"Another command has just tied {self._file.parent} to the ledger in "
-                    f"{pointer.workspace}. Repeat this one, to be charged there."
-                )
-            if not self._if_writable(self._write):
-                return
+        if ledger_id(self.workspace) is None:
+            create_if_absent(self.folder / "id.json", LEDGER_ID.dumps({"id": uuid.uuid4().hex}).encode())
+        self._keep_sketches()
+        for file in list(self.pointers):
+            try:
+                self._update(file)
+            except OSError as error:
+                if is_outage(error) or file == index.pointer_file(self.text_hash):
+                    raise
+                self.pointers.remove(file)  # The dataset is read-only, so the index alone remembers.
 
-    def _claim(self) -> None:
+    def repoint(self, file: Location) -> None:
+        """Make a pointer lead here, wherever it led before."""
+        LEDGER_ADDRESS.write(file, self._pointer({}).model_dump())
+
+    def _keep_sketches(self) -> None:
+        if not (file := sketch_file(self.workspace, self.text_hash)).is_file():
+            key = SKETCH_KEY.dumps({"key": secrets.token_hex(32)})
+            create_if_absent(sketch_file(self.workspace, "key"), key.encode())
+            keyed = self.sketch.keyed(sketch_key(self.workspace))
+            create_if_absent(file, SKETCH.dumps(keyed.model_dump()).encode())
+
+    def _update(self, file: Location) -> None:
+        if not file.is_file():
+            self._claim(file)
+        # Repeat until it is current, since a slower command may write an older pointer over a newer one.
+        while (pointer := LedgerPointer.read(file)) != (current := self._pointer(pointer.released)):
+            if not pointer.leads_to(self.workspace):
+                raise InputError(
+                    f"Another command has just tied {self.name!r} to the ledger in {pointer.workspace}. "
+                    "Repeat this one, to be charged there."
+                )
+            LEDGER_ADDRESS.write(file, current.model_dump())
+
+    def _claim(self, file: Location) -> None:
         try:
-            create_if_absent(self._file, LEDGER_ADDRESS.dumps(self._current().model_dump()).encode())
-        except (OSError, InputError) as error:  # its storage may lack hard links, or conditional writes
+            create_if_absent(file, LEDGER_ADDRESS.dumps(self._pointer({}).model_dump()).encode())
+        except (OSError, InputError) as error:  # Its storage may lack hard links, or conditional writes.
             if is_outage(error):
                 raise
-            if not self._file.is_file():
-                self._write()
+            if not file.is_file():
+                self.repoint(file)
 
-    def _write(self) -> None:
-        LEDGER_ADDRESS.write(self._file, self._current().model_dump())
-
-    def _current(self) -> LedgerPointer:
-        count, released = self._store.log.length(), self._released()
+    def _pointer(self, seen: dict[str, int]) -> LedgerPointer:
+        released = dict(seen)
         for run in self._followed.intersection(self.run_names()):
             released[run] = max(released.get(run, 0), self.recorded(run))
+        count = self._store.log.length()
         return LedgerPointer(
-            workspace=self.folder.parent,
-            ledger=self._id(),
+            workspace=self.workspace.root,
+            ledger=str(ledger_id(self.workspace)),
             entries=count,
-            last=self._hash_of(count),
+            last=_hash_of(self._store.log, count),
             released=released,
         )
 
-    def _hash_of(self, number: int) -> str:
-        return hashlib.sha256(self._store.log.path(number).read_bytes()).hexdigest() if number else ""
 
-    def _id(self) -> str:
-        return str(LEDGER_ID.read(self._id_file).get("id"))
-
-    def _if_writable(self, write: Callable[[], None]) -> bool:
-        try:
-            if not self._read_only:
-                write()
-        except OSError as error:
-            if is_outage(error):
-                raise
-            self._read_only = True
-            _log.warning(
-                "%s is read-only, so it cannot remember its ledger. Always use it with the workspace %s: "
-                "another would start its budget anew.",
-                self._file.parent,
-                self.folder.parent,
-            )
-        return not self._read_only
+def ledger_of(workspace: Workspace, dataset: Location) -> TextLedger:
+    """The ledger that a pointer leads to, wherever that is; else the one in `workspace`."""
+    manifest = read_manifest(dataset)
+    if not index.is_indexed(manifest.text_hash):  # It was prepared on another machine, or by version 2.
+        index.remember(manifest.name, sketch_of(Dataset(dataset, manifest)))
+    home, pointers = _followed(workspace, [dataset / LEDGER_FILE, index.pointer_file(manifest.text_hash)])
+    return ledger_in(home, dataset, pointers)
 
 
-def ledger_of(workspace: Workspace, dataset: Location) -> DatasetLedger:
-    """The ledger that the dataset remembers, wherever that is; else the one in `workspace`."""
-    if not (file := dataset / LEDGER_FILE).is_file():
-        return DatasetLedger(workspace, dataset)
-    pointer = LedgerPointer.read(file)
-    for home in (Workspace(pointer.workspace), workspace):  # the second, if the workspace was moved
-        if (ledger := DatasetLedger(home, dataset)).matches(pointer):
-            return ledger
+def ledger_in(workspace: Workspace, dataset: Location, pointers: Sequence[Location]) -> TextLedger:
+    """The dataset's ledger in this very workspace."""
+    manifest = read_manifest(dataset)
+    text = {"name": manifest.name, "text_hash": manifest.text_hash, "unit": manifest.unit}
+    return TextLedger(workspace, pointers, lambda: sketch_of(Dataset(dataset, manifest)), **text)
+
+
+def ledger_of_files(workspace: Workspace, name: str, sketch: Sketch) -> TextLedger:
+    """As `ledger_of`, for sensitive text that was not prepared."""
+    if not index.is_indexed(sketch.text_hash):
+        index.remember(name, sketch)
+    home, pointers = _followed(workspace, [index.pointer_file(sketch.text_hash)])
+    return TextLedger(home, pointers, lambda: sketch, name=name, text_hash=sketch.text_hash, unit=ANY_UNIT)
+
+
+def _followed(workspace: Workspace, files: list[Location]) -> tuple[Workspace, list[Location]]:
+    """Where the first pointer leads, and the files that lead nowhere else.
+
+    A pointer that leads elsewhere is left out. The text then has two ledgers, which `overlaps` reports.
+    """
+    pointers = {file: LedgerPointer.read(file) for file in files if file.is_file()}
+    if not pointers:
+        return workspace, files
+    first = next(iter(pointers.values()))
+    agreeing = [file for file, pointer in pointers.items() if pointer.ledger == first.ledger]
+    for home in (
+        *(Workspace(pointers[file].workspace) for file in agreeing),
+        workspace,
+    ):  # It may have moved.
+        if all(pointers[file].leads_to(home) for file in agreeing):
+            return home, [file for file in files if file in agreeing or file not in pointers]
     raise InputError(
-        f"The ledger of {dataset} was in the workspace {pointer.workspace}, and is gone or has lost entries. "
+        f"The ledger of this text was in the workspace {first.workspace}, and is gone or has lost entries. "
         "It may be on another machine's disk: move that whole workspace within reach, and pass it as "
-        f"--workspace. Only to start a ledger that forgets all earlier runs, delete {file}."
+        "--workspace. Only to start a ledger that forgets all earlier runs, delete "
+        f"{' and '.join(map(str, agreeing))}."
     )
+
+
+def _hash_of(log: Log, number: int) -> str:
+    return hashlib.sha256(log.path(number).read_bytes()).hexdigest() if number else ""

@@ -11,22 +11,18 @@ from typing import Any, Literal, Self
 from pydantic import model_validator
 
 from dp_sweeps.ledger.log import Log
-from dp_sweeps.privacy.mechanism import format_version
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.spec.settings import Count, Settings, Whole, as_input_error
 from dp_sweeps.store.files import Format, Location
 
-ENTRY = Format(
-    "ledger-entry",
-    2,
-    lambda entry: format_version(entry["details"]["mechanism"]) if entry["kind"] == "run" else 1,
-)
+ENTRY = Format("ledger-entry", 3)
 STEPS = Format("ledger-steps", 1)
 Kind = Literal["run", "budget", "sweep", "link"]  # a link only ties a name to a hash
+ANY_UNIT = "any"  # of text that was used without privacy, and so without being prepared
 _DETAILS = {"run": {"run", "mechanism"}, "sweep": {"sweep"}}
 
 
-def _name_key(name: str) -> tuple[str, str]:
+def name_key(name: str) -> tuple[str, str]:
     return "name", unicodedata.normalize("NFKC", name).strip().casefold()
 
 
@@ -46,13 +42,18 @@ class Entry(Settings):
 
     @property
     def keys(self) -> set[tuple[str, str]]:
-        return {_name_key(self.name), ("text", self.text_hash)}
+        return {name_key(self.name), ("text", self.text_hash)}
 
 
 class Released(Settings):
     run: str
     after: Whole
     upto: Count
+
+
+def entries_in(folder: Location) -> list[Entry]:
+    """In order, the entries of all datasets in a ledger's folder."""
+    return LedgerStore(folder, "any", "any", ANY_UNIT).everything()
 
 
 class LedgerStore:
@@ -62,7 +63,7 @@ class LedgerStore:
         if not (name.strip() and text_hash and unit):
             raise InputError("A ledger needs its dataset's name, text hash and unit.")
         self.folder, self.log = folder, Log(folder, ENTRY)
-        self.name, self._text_hash, self.unit = name, text_hash, unit
+        self.name, self.text_hash, self.unit = name, text_hash, unit
         self._entries: list[Entry] = []
         self._step_logs: dict[str, tuple[Log, int]] = {}  # with the steps reserved
         self._step_lengths: dict[str, int] = {}
@@ -74,7 +75,7 @@ class LedgerStore:
             keys = keys.union(*joined)
         history = [entry for entry in entries if entry.keys & keys]
         for entry in history:
-            if entry.unit != self.unit:
+            if len({entry.unit, self.unit} - {ANY_UNIT}) > 1:
                 raise InputError(
                     f"The ledger knows this data, as {entry.name!r}, with the unit {entry.unit!r}, and it is "
                     f"now prepared with the unit {self.unit!r}. Guarantees for different units do not add "
@@ -84,21 +85,20 @@ class LedgerStore:
 
     def is_named(self, name: str) -> bool:
         """Whether a dataset of that name would share this one's history."""
-        return any(_name_key(name) in entry.keys for entry in (self.entry("link"), *self.history()))
+        return any(name_key(name) in entry.keys for entry in (self.entry("link"), *self.history()))
+
+    def everything(self) -> list[Entry]:
+        """In order, the entries of all datasets."""
+        return list(self._read())
 
     def run_names(self) -> list[str]:
         """In order, the runs of all datasets."""
         return [entry.details["run"] for entry in self._read() if entry.kind == "run"]
 
-    def others(self) -> list[Entry]:
-        """The entries of all other datasets."""
-        ours = set(map(id, self.history()))
-        return [entry for entry in self._entries if id(entry) not in ours]
-
     def entry(self, kind: Kind, **details: Any) -> Entry:
         time = datetime.now(UTC).isoformat(timespec="seconds")
         return Entry(
-            kind=kind, name=self.name, text_hash=self._text_hash, unit=self.unit, time=time, details=details
+            kind=kind, name=self.name, text_hash=self.text_hash, unit=self.unit, time=time, details=details
         )
 
     @property
