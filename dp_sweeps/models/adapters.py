@@ -6,10 +6,14 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
+from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec.errors import InputError, suggestion
 from dp_sweeps.spec.pretrained import Lora
+
+# PEFT warns that an adapter unties the embedding from the output layer. `merged` takes care of that.
+warnings.filterwarnings("ignore", r".*(tie_word_embeddings|no longer tied)", module="peft")
 
 
 def with_adapter(
@@ -38,6 +42,39 @@ def with_adapter(
         if name.endswith("lora_dropout") and lora.dropout:
             layer["default"] = SharedDropout(lora.dropout)
     return adapted.eval()
+
+
+def check_modules(model: Any, lora: Lora) -> None:
+    """PEFT passes over a name that matches nothing, as long as another one matches."""
+    names = [name for name, _ in model.named_modules()]
+    targets = () if isinstance(lora.target_modules, str) else lora.target_modules
+    unknown = [
+        wanted
+        for wanted in (*targets, *lora.modules_to_save)
+        if not any(name == wanted or name.endswith(f".{wanted}") for name in names)
+    ]
+    if unknown:
+        known = sorted({name.rpartition(".")[2] for name in names} - {""})
+        hints = "".join(suggestion(wanted, known) for wanted in unknown)
+        raise InputError(f"The model has no module named {' or '.join(map(repr, unknown))}.{hints}")
+
+
+def merged(adapted: Any) -> Any:
+    """The base model with its adapter merged in. The weights that it was given are not written to.
+
+    An adapter may change a tied embedding or output layer alone, and the two are then no longer tied.
+    """
+    for layer in adapted.modules():
+        if isinstance(layer, LoraLayer):
+            base = layer.get_base_layer()
+            base.weight = nn.Parameter(base.weight.detach().clone())
+    model = adapted.merge_and_unload()
+    table, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if head is not None and head.weight is not table.weight:
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+        if getattr(head, "bias", None) is not None:  # BERT's head holds this bias twice.
+            head.bias = nn.Parameter(head.bias.detach().clone())
+    return model
 
 
 class SharedDropout(nn.Module):

@@ -1,12 +1,26 @@
 """What an exported model says of itself: a classifier's labels, and how a decoder's records are framed."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dp_sweeps.data.manifest import Framing, Kind
 from dp_sweeps.spec.settings import Count, as_input_error
 
 FRAMING_FILE = "framing.json"
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+class Base(NamedTuple):
+    """The starting weights of a private adapter."""
+
+    sha256: str
+    folder: str | None  # if they are not where the adapter's own configuration says
+
+
+class Fetched(NamedTuple):
+    address: str  # a folder on this machine, or a name on the hub
+    name: str  # to show: of a version, and not an alias
+    base: Base | None = None
 
 
 class ModelFraming(Framing):

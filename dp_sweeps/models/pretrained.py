@@ -17,10 +17,9 @@ from transformers import (
 )
 from transformers.utils import logging as transformers_logging
 
-from dp_sweeps.models.exported import classes_of
+from dp_sweeps.models.exported import ADAPTER_CONFIG, Base, classes_of
 from dp_sweeps.spec.errors import InputError
 
-ADAPTER_CONFIG = "adapter_config.json"
 _NOT_CONTENT = ("transformers_version", "_name_or_path", "_commit_hash")
 
 
@@ -69,22 +68,22 @@ def load_partly(
     return model.eval(), sorted({*loading["missing_keys"], *(key[0] for key in loading["mismatched_keys"])})
 
 
-def load_export(address: str, base_sha256: str | None = None) -> tuple[Any, list[str]]:
-    """As `load_partly`, for inference: a classifier keeps its head, and an adapter is merged in.
-
-    With `base_sha256`, an adapter is refused if its base has another `content_hash`.
-    """
+def load_export(address: str, base: Base | None = None) -> tuple[Any, list[str]]:
+    """As `load_partly`, for inference: a classifier keeps its head, and an adapter is merged in."""
     with _loading(address):
-        if Path(address, ADAPTER_CONFIG).is_file():
+        if not Path(address, ADAPTER_CONFIG).is_file():
+            config = AutoConfig.from_pretrained(address, trust_remote_code=False)
+        else:
             from peft import PeftConfig, PeftModel
 
+            from dp_sweeps.models.adapters import merged
+
             adapter: Any = PeftConfig.from_pretrained(address)
-            start, revision = adapter.base_model_name_or_path, adapter.revision
-            base, missing = load_partly(start, revision)
-            if base_sha256 and content_hash(base, missing, start, revision) != base_sha256:
+            start = (base and base.folder) or adapter.base_model_name_or_path
+            model, missing = load_partly(start, adapter.revision)
+            if base and content_hash(model, missing, start, adapter.revision) != base.sha256:
                 raise InputError(f"{start} no longer holds the weights that this adapter was trained on.")
-            return PeftModel.from_pretrained(base, address, torch_device="cpu").merge_and_unload(), missing
-        config = AutoConfig.from_pretrained(address, trust_remote_code=False)
+            return merged(PeftModel.from_pretrained(model, address, torch_device="cpu")), missing
     return load_partly(address, labels=classes_of(config))
 
 

@@ -45,6 +45,14 @@ def trainable(shape: ModelSpec) -> Any:
     return with_adapter(model, start.lora, task_type, fresh, start.revision)
 
 
+def check_adapter(shape: ModelSpec) -> None:
+    """Refuse an adapter that names a module which the model lacks."""
+    if shape.pretrained and shape.pretrained.lora:
+        from dp_sweeps.models.adapters import check_modules
+
+        check_modules(reload(shape), shape.pretrained.lora)
+
+
 def describe(start: WeightsRef, manifest: Manifest | None, labels: tuple[str, ...] = ()) -> ModelSpec:
     """Read the weights at `start`, whose address is a name on the hub or an absolute path."""
     labels = (manifest.labels if manifest else labels) if start.task == "classify" else ()

@@ -3,8 +3,8 @@
 import json
 
 from dp_sweeps.data.manifest import Manifest
-from dp_sweeps.privacy.statement import JSON_FILE, TEXT_FILE, Statement
-from dp_sweeps.privacy.statement_text import code_span
+from dp_sweeps.privacy.statement import TEXT_FILE, Statement
+from dp_sweeps.privacy.statement_text import code_span, protected
 from dp_sweeps.spec.numbers import show_count
 from dp_sweeps.spec.pretrained import show_frozen
 from dp_sweeps.spec.shape import ModelSpec
@@ -25,36 +25,57 @@ _TASKS = {
 _DIVERGED = "**This run diverged, so its model is of no use.** Its guarantee holds all the same.\n\n"
 _FROM_START = """
 ids = [{start}*tokenizer.encode("Some text", add_special_tokens=False)]  # as each text began in training
-print(tokenizer.decode(model.generate(torch.tensor([ids]), max_new_tokens=32)[0], skip_special_tokens=True))
-"""
-_CLASSIFYING = """\
-from transformers import pipeline
-
-print(pipeline("text-classification", folder)("Some text"))
+output = model.generate(torch.tensor([ids]), max_new_tokens=32{stop})
+print(tokenizer.decode(output[0], skip_special_tokens=True))
 """
 _CHATTING = """
-messages = [{"role": "user", "content": "Hello"}]
+messages = [{{"role": "user", "content": "Hello"}}]
 given = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-print(tokenizer.decode(model.generate(**given, max_new_tokens=64)[0]))
+print(tokenizer.decode(model.generate(**given, max_new_tokens=64{stop})[0]))
 """
+_CLASSIFIER = """\
+from transformers import pipeline
+
+classify = pipeline("text-classification", folder)
+model = classify.model
+"""
+
+
+def loading_code(shape: ModelSpec, adapter: bool, base: str) -> str:
+    """The card's code that turns `folder` into `model`. `base` is where an adapter's starting weights are."""
+    if shape.labels:
+        return _CLASSIFIER
+    auto = "AutoModelForCausalLM" if shape.causal else "AutoModelForMaskedLM"
+    if not adapter:
+        code = f"from transformers import {auto}, AutoTokenizer\n\nmodel = {auto}.from_pretrained(folder)\n"
+    elif shape.pretrained and shape.pretrained.revision:
+        peft = "AutoPeftModelForCausalLM" if shape.causal else "AutoPeftModel"
+        code = f"from peft import {peft}\nfrom transformers import AutoTokenizer\n\n"
+        code += f'model = {peft}.from_pretrained(folder, dtype="float32")\n'
+    else:
+        code = f"from peft import PeftModel\nfrom transformers import {auto}, AutoTokenizer\n\n"
+        code += f"base = {json.dumps(base, ensure_ascii=False)}  # the folder of the starting weights\n"
+        code += f'model = PeftModel.from_pretrained({auto}.from_pretrained(base, dtype="float32"), folder)\n'
+    return code + "tokenizer = AutoTokenizer.from_pretrained(folder)\n"
 
 
 def _usage(shape: ModelSpec, manifest: Manifest, adapter: bool) -> str:
+    code = loading_code(shape, adapter, shape.pretrained.public_name if shape.pretrained else "")
     if shape.labels:
-        return _CLASSIFYING
-    auto = "AutoModelForCausalLM" if shape.causal else "AutoModelForMaskedLM"
-    imports = f"from transformers import {auto}, AutoTokenizer"
-    if adapter:
-        auto = "AutoPeftModelForCausalLM" if shape.causal else "AutoPeftModel"
-        imports = f"from peft import {auto}\nfrom transformers import AutoTokenizer"
-    code = f"{imports}\n\nmodel = {auto}.from_pretrained(folder)\n"
-    code += "tokenizer = AutoTokenizer.from_pretrained(folder)\n"
+        return code + 'print(classify("Some text"))\n'
     if not shape.causal:
         return code
-    if (framing := manifest.framing) and framing.templated:
-        return code + _CHATTING
+    framing = manifest.framing
+    # An adapter generates with its base's settings, whose end token may not be the one that it learned.
+    stop = f", eos_token_id={list(framing.end)}" if framing and adapter else ""
+    if framing and framing.templated:
+        return code + _CHATTING.format(stop=stop)
     start = (*framing.start, *(framing.label_prompts or [()])[0]) if framing else (manifest.special.cls,)
-    return "import torch\n" + code + _FROM_START.format(start="".join(f"{token}, " for token in start))
+    return (
+        "import torch\n"
+        + code
+        + _FROM_START.format(start="".join(f"{token}, " for token in start), stop=stop)
+    )
 
 
 def card(run: PrivateRun, statement: Statement, last: PublicPoint, manifest: Manifest, adapter: bool) -> str:
@@ -67,6 +88,7 @@ def card(run: PrivateRun, statement: Statement, last: PublicPoint, manifest: Man
         else "trained from scratch"
     )
     caveat = "The guarantee does not cover what the starting weights were trained on.\n" if start else ""
+    declared = "".join(f"{sentence}\n" for sentence in run.declared.sentences)
     size = f"{show_count(shape.params)} parameters"
     if start and start.lora:
         model = f"A `{start.architecture}` of {size}; trained: {show_count(shape.trained_params)}, by LoRA"
@@ -91,11 +113,12 @@ pipeline_tag: {tag}
 
 {_DIVERGED if last.diverged else ""}\
 A {shape.task}, {origin} with differential privacy at
-**{statement.claim.figures}** for each of {mechanism.individuals:,} individuals.
-{statement.claim.basis}
+**{statement.headline.figures}** for each of {mechanism.individuals:,} {protected(statement.unit)}.
+{statement.headline.basis}
+{declared}\
 {caveat}\
 The privacy statement, `{TEXT_FILE}` beside this card, says what that covers and what it leaves out.
-To recompute it, run `dp-sweeps account --statement {JSON_FILE}`.
+To recompute it and check these files, run `dp-sweeps account --statement` on this folder.
 
 ```python
 {_usage(shape, manifest, adapter)}```

@@ -1,28 +1,35 @@
 """A finished private run as a Hugging Face folder: weights, tokenizer, model card and privacy statement."""
 
+import copy
 import json
 import shutil
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
+import torch
+from transformers import GenerationConfig
 from transformers.utils import logging as transformers_logging
 
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.manifest import Manifest
-from dp_sweeps.ledger.pointer import ledger_of
 from dp_sweeps.models.exported import FRAMING_FILE
-from dp_sweeps.models.flat import FlatModel
+from dp_sweeps.models.flat import FlatModel, at_positions, mean_losses
 from dp_sweeps.privacy.model_files import ADAPTER_FILE, WEIGHTS_FILE, hashes_of
 from dp_sweeps.privacy.statement import JSON_FILE, StartingWeights, Trained, make_statement
+from dp_sweeps.privacy.summary import Summary
 from dp_sweeps.privacy.verification import read_statement
 from dp_sweeps.private import model_folder
-from dp_sweeps.private.card import card
+from dp_sweeps.private.card import card, loading_code
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.store.cache import sha256_of
-from dp_sweeps.store.files import Location, remove_folder
+from dp_sweeps.store.files import Location, remove_folder, write_bytes
+from dp_sweeps.store.state import base_file
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.training import checkpoints
 from dp_sweeps.training.engines import model_of
+from dp_sweeps.training.made_up import single_predictions
 from dp_sweeps.training.optimizers import result_name
 from dp_sweeps.training.private_record import PrivateRun, PublicPoint
 
@@ -31,12 +38,19 @@ _RELEASED = (
     "Its loss on public text, at each checkpoint.",
     "The settings in this statement, and the tokenizer and any labels that the operator supplied.",
 )
+_TOLERANCE: Any = {"atol": 2e-3, "rtol": 1e-3}  # in nats. Merging an adapter rounds its weights.
 
 
-def export(run: PrivateRun, dataset: Dataset, workspace: Workspace, out: Location, merge: bool) -> PrivateRun:
-    """Write `out`, mark the run as over, and drop its checkpoints."""
-    folder, manifest = workspace.private(run.name) / "checkpoints", dataset.manifest
-    model, start = model_of(run.recipe.shape), run.recipe.shape.pretrained
+class WrongExport(Exception):
+    """The folder does not give the model that was put in it."""
+
+
+def export(
+    run: PrivateRun, dataset: Dataset, workspace: Workspace, ledger: Summary, out: Location, merge: bool
+) -> PrivateRun:
+    """Write `out`, mark the run as over, and drop its checkpoints. They stay if anything goes wrong."""
+    folder = workspace.private(run.name) / "checkpoints"
+    model = model_of(run.recipe.shape)
     if (notes := checkpoints.restore(folder, {result_name(run.recipe.optimizer): model.values})) is None:
         run.model_copy(update={"exported": ""}).write(workspace)
         raise RunError(
@@ -50,49 +64,124 @@ def export(run: PrivateRun, dataset: Dataset, workspace: Workspace, out: Locatio
             "the workspace in which that run finished."
         )
     with model_folder.building(out, run.name) as scratch:
-        transformers_logging.disable_progress_bar()
-        weights = _save_model(model, manifest, scratch, merge)
-        for file in filter(Path.is_file, dataset.tokenizer_path.iterdir()):
-            shutil.copyfile(file, scratch / file.name)
-        files = hashes_of(scratch)
-        statement = make_statement(
-            run=run.name,
-            dataset=manifest.name,
-            unit=manifest.unit,
-            mechanism=run.mechanism,
-            delta=run.delta,
-            updates=points[-1].updates,
-            released=_RELEASED,
-            ledger=ledger_of(workspace, dataset.path).summary(),
-            software={"torch": version("torch")},
-            weights_sha256=files[weights],
-            starting_weights=StartingWeights.of(start) if start else None,
-            clip_norm=run.recipe.clip_norm,
-            trained=Trained.of(run.recipe),
-            generator=run.generator,
-            other_people=run.other_people,
-        )
-        text = card(run, statement, points[-1], manifest, weights == ADAPTER_FILE)
-        (scratch / "README.md").write_text(text, encoding="utf-8")
-        files["README.md"] = sha256_of(scratch / "README.md")
-        statement.model_copy(update={"files": files}).write(scratch)
+        try:
+            write_model(run, dataset, ledger, model, points[-1], scratch, merge)
+        except WrongExport as error:
+            raise RunError(
+                f"{error} The checkpoints of {run.name} are kept in {folder}, so repeating the command "
+                "spends nothing. For an adapter, try it with or without --merge."
+            ) from None
+    if (start := run.recipe.shape.pretrained) and start.lora and not start.revision:
+        write_bytes(base_file(start.sha256), start.address.encode())
     run = run.model_copy(update={"points": points, "exported": str(out)})
     run.write(workspace)
     remove_folder(folder)
     return run
 
 
-def _save_model(model: FlatModel, manifest: Manifest, folder: Path, merge: bool) -> str:
+def write_model(
+    run: PrivateRun,
+    dataset: Dataset,
+    ledger: Summary,
+    model: FlatModel,
+    last: PublicPoint,
+    folder: Path,
+    merge: bool,
+) -> None:
+    """Fill an empty folder, and check that the model which loads from it is `model`."""
+    manifest = dataset.manifest
+    start = run.recipe.shape.pretrained
+    transformers_logging.disable_progress_bar()
+    with checkpoints.full_disk_as_os_error(folder):
+        weights = _save_weights(model, manifest, folder, merge)
+    for file in filter(Path.is_file, dataset.tokenizer_path.iterdir()):
+        shutil.copyfile(file, folder / file.name)
+    is_adapter = weights == ADAPTER_FILE
+    if not last.diverged:
+        _check_loads_as_trained(model, manifest, folder, is_adapter)
+    files = hashes_of(folder)
+    statement = make_statement(
+        run=run.name,
+        dataset=manifest.name,
+        unit=manifest.unit,
+        mechanism=run.mechanism,
+        delta=run.delta,
+        updates=last.updates,
+        released=_RELEASED,
+        ledger=ledger,
+        software={"torch": version("torch")},
+        weights_sha256=files[weights],
+        starting_weights=StartingWeights.of(start) if start else None,
+        clip_norm=run.recipe.clip_norm,
+        trained=Trained.of(run.recipe),
+        generator=run.generator,
+        **dict(run.declared),
+    )
+    (folder / "README.md").write_text(card(run, statement, last, manifest, is_adapter), encoding="utf-8")
+    files["README.md"] = sha256_of(folder / "README.md")
+    statement.model_copy(update={"files": files}).write(folder / JSON_FILE)
+
+
+def _save_weights(model: FlatModel, manifest: Manifest, folder: Path, merge: bool) -> str:
     """Returns the name of the file that holds the trained weights."""
-    shape, stock = model.shape, model.hugging_face(manifest.special)
-    if shape.ends and not shape.labels and (framing := manifest.framing):
-        about = {"kind": manifest.kind, "seq_len": shape.seq_len, "labels": manifest.labels}
-        (folder / FRAMING_FILE).write_text(json.dumps(about | framing.model_dump()) + "\n", encoding="utf-8")
-        stock.generation_config.eos_token_id = list(framing.end)
-    if shape.pretrained and shape.pretrained.lora:
-        if not (merge or shape.labels):  # An adapter's folder cannot tell `pipeline` a classifier's labels.
-            stock.save_pretrained(folder, save_embedding_layers=False)
-            return ADAPTER_FILE
-        stock = stock.merge_and_unload()
-    stock.save_pretrained(folder, max_shard_size="1TB")
-    return WEIGHTS_FILE
+    shape, start = model.shape, model.shape.pretrained
+    stock = model.hugging_face(manifest.special)
+    is_adapter = bool(start and start.lora)
+    if is_adapter and (merge or shape.labels):  # An adapter's folder cannot tell `pipeline` its labels.
+        from dp_sweeps.models.adapters import merged
+
+        stock = merged(stock)
+        is_adapter = False
+    if shape.causal and not shape.labels:
+        generation = _valid_generation_config(stock.generation_config)
+        if shape.ends and (framing := manifest.framing):
+            about = {"kind": manifest.kind, "seq_len": shape.seq_len, "labels": manifest.labels}
+            (folder / FRAMING_FILE).write_text(
+                json.dumps(about | framing.model_dump()) + "\n", encoding="utf-8"
+            )
+            generation.eos_token_id = list(framing.end)
+        stock.generation_config = generation
+    if not (start and is_adapter):
+        stock.save_pretrained(folder, max_shard_size="1TB")
+        return WEIGHTS_FILE
+    stock.peft_config["default"].base_model_name_or_path = start.public_name
+    stock.save_pretrained(folder, save_embedding_layers=False)
+    return ADAPTER_FILE
+
+
+def _valid_generation_config(given: GenerationConfig) -> GenerationConfig:
+    """Without the settings that transformers refuses to save, such as `temperature` without sampling."""
+    settings = given.to_diff_dict()
+    valid = GenerationConfig()
+    for name in sorted(
+        settings, key=lambda name: name not in ("do_sample", "num_beams")
+    ):  # Others need these.
+        trial = copy.copy(valid)
+        setattr(trial, name, settings[name])
+        with suppress(ValueError):
+            trial.validate(strict=True)
+            valid = trial
+    return valid
+
+
+@torch.no_grad()
+def _check_loads_as_trained(model: FlatModel, manifest: Manifest, folder: Path, is_adapter: bool) -> None:
+    """Run the card's own code on the folder, and compare the two models' losses on made-up tokens."""
+    shape, start = model.shape, model.shape.pretrained
+    names: dict[str, Any] = {"folder": str(folder)}
+    batch = single_predictions(shape, manifest.special)
+    try:
+        exec(loading_code(shape, is_adapter, start.address if start else ""), names)
+        loaded = names["model"]
+        given = {"input_ids": batch.ids_BS, "attention_mask": batch.attend_BS.long()}
+        logits = loaded(**{name: part.to(loaded.device) for name, part in given.items()}).logits.cpu()
+    except Exception as error:  # Each library has its own errors.
+        reason = str(error).strip().partition("\n")[0][:300]
+        raise WrongExport(f"The export does not load as its card says: {reason}") from error
+    logits = logits[:, None] if shape.labels else at_positions(logits, batch.where_BK)
+    exported, trained = mean_losses(logits, batch.labels_BK), model(batch)
+    if not torch.allclose(exported, trained, **_TOLERANCE):
+        raise WrongExport(
+            "The export is not the model that was trained: on made-up tokens, their losses differ by up to "
+            f"{(exported - trained).abs().max():.3g}."
+        )

@@ -9,15 +9,16 @@ from functools import cache
 
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.manifest import Manifest
-from dp_sweeps.data.sketch import share_text
+from dp_sweeps.data.sketch import share_text, sketch_of
 from dp_sweeps.law.law import Law
+from dp_sweeps.ledger.overlap import refuse_as_public
 from dp_sweeps.private.request import ResolvedTraining, other_measure
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.spec.run import Recipe
-from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.store.files import Location, StrPath
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.tracking.law_address import read_law
+from dp_sweeps.training.private_record import PrivateRun
 
 
 def law_of(request: ResolvedTraining, workspace: Workspace, warnings: list[str]) -> Law | None:
@@ -70,15 +71,13 @@ def prediction(
 def public_text(
     given: StrPath | None,
     law: Law | None,
-    manifest: Manifest,
-    shape: ModelSpec,
+    dataset: Dataset,
+    run: PrivateRun,
+    workspace: Workspace,
     warnings: list[str],
-    folder: Location | None = None,
 ) -> Location | None:
-    """The dataset to measure progress on: the given one, or else the one that the law was measured on.
-
-    With the `folder` of the sensitive dataset, text that overlaps it is refused as the same text is.
-    """
+    """The dataset to measure progress on: the given one, or else the one that the law was measured on."""
+    manifest, shape = dataset.manifest, run.recipe.shape
     swept_on = law.provenance.data if law and law.provenance else None
     try:
         if (address := given or swept_on) is None:
@@ -86,11 +85,14 @@ def public_text(
         public = Dataset.open(address)
         if not public.manifest.public or public.manifest.text_hash == manifest.text_hash:
             raise InputError(f"{address} holds sensitive text. Progress is measured on public text only.")
-        if folder and share_text(public, Dataset(folder, manifest)):
-            raise InputError(
-                f"{address} holds sensitive text: it shares much of its text with the data to train on. "
-                "Progress is measured on public text only."
+        if not run.declared.other_people:
+            remedy = (
+                "Progress is measured on public text only. If no one is in both, train with --other-people, "
+                "which the statement records."
             )
+            if share_text(public, dataset):
+                raise InputError(f"{address} shares text with the data to train on. {remedy}")
+            refuse_as_public(sketch_of(public), workspace, str(address), remedy)
         if public.manifest.tokenizer_fingerprint != manifest.tokenizer_fingerprint:
             raise InputError(f"{address} has another tokenizer than the data to train on.")
         if public.manifest.seq_len < shape.seq_len:

@@ -18,9 +18,9 @@ from dp_sweeps.data.chats import Chat, Message
 from dp_sweeps.data.inputs import FormatName, find_files
 from dp_sweeps.data.options import Name
 from dp_sweeps.data.tokenizer import TextTokenizer, load_tokenizer
-from dp_sweeps.models.exported import ModelFraming, classes_of, framing_of
+from dp_sweeps.ledger.overlap import refuse_as_public
+from dp_sweeps.models.exported import Fetched, ModelFraming, classes_of, framing_of
 from dp_sweeps.models.pretrained import is_causal, load_export, longest_input
-from dp_sweeps.privacy.statement import Statement
 from dp_sweeps.private import records_file
 from dp_sweeps.private.decoding import Decoder
 from dp_sweeps.private.prompts import (
@@ -34,6 +34,7 @@ from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.spec.settings import Count, NonNegative, Positive, Settings, Whole
 from dp_sweeps.store.files import Location, StrPath
+from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.training.placement import Placement
 
 _USUAL_TOKENS = 128  # for a model that does not say how long its training sequences were
@@ -42,6 +43,7 @@ _NO_PROMPT = Chat((Message("user", "", learned=False),), False, "The empty promp
 
 class Options(Settings):
     count: Count
+    public: Annotated[bool, Field(strict=True)]
     prompt_column: Name | None
     format: FormatName | None
     label_shares: str | Mapping[Any, Any] | None
@@ -68,11 +70,9 @@ class _Writer:
     longest: int | None
 
     @classmethod
-    def load(
-        cls, folder: Path, name: str, statement: Statement, options: Options, device: torch.device
-    ) -> Self:
-        start = statement.starting_weights
-        model, missing = load_export(str(folder), start.sha256 if start else None)
+    def load(cls, fetched: Fetched, options: Options, device: torch.device) -> Self:
+        folder, name = Path(fetched.address), fetched.name
+        model, missing = load_export(fetched.address, fetched.base)
         if classes_of(model.config):
             raise InputError(
                 f"{name} is a classifier, which writes no text. To generate for each label, train a decoder "
@@ -126,22 +126,24 @@ class _Writer:
 
 
 def generate_records(
-    model: AbstractContextManager[tuple[str, str]],
+    model: AbstractContextManager[Fetched],
     prompt_files: Sequence[StrPath] | None,
     out: Location,
     options: Options,
     execution: Execution,
+    workspace: Workspace,
     progress: Callable[[int], None],
 ) -> dict[str, Any]:
-    """`model` yields a folder and a name to show. Every check comes before the first sample."""
+    """Every check comes before the first sample."""
     warnings: list[str] = []
-    chats = _chats(prompt_files, out, options, warnings)
+    chats = _chats(prompt_files, out, options, workspace, warnings)
     device = Placement.of(execution).device
     seed = secrets.randbits(32) if options.seed is None else options.seed
-    with model as (address, name):
-        statement, notices = records_file.statement_of(folder := Path(address), name)
-        with records_file.writing(out, folder, statement) as file:
-            writer = _Writer.load(folder, name, statement, options, device)
+    with model as fetched:
+        statement, notices = records_file.statement_of(Path(fetched.address), fetched.name)
+        statement = statement.model_copy(update={"public_prompts": prompt_files is not None})
+        with records_file.writing(out, statement) as file:
+            writer = _Writer.load(fetched, options, device)
             shares = shares_of(options.label_shares, writer.framing.labels)
             prompts = encoded(chats, writer.framing, writer.tokenizer)
             most = options.max_tokens or writer.framing.seq_len or _USUAL_TOKENS
@@ -165,7 +167,8 @@ def generate_records(
         "cut_short": cut_short,
         "labels": {label: labels[label] for label in writer.framing.labels},
         "seed": seed,
-        "model": name,
+        "model": fetched.name,
+        "public_prompts": statement.public_prompts,
         "statement": str(json_path),
         "statement_text": str(text_path),
         **statement.reported,
@@ -174,7 +177,11 @@ def generate_records(
 
 
 def _chats(
-    given: Sequence[StrPath] | None, out: Location, options: Options, warnings: list[str]
+    given: Sequence[StrPath] | None,
+    out: Location,
+    options: Options,
+    workspace: Workspace,
+    warnings: list[str],
 ) -> list[Chat]:
     if given is None:
         if options.prompt_column or options.format:
@@ -184,7 +191,15 @@ def _chats(
     files = find_files(given, options.format, warnings, remedy)
     if any(file.path.resolve() == out.resolve() for file in files):
         raise InputError(f"{out} holds the prompts. Choose another --out.")
-    return read_prompts(files, options.prompt_column, warnings)
+    if not options.public:
+        raise InputError(
+            "The records repeat their prompts, and no guarantee covers those. If no prompt comes from the "
+            "people in the sensitive data, declare that with --public, which the statement records."
+        )
+    chats, sketch = read_prompts(files, options.prompt_column, warnings)
+    remedy = "The records would repeat those people's own words. Write other prompts."
+    refuse_as_public(sketch, workspace, "The file of prompts", remedy, unused_too=True)
+    return chats
 
 
 def _batches(
@@ -216,7 +231,10 @@ def _advice(
         )
         yield f"{cut_short:,} of {options.count:,} records were cut short before their end token. {cause}"
     if framing.kind == "chat" and chats[0] is _NO_PROMPT:
-        yield "This model learned only to reply, so these are replies to an empty prompt. Give --prompts."
+        yield (
+            "This model learned only to reply, so these are replies to an empty prompt. For others, write "
+            "prompts that come from no one in the data, and give them as --prompts with --public."
+        )
     if (used := max(labels.values())) < len(chats):
         yield f"Only the first {used:,} of {len(chats):,} prompts were used. Raise --count for the others."
     if len(labels) < asked:

@@ -13,6 +13,7 @@ from dp_sweeps.data.inputs import InputFile, Position, place_of
 from dp_sweeps.data.labels import as_label
 from dp_sweeps.data.readers import READERS, NoColumn, Reading
 from dp_sweeps.data.records import unreadable
+from dp_sweeps.data.sketch import Sketch, Sketcher
 from dp_sweeps.data.tokenizer import TextTokenizer
 from dp_sweeps.models.exported import ModelFraming
 from dp_sweeps.spec.errors import InputError, suggestion
@@ -32,8 +33,13 @@ class Prompt(NamedTuple):
         return self.chat.messages[-1].content
 
 
-def read_prompts(files: Sequence[InputFile], column: str | None, warnings: list[str]) -> list[Chat]:
-    """Strings, or lists of messages. Replies at the end of a list are left for the model to write."""
+def read_prompts(
+    files: Sequence[InputFile], column: str | None, warnings: list[str]
+) -> tuple[list[Chat], Sketch]:
+    """Strings, or lists of messages. Replies at the end of a list are left for the model to write.
+
+    The sketch is of what the records would repeat.
+    """
     prompts = []
     for file in files:
         for number, cell in _cells(file, column, warnings):
@@ -50,7 +56,9 @@ def read_prompts(files: Sequence[InputFile], column: str | None, warnings: list[
                 prompts.append(chat._replace(messages=tuple(messages)))
     if not prompts:
         raise InputError("--prompts holds no prompt.")
-    return prompts
+    sketcher = Sketcher()
+    sketcher.add(["\n".join(message.content for message in chat.messages) for chat in prompts])
+    return prompts, sketcher.sketch()
 
 
 def _cells(file: InputFile, column: str | None, warnings: list[str]) -> list[tuple[Position, Any]]:

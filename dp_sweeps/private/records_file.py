@@ -5,12 +5,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-from dp_sweeps.models.pretrained import ADAPTER_CONFIG
-from dp_sweeps.privacy.model_files import ADAPTER_FILE, WEIGHTS_FILE, compare_files
+from dp_sweeps.privacy.model_files import compare_files, listing
 from dp_sweeps.privacy.statement import JSON_FILE, TEXT_FILE, Statement
-from dp_sweeps.privacy.verification import verify_statement
+from dp_sweeps.privacy.verification import read_statement, verify_statement
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.store.files import Location, replacing, write_bytes
+from dp_sweeps.store.files import Location, replacing
 from dp_sweeps.store.s3 import S3Path
 
 
@@ -21,18 +20,18 @@ def statement_of(folder: Path, shown_as: str) -> tuple[Statement, list[str]]:
             f"{shown_as} has no {JSON_FILE}, so no guarantee would cover its text. "
             "Give a model that `dp-sweeps train` exported."
         )
-    statement, warnings = verify_statement(folder / JSON_FILE)
-    weights = folder / (ADAPTER_FILE if (folder / ADAPTER_CONFIG).is_file() else WEIGHTS_FILE)
-    changed, unchecked = compare_files(statement, folder)
-    unlisted = statement.files and weights.name not in statement.files
-    if not weights.is_file() or weights.name in changed or unlisted:
+    statement, _, warnings = verify_statement(folder / JSON_FILE)
+    compared = compare_files(statement, folder)
+    if wrong := compared.weights_at_fault:
         raise InputError(
-            f"The statement in {shown_as} is for other weights: {weights.name} is missing or changed. "
+            f"The statement in {shown_as} is for other weights: {wrong[0]} is missing, changed or extra. "
             "Give the folder as `dp-sweeps train` exported it."
         )
-    if changed:  # Text from the same weights keeps their guarantee, and an adapter's base may have moved.
-        warnings.append(f"These files of {shown_as} were changed after its export: {', '.join(changed)}.")
-    return statement, [*statement.notices, *warnings, *unchecked]
+    if compared.changed:  # Text from the same weights keeps their guarantee.
+        warnings.append(
+            f"These files of {shown_as} were changed after its export: {listing(compared.changed)}."
+        )
+    return statement, [*statement.notices, *warnings, *compared.warnings(folder)]
 
 
 def statement_paths(out: Location) -> tuple[Location, Location]:
@@ -41,13 +40,13 @@ def statement_paths(out: Location) -> tuple[Location, Location]:
 
 
 @contextmanager
-def writing(out: Location, model: Path, statement: Statement) -> Iterator[TextIO]:
+def writing(out: Location, statement: Statement) -> Iterator[TextIO]:
     """A file that becomes `out` if the block succeeds. It replaces only this model's earlier records."""
-    (json_path, text_path), content = statement_paths(out), (model / JSON_FILE).read_bytes()
+    json_path, _ = statement_paths(out)
 
     def check() -> None:
         taken = out.is_dir() or (out.is_file() and out.stat().st_size > 0)
-        if taken and not (json_path.is_file() and json_path.read_bytes() == content):
+        if taken and not (json_path.is_file() and read_statement(json_path).run == statement.run):
             raise InputError(f"{out} exists, and this model did not generate it. Choose another --out.")
 
     check()
@@ -57,5 +56,4 @@ def writing(out: Location, model: Path, statement: Statement) -> Iterator[TextIO
         yield file
         check()  # Sampling may have taken hours.
         # The statement goes first, so that the records are never there without it.
-        write_bytes(json_path, content)
-        write_bytes(text_path, statement.text().encode())
+        statement.write(json_path)

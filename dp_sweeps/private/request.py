@@ -64,13 +64,6 @@ def resolve_training(
     if spec.execution.engine != "one-pass" and not recipe.shape.runs_their_code:
         raise InputError("A private run uses the one-pass engine, which alone keeps the bound in every case.")
     manifest.check_suits(recipe.shape)
-    start = recipe.shape.pretrained
-    if start and start.lora and not (start.revision or spec.merge or recipe.shape.labels):
-        warnings.append(
-            f"PEFT finds an adapter's base by its path, so adapter_config.json names {start.address}. Before "
-            "you publish it, change base_model_name_or_path there to where others can find those weights. "
-            "`account --statement` then names that file as changed; --merge avoids this."
-        )
     if plan and (reason := other_measure(plan, recipe.shape, manifest)):
         warnings.append(f"{reason}. No loss is predicted, and a sweep on data like this may choose better.")
     mechanism = _mechanism(spec, plan, manifest.train.individuals, warnings)

@@ -12,7 +12,9 @@ from collections.abc import Callable
 import torch
 
 from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.ledger.pointer import ledger_of
+from dp_sweeps.data.manifest import LEDGER_FILE
+from dp_sweeps.ledger.overlap import refuse_overlap
+from dp_sweeps.ledger.pointer import ledger_in
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.private.preflight import preflight
 from dp_sweeps.spec.errors import InputError
@@ -30,7 +32,8 @@ def execute_private(assignment: PrivateAssignment) -> None:
     run = PrivateRun.read(workspace, assignment.run)
     if not run.is_on(dataset.manifest):
         raise InputError(f"{assignment.data} is no longer the dataset that {run.name} started on.")
-    recipe, mechanism, ledger = run.recipe, run.mechanism, ledger_of(workspace, dataset.path)
+    recipe, mechanism = run.recipe, run.mechanism
+    ledger = ledger_in(Workspace(assignment.charged_in), dataset.path, [dataset.path / LEDGER_FILE])
     trainer = preflight(recipe, mechanism, dataset, assignment.execution)
     evaluate = _evaluation(assignment, trainer, mechanism.batch_size)
     workers, folder = trainer.workers, workspace.private(run.name) / "checkpoints"
@@ -42,8 +45,11 @@ def execute_private(assignment: PrivateAssignment) -> None:
     points: list[PublicPoint] = []
     start = [0] * (2 + _SECRET_BYTES)
     if workers.rank == 0:
-        ledger.check_overlap(run.name, run.other_people)  # again, since another run may have begun
-        ledger.reserve(run.name, mechanism, run.delta)
+        if not ledger.holds(
+            run.name
+        ):  # A run on overlapping data may have begun since this one was admitted.
+            refuse_overlap(ledger, dataset.path, run.declared.other_people, on_this_machine=False)
+        ledger.reserve(run.name, mechanism, run.delta, after=assignment.earlier_runs)
         trainer.reset(secrets.randbits(32))
         notes = checkpoints.restore(folder, trainer.state) or {"points": []}
         if notes.get("groups", groups) != groups:
@@ -65,10 +71,8 @@ def execute_private(assignment: PrivateAssignment) -> None:
         workers.broadcast(tensor)
     charged, updates, *secret = told.tolist()
     key = Key(bytes(secret))
-    job = Job(
-        recipe, mechanism, key, individuals_tokens(recipe, dataset, key), Key(groups_key, legacy_shuffle=True)
-    )
-
+    grouping = Key(groups_key, legacy_shuffle=run.legacy_shuffle)
+    job = Job(recipe, mechanism, key, individuals_tokens(recipe, dataset, key), grouping)
     while charged < mechanism.steps:
         upto = min((charged // assignment.log_every + 1) * assignment.log_every, mechanism.steps)
         for step in range(charged + 1, upto + 1):

@@ -24,10 +24,12 @@ class LanguageModel(PythonModel):
         if (folder / "adapter_config.json").is_file():
             import peft
 
-            causal = peft.PeftConfig.from_pretrained(folder).task_type == "CAUSAL_LM"
-            self.model = (peft.AutoPeftModelForCausalLM if causal else peft.AutoPeftModel).from_pretrained(
-                folder
-            )
+            adapter = peft.PeftConfig.from_pretrained(folder)
+            causal = adapter.task_type == "CAUSAL_LM"
+            auto = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForMaskedLM
+            address = context.artifacts.get("base", adapter.base_model_name_or_path)
+            base = auto.from_pretrained(address, revision=adapter.revision, dtype="float32")
+            self.model = peft.PeftModel.from_pretrained(base, folder)
         else:
             (architecture,) = transformers.AutoConfig.from_pretrained(folder).architectures
             self.model = getattr(transformers, architecture).from_pretrained(folder)

@@ -1,5 +1,7 @@
 """A private run in MLflow, and its model in the registry. Only what the guarantee covers is logged."""
 
+import re
+import shutil
 import time
 from collections.abc import Callable
 from importlib.metadata import version
@@ -7,22 +9,28 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
+from dp_sweeps.privacy.model_files import ADAPTER_FILE
 from dp_sweeps.privacy.statement import JSON_FILE, TEXT_FILE
 from dp_sweeps.privacy.statement_text import code_span
 from dp_sweeps.privacy.verification import read_statement
 from dp_sweeps.store.files import Location, local_copy, locate
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.tracking.client import experiment_id, log_metrics, log_params
-from dp_sweeps.tracking.registry import has_mlflow_store, reaching_mlflow, register_version
+from dp_sweeps.tracking.registry import (
+    ALIAS,
+    BASE_FOLDER,
+    has_mlflow_store,
+    reaching_mlflow,
+    register_version,
+    save_pyfunc,
+)
 from dp_sweeps.tracking.ui import artifact_link
 from dp_sweeps.training.private_record import PrivateRun
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-DEFAULT_NAME = "private-model"
-_OWN = "Private models trained by dp-sweeps."
-_SHARED = f"{_OWN} Versions under this default name may be unrelated: `train --register NAME` parts them."
+_ABOUT = "Private models trained by dp-sweeps."
 _EXPERIMENT, _TAG = "private runs", "dp_sweeps.private_run"
 _STEPS_TAG = "dp_sweeps.steps_released"
 Prediction = Callable[[int], float | None]  # the law's loss after so many updates
@@ -36,37 +44,54 @@ def log_progress(workspace: Workspace, run: PrivateRun, epsilon: float, predict:
 
 
 def register_model(
-    workspace: Workspace, run: PrivateRun, epsilon: float, predict: Prediction, name: str, alias: str
+    workspace: Workspace,
+    run: PrivateRun,
+    epsilon: float,
+    predict: Prediction,
+    registered_as: tuple[str, str] | None,
 ) -> tuple[str, list[str]]:
-    """Log the exported folder in a pyfunc model, and register it, once. Returns its address and warnings."""
+    """Log the exported folder in a pyfunc model, and register it, once. Returns its address and warnings.
+
+    By default it gets its dataset's name, and never takes that name's alias from an unrelated model.
+    """
+    folder = locate(str(run.exported))
+    statement = read_statement(folder / JSON_FILE)
+    name, alias = registered_as or (_as_name(statement.dataset), ALIAS)
     with reaching_mlflow(workspace, f"register {name}") as client:
-        logged, folder = _logged(client, workspace, run, epsilon, predict), locate(str(run.exported))
-        statement = read_statement(folder / JSON_FILE)
-        tags = {"dataset": statement.dataset, "model": run.recipe.shape.name}
-        holder = _holder(client, name, alias)
+        logged = _logged(client, workspace, run, epsilon, predict)
         if versions := client.search_model_versions(f"name = '{name}' and run_id = '{logged.run_id}'"):
-            client.set_registered_model_alias(name, alias, versions[0].version)
+            number = int(versions[0].version)
         else:
             _log_model(client, logged.run_id, run, folder)
             about = (
                 f"A {run.recipe.shape.task} trained by dp-sweeps on {code_span(statement.dataset)} at "
-                f"{statement.claim.figures}. {statement.claim.basis}\n\n"
+                f"{statement.headline.figures}. {statement.headline.basis}\n\n"
                 f"[The privacy statement]({artifact_link(logged, TEXT_FILE)}) says what that covers."
             )
-            register_version(
-                client, logged, name, alias, _SHARED if name == DEFAULT_NAME else _OWN, about, tags
-            )
+            tags = {"dataset": statement.dataset, "model": run.recipe.shape.name}
+            number = register_version(client, logged, name, _ABOUT, about, tags)
         client.set_terminated(logged.run_id, end_time=logged.start_time)
+        holder = _holder(client, name, alias)
+        in_this_ledger = [each.run for each in statement.ledger.runs]
+        is_unrelated = holder is not None and _run_of(client, holder) not in in_this_ledger
+        if is_unrelated and registered_as is None:
+            return f"models:/{name}/{number}", [
+                f"models:/{name}@{alias} names another model, and still does. To give this one an alias, "
+                "repeat the command with --register NAME, which spends no privacy."
+            ]
+        client.set_registered_model_alias(name, alias, number)
     address = f"models:/{name}@{alias}"
-    if holder is None or holder.run_id == logged.run_id:
-        return address, []
-    if name != DEFAULT_NAME and holder.tags.get("dataset") == statement.dataset:
-        return address, []
-    trained = f", trained on {holder.tags['dataset']!r}" if "dataset" in holder.tags else ""
-    return address, [
-        f"{address} now names this model, and no longer models:/{name}/{holder.version}{trained}. Give each "
-        "model a --register NAME of its own; repeating a finished command with one spends no privacy."
-    ]
+    moved = f"{address} now names this model, and no longer models:/{name}/{holder and holder.version}."
+    return address, [moved] if is_unrelated else []
+
+
+def _as_name(dataset: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", dataset).strip("-.") or "private-model"
+
+
+def _run_of(client: "MlflowClient", version: Any) -> str | None:
+    """The private run that made a version, if one did."""
+    return client.get_run(version.run_id).data.tags.get(_TAG) if version.run_id else None
 
 
 def _holder(client: "MlflowClient", name: str, alias: str) -> Any:
@@ -77,19 +102,29 @@ def _holder(client: "MlflowClient", name: str, alias: str) -> Any:
 
 def _log_model(client: "MlflowClient", run_id: str, run: PrivateRun, folder: Location) -> None:
     """The statement is also at the top of the run's artifacts, since the model's folder lies three deep."""
-    import mlflow
-
+    start = run.recipe.shape.pretrained
     adapters = [f"peft=={version('peft')}"] if run.recipe.shape.rank else []
     with TemporaryDirectory() as scratch, local_copy(folder) as exported:
-        mlflow.pyfunc.save_model(
-            str(Path(scratch, "model")),
-            python_model=str(Path(__file__).with_name("private_model_code.py")),
-            artifacts={"folder": str(exported)},
-            signature=False,
-            pip_requirements=[f"transformers=={version('transformers')}", "torch", *adapters],
+        artifacts = {"folder": str(exported)}
+        if start and not start.revision and (exported / ADAPTER_FILE).is_file():
+            artifacts["base"] = _weights_alone(Path(start.address), Path(scratch, BASE_FOLDER))
+        save_pyfunc(
+            Path(scratch, "model"),
+            Path(__file__).with_name("private_model_code.py"),
+            artifacts,
+            [f"transformers=={version('transformers')}", "torch", *adapters],
         )
         client.log_artifacts(run_id, str(Path(scratch, "model")), "model")
         client.log_artifact(run_id, str(exported / TEXT_FILE))
+
+
+def _weights_alone(base: Path, copy: Path) -> str:
+    """An adapter does not say where its base's folder is, so the registered model carries those weights."""
+    copy.mkdir()
+    for pattern in ("*config.json", "*.safetensors*", "pytorch_model*"):
+        for file in base.glob(pattern):
+            shutil.copyfile(file, copy / file.name)
+    return str(copy)
 
 
 def logged_steps(workspace: Workspace, run: PrivateRun) -> int:

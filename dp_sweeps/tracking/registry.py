@@ -8,6 +8,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
+import yaml
+
 from dp_sweeps.law.law import Law
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.store.files import Location, local_copy
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 ALIAS = "current"  # MLflow reserves `latest`
+BASE_FOLDER = "starting-weights"  # among a registered adapter's artifacts
 _LAW_FILE = "law.json"
 
 
@@ -58,7 +61,10 @@ def register_law(
     with reaching_mlflow(workspace, f"register {name}") as client, TemporaryDirectory() as scratch:
         law_file = Path(scratch, _LAW_FILE)
         law.save(law_file)
-        _save_model(law_file, Path(scratch, "model"))
+        code = Path(__file__).with_name("registry_model.py")
+        save_pyfunc(
+            Path(scratch, "model"), code, {"law": str(law_file)}, [f"dp-sweeps=={version('dp-sweeps')}"]
+        )
         experiment = experiment_id(client, workspace, law.name)
         run = client.create_run(experiment, run_name=f"law {name}", tags={"dp_sweeps.law": name}).info
         try:
@@ -70,7 +76,8 @@ def register_law(
                         client.log_artifact(run.run_id, str(file), folder)
             client.log_artifacts(run.run_id, str(Path(scratch, "model")), "model")
             about = "\n\n".join(law.warnings)[:4000]
-            number = register_version(client, run, name, alias, "A scaling law fitted by dp-sweeps.", about)
+            number = register_version(client, run, name, "A scaling law fitted by dp-sweeps.", about)
+            client.set_registered_model_alias(name, alias, number)
         except BaseException:
             client.set_terminated(run.run_id, "FAILED")
             raise
@@ -89,12 +96,11 @@ def register_version(
     client: "MlflowClient",
     run: Any,
     name: str,
-    alias: str,
     kind: str,
     about: str,
     tags: Mapping[str, str] | None = None,
 ) -> int:
-    """Make the run's artifact `model` a new version of `name`, under `alias`. Returns its number."""
+    """Make the run's artifact `model` a new version of `name`. Returns its number."""
     import mlflow
 
     try:
@@ -103,7 +109,6 @@ def register_version(
         if error.error_code != "RESOURCE_ALREADY_EXISTS":
             raise
     made = client.create_model_version(name, f"{run.artifact_uri}/model", run.run_id, tags, description=about)
-    client.set_registered_model_alias(name, alias, made.version)
     return int(made.version)
 
 
@@ -115,7 +120,9 @@ def fetch_law(workspace: Workspace, address: str) -> Law:
 
 def fetched_model(workspace: Workspace, address: str) -> AbstractContextManager[tuple[Path, str]]:
     """A copy of the Hugging Face folder that `train` registered, and the address of its version."""
-    return _fetched(workspace, address, "model", lambda file: file.is_dir)
+    return _fetched(
+        workspace, address, "model", lambda file: file.is_dir and Path(file.path).name != BASE_FOLDER
+    )
 
 
 @contextmanager
@@ -173,16 +180,24 @@ def has_mlflow_store(workspace: Workspace) -> bool:
     return bool(server()) or database(workspace).exists()
 
 
-def _save_model(law_file: Path, folder: Path) -> None:
+def save_pyfunc(folder: Path, code: Path, artifacts: dict[str, str], requirements: list[str]) -> None:
+    """MLflow would also record this machine's paths, and the time to the microsecond. Those are taken out."""
     import mlflow
 
     mlflow.pyfunc.save_model(
         str(folder),
-        python_model=str(Path(__file__).with_name("registry_model.py")),
-        artifacts={"law": str(law_file)},
+        python_model=str(code),
+        artifacts=artifacts,
         signature=False,
-        pip_requirements=[f"dp-sweeps=={version('dp-sweeps')}"],
+        pip_requirements=requirements,
     )
+    described = yaml.safe_load((folder / "MLmodel").read_bytes())
+    described["utc_time_created"] = f"{described['utc_time_created'][:10]} 00:00:00.000000"
+    flavor = described["flavors"]["python_function"]
+    flavor["model_code_path"] = code.name
+    for artifact in flavor["artifacts"].values():
+        artifact["uri"] = artifact["path"]
+    (folder / "MLmodel").write_text(yaml.safe_dump(described), encoding="utf-8")
 
 
 def _log_scores(client: "MlflowClient", run_id: str, law: Law) -> None:

@@ -3,6 +3,9 @@
 import logging
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
@@ -13,7 +16,7 @@ from dp_sweeps.store.files import Format, Location, local_copy, names_in, replac
 from dp_sweeps.store.outages import retry_outages
 
 CHECKPOINT = Format("checkpoint", 1)
-_KEPT = 2  # the older one serves if the newest is damaged
+KEPT = 2  # the older one serves if the newest is damaged
 _log = logging.getLogger(__name__)
 
 
@@ -21,19 +24,25 @@ def save(folder: Location, step: int, state: dict[str, Tensor], notes: dict[str,
     name = f"{step:012}.safetensors"
 
     def write() -> None:
-        with replacing(folder / name) as scratch:
-            try:
-                save_file(state, scratch, {"dp_sweeps": CHECKPOINT.dumps(notes)})
-            except SafetensorError as error:  # it has a full disk's error number only as text
-                if number := re.search(r"os error (\d+)", str(error)):
-                    raise OSError(int(number[1]), os.strerror(int(number[1])), str(scratch)) from None
-                raise
+        with replacing(folder / name) as scratch, full_disk_as_os_error(scratch):
+            save_file(state, scratch, {"dp_sweeps": CHECKPOINT.dumps(notes)})
 
     retry_outages(write)
     names = names_in(folder)
     unfinished = [each for each in names if each.startswith(".") and each[-len(name) :] <= name]
-    for old in [each for each in _newest_first(names) if each <= name][_KEPT:] + unfinished:
+    for old in [each for each in _newest_first(names) if each <= name][KEPT:] + unfinished:
         (folder / old).unlink(missing_ok=True)
+
+
+@contextmanager
+def full_disk_as_os_error(place: Path) -> Iterator[None]:
+    """safetensors gives a full disk's error number only as text."""
+    try:
+        yield
+    except SafetensorError as error:
+        if number := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(number[1]), os.strerror(int(number[1])), str(place)) from None
+        raise
 
 
 def restore(folder: Location, state: dict[str, Tensor]) -> dict[str, Any] | None:

@@ -5,16 +5,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from dp_sweeps.data.manifest import Special
-from dp_sweeps.data.masking import IGNORED
+from dp_sweeps.data.masking import IGNORED, Batch
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.spec.run import Recipe
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.training.microbatches import Members
 from dp_sweeps.training.trainer import Job
+
+_PREDICTIONS = 32
 
 
 def _rows_of(ids_BS: NDArray, shape: ModelSpec, special: Special) -> NDArray[np.int32]:
@@ -37,6 +40,14 @@ def random_rows(count: int, shape: ModelSpec, special: Special) -> NDArray[np.in
 def hostile_rows(count: int, shape: ModelSpec, special: Special) -> NDArray[np.int32]:
     """One token throughout, so that the gradients of all positions, rows and tied weights line up."""
     return _rows_of(np.full((count, shape.seq_len), _tokens((1, 1), shape, special)), shape, special)
+
+
+def single_predictions(shape: ModelSpec, special: Special) -> Batch:
+    """Short rows with one label each, so that an example's loss is one log-probability."""
+    ids_BS = torch.from_numpy(_tokens((_PREDICTIONS, min(shape.positions, 8)), shape, special))
+    where_B1 = torch.arange(_PREDICTIONS)[:, None] % ids_BS.shape[1]
+    labels_B1 = ids_BS[:, :1].flip(0) % (len(shape.labels) or shape.vocab_size)
+    return Batch(ids_BS, torch.ones_like(ids_BS, dtype=torch.bool), where_B1, labels_B1)
 
 
 def _tokens(size: tuple[int, int], shape: ModelSpec, special: Special) -> NDArray:

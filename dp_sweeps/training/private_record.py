@@ -2,34 +2,24 @@
 
 import hashlib
 import secrets
-from collections.abc import Mapping
-from typing import Any, Self
+from typing import Self
 
 from pydantic import Field
 
 from dp_sweeps.data.manifest import Manifest
-from dp_sweeps.privacy.mechanism import Mechanism, format_version
+from dp_sweeps.privacy.mechanism import Mechanism
+from dp_sweeps.spec.declarations import Declarations
 from dp_sweeps.spec.run import Execution, Recipe
 from dp_sweeps.spec.sampling import GeneratorName
-from dp_sweeps.spec.settings import Extensible, Settings, as_input_error
+from dp_sweeps.spec.settings import Settings, as_input_error
 from dp_sweeps.store.files import Address, Format
 from dp_sweeps.store.workspace import Workspace
 
-
-def _version(run: Mapping[str, Any]) -> int:
-    diverged = any("diverged" in point for point in run["points"])
-    if diverged or "optimizer" in run["recipe"] or {"generator", "other_people"} & run.keys():
-        return 2
-    return format_version(run["mechanism"])
+PRIVATE_RUN = Format("private-run", 3)
 
 
-PRIVATE_RUN = Format("private-run", 2, _version)
-
-
-class PublicPoint(Extensible):
+class PublicPoint(Settings):
     """All that is kept of a run's progress: what its guarantee covers."""
-
-    always_written = ("step", "updates", "eval_loss")
 
     step: int  # as charged
     updates: int  # fewer than `step` once a recorded step has been lost to a kill
@@ -37,18 +27,7 @@ class PublicPoint(Extensible):
     diverged: bool = False  # by that loss, or by the weights
 
 
-class PrivateRun(Extensible):
-    always_written = (
-        "name",
-        "data_check",
-        "groups_key",
-        "recipe",
-        "mechanism",
-        "delta",
-        "points",
-        "exported",
-    )
-
+class PrivateRun(Settings):
     name: str
     data_check: str  # tells whether a dataset is this run's, without holding its fingerprint
     # A sampler's groups must be the same at every start, so their key is stored. It must also stay secret:
@@ -59,18 +38,13 @@ class PrivateRun(Extensible):
     delta: float
     points: tuple[PublicPoint, ...] = ()
     exported: str | None = None  # the model's folder, once the run is over
-    generator: GeneratorName = "standard"  # of every start, since the statement names it
-    other_people: bool = False  # declared at any start, for the statement
+    declared: Declarations = Declarations()  # at any start, for the statement
+    # A run that began before version 3 keeps its groups, and its statement names the generator it began with.
+    legacy_shuffle: bool = False
+    generator: GeneratorName = "cryptographic"
 
     @classmethod
-    def new(
-        cls,
-        manifest: Manifest,
-        recipe: Recipe,
-        mechanism: Mechanism,
-        delta: float,
-        generator: GeneratorName = "standard",
-    ) -> Self:
+    def new(cls, manifest: Manifest, recipe: Recipe, mechanism: Mechanism, delta: float) -> Self:
         name = f"private-{secrets.token_hex(6)}"
         return cls(
             name=name,
@@ -79,13 +53,17 @@ class PrivateRun(Extensible):
             recipe=recipe,
             mechanism=mechanism,
             delta=delta,
-            generator=generator,
         )
 
     @classmethod
     def read(cls, workspace: Workspace, name: str) -> Self:
-        with as_input_error(f"{(path := workspace.private(name) / 'run.json')} is damaged"):
-            return cls.model_validate(PRIVATE_RUN.read(path))
+        path = workspace.private(name) / "run.json"
+        body = PRIVATE_RUN.read(path)
+        if "declared" not in body:  # It is of version 1 or 2.
+            declared = {"other_people": body.pop("other_people", False)}
+            body = {"generator": "standard", "legacy_shuffle": True, "declared": declared} | body
+        with as_input_error(f"{path} is damaged"):
+            return cls.model_validate(body)
 
     def write(self, workspace: Workspace) -> None:
         workspace.private(self.name).mkdir(0o700, parents=True, exist_ok=True)
@@ -107,6 +85,8 @@ class PrivateAssignment(Settings):
     data: Address
     eval_data: Address | None
     workspace: Address
+    charged_in: Address  # the workspace of the dataset's ledger
+    earlier_runs: tuple[str, ...]  # in that ledger, when this run was admitted
     log_every: int
     execution: Execution
 

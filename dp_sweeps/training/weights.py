@@ -22,7 +22,10 @@ def resolve_weights(
 
     A private run does without the `check` that the model can be clipped, since its workers make it.
     """
-    from dp_sweeps.models.starting_weights import describe  # Only fine-tuning should wait for these.
+    from dp_sweeps.models.starting_weights import (  # Only fine-tuning should wait for these.
+        check_adapter,
+        describe,
+    )
     from dp_sweeps.training.engines import check_model
 
     start = start.model_copy(update={"pretrained": _address(start.pretrained)})
@@ -30,6 +33,7 @@ def resolve_weights(
     if dataset:
         warnings += _check_tokenizer(shape, dataset)
     if check:
+        check_adapter(shape)
         check_model(shape.at_length(min(9, (shape.pretrained and shape.pretrained.longest) or 9)))
     return ResolvedWeights(**dict(start), shape=shape)
 

@@ -1,0 +1,195 @@
+"""The second stage of a private run: every reason not to start or resume it. It writes nothing."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from dp_sweeps.cluster import connect
+from dp_sweeps.data.dataset import Dataset
+from dp_sweeps.data.sketch import share_text
+from dp_sweeps.data.vocabulary import has_unknown_tokenizer
+from dp_sweeps.ledger.ledger import Past
+from dp_sweeps.ledger.overlap import refuse_overlap
+from dp_sweeps.ledger.witnesses import is_of, past_of, readable_statement_in, statement_of_weights
+from dp_sweeps.privacy.statement import Statement
+from dp_sweeps.privacy.summary import Reservation, Summary
+from dp_sweeps.private import model_folder
+from dp_sweeps.private.resolve import Resolved
+from dp_sweeps.spec.errors import InputError, RunError
+from dp_sweeps.store.files import Location, names_in, refuse_job_tempdir
+from dp_sweeps.store.s3 import S3Path
+from dp_sweeps.tracking.private_models import logged_steps
+from dp_sweeps.training.private_record import PrivateRun
+
+
+@dataclass(frozen=True)
+class Admitted:
+    past: Past  # to enter in the ledger before the run
+    summary: Summary  # of the ledger as it will be with the run
+    warnings: list[str]
+
+
+def admit(job: Resolved, out: Location, again: bool, dry_run: bool) -> Admitted:
+    run, ledger = job.run, job.ledger
+    refuse_job_tempdir(job.workspace.root, "The workspace")
+    _refuse_rollback(job, out)
+    model_folder.check(refuse_job_tempdir(out, "The model"), run.name, job.workspace)
+    _check_reach(job)
+    start = run.recipe.shape.pretrained
+    parent = statement_of_weights(start.address, start.revision) if start else None
+    past = _past(job, parent)
+    warnings = []
+    if past.runs:
+        warnings.append(
+            f"The ledger lacked these earlier runs on this data, which now count: {', '.join(past.runs)}."
+        )
+    if not job.is_reserved:
+        _require_declarations(job)
+        refuse_overlap(ledger, job.dataset.path, run.declared.other_people)
+        if not run.declared.other_people:
+            _refuse_other_parent(job, parent)
+            _refuse_swept_text(job)
+    history = ledger.preview(past, Reservation(run=run.name, mechanism=run.mechanism, delta=run.delta))
+    summary = ledger.summary(preview=history, keep=False)
+    if len(summary.runs) > 1 and not (job.is_reserved or again):
+        if not dry_run:
+            raise InputError(needs_again(job, summary))
+        warnings.append(needs_again(job, summary))
+
+    from dp_sweeps.private.rehearsal import rehearse  # It comes last, since it loads the model.
+
+    rehearse(job, out, summary)
+    return Admitted(past, summary, warnings)
+
+
+def needs_again(job: Resolved, summary: Summary) -> str:
+    earlier = [each for each in summary.runs if each.run != job.run.name]
+    names = ", ".join(each.run for each in earlier[-5:])
+    message = f"This data has already spent privacy, on {names}."
+    if unfinished := [each.run for each in earlier if _is_unfinished(job, each.run)]:
+        message = (
+            f"The run {unfinished[-1]} on this data is paid for and unfinished, and this would be a new one. "
+            "To resume it, repeat its settings on the files that it began with, in the same order."
+        )
+    elif job.ledger.workspace != job.workspace:
+        message += f" Those runs' results are in the workspace {job.ledger.workspace.root}."
+    return f"{message} A new run adds to the total ε. To pay for one, give --again."
+
+
+def _is_unfinished(job: Resolved, name: str) -> bool:
+    homes = (home for home in (job.workspace, job.ledger.workspace) if name in home.private_names())
+    return any(PrivateRun.read(home, name).exported is None for home in homes)
+
+
+def _require_declarations(job: Resolved) -> None:
+    """`prepare` asks for these, but did not before version 3 of a dataset."""
+    manifest, declared = job.dataset.manifest, job.run.declared
+    if not (manifest.unit.startswith("column:") or declared.one_record_each):
+        raise InputError(
+            f"{job.dataset.path} counts each record as a person. If no person has more than one, declare "
+            "that with --one-record-each. Otherwise prepare it again with --user-column."
+        )
+    is_the_models_own = job.run.recipe.shape.pretrained is not None
+    if has_unknown_tokenizer(manifest) and not (declared.public_tokenizer or is_the_models_own):
+        raise InputError(
+            f"It is not known what the tokenizer {manifest.tokenizer} was learned from, and the model will "
+            "publish its words. If it saw public text alone, declare that with --public-tokenizer."
+        )
+
+
+def _refuse_other_parent(job: Resolved, parent: Statement | None) -> None:
+    if parent and not is_of(parent, job.ledger) and (start := job.run.recipe.shape.pretrained):
+        raise InputError(
+            f"The starting weights were trained privately on {parent.dataset!r}, which this ledger does not "
+            "count. Anyone who is in both would pay twice, and the statement would count once. If they are "
+            f"the same people, run `dp-sweeps ledger {job.dataset.path} --join {start.address}`. If no one "
+            "is in both, train with --other-people, which the statement records."
+        )
+
+
+def _refuse_swept_text(job: Resolved) -> None:
+    """Refuse a plan whose law may have been fitted on these people. The very same text enters the ledger."""
+    source = job.law.provenance if job.law else None
+    if not (source and source.data) or source.text_hash == job.dataset.manifest.text_hash:
+        return
+    problem = (
+        f"is no longer at {source.data}, so it cannot be compared with this data. Prepare it there again"
+    )
+    try:
+        swept = Dataset.open(job.workspace.relocated(str(source.data)))
+        if source.text_hash in (None, swept.manifest.text_hash):
+            if not share_text(swept, job.dataset):
+                return
+            problem = f"is {swept.path}, which shares text with this data. Sweep on other text"
+    except ConnectionError:
+        raise
+    except (InputError, OSError):  # A law may outlive its text, or name a bucket that only its maker reads.
+        pass
+    raise InputError(
+        f"The plan's law was measured without privacy. Its text {problem}, or plan with no law. If no one is "
+        "in both, train with --other-people, which the statement records."
+    )
+
+
+def _past(job: Resolved, parent: Statement | None) -> Past:
+    """From the statement of the starting weights, the workspace's models and run records, and the plan."""
+    workspace, manifest = job.workspace, job.dataset.manifest
+    known = {*job.ledger.run_names(), job.run.name}
+    models = workspace.root / "models"
+    statements = [readable_statement_in(models / name) for name in names_in(models) if name not in known]
+    past = past_of(filter(None, [parent, *statements]), job.ledger)
+    past.runs.pop(job.run.name, None)
+    for name in sorted(set(workspace.private_names()) - known):
+        other = PrivateRun.read(workspace, name)
+        if other.is_on(manifest) and (other.points or other.exported is not None):
+            past.runs[name] = Reservation(run=name, mechanism=other.mechanism, delta=other.delta)
+    plan = job.request.plan
+    swept = (plan and plan.swept) or (job.law and job.law.provenance)
+    if swept and swept.text_hash == manifest.text_hash:  # It ran on a copy of this text, prepared as public.
+        past.sweeps.append(swept.sweep)
+    return past
+
+
+def _refuse_rollback(job: Resolved, out: Location) -> None:
+    """Refuse to go on with a run that has released more steps than the ledger has."""
+    run, ledger = job.run, job.ledger
+    statement = readable_statement_in(out)
+    if statement and statement.run not in [*ledger.run_names(), run.name] and is_of(statement, ledger):
+        raise InputError(
+            f"{out} holds the model of {statement.run}, a run on {statement.dataset!r} that the ledger in "
+            f"{ledger.folder} lacks. If the workspace was restored from a backup, restore its newest copy, "
+            "or that run's cost is forgotten. If not, choose another --out."
+        )
+    released = list(_steps_released(job, out))  # first, since the ledger is written first
+    recorded = ledger.recorded(run.name) if ledger.holds(run.name) else 0
+    for witness, steps in released:
+        if steps > recorded:
+            raise InputError(
+                f"By {witness}, {run.name} has released {steps:,} steps, and the ledger in {ledger.folder} "
+                f"has only {recorded:,} of them, as after restoring an old backup. Going on would release "
+                "them twice and pass its ε. Restore the newest copy of the workspace. If that is lost, "
+                f"delete {job.workspace.private(run.name)}, and pay for a new run with --again."
+            )
+
+
+def _steps_released(job: Resolved, out: Location) -> Iterator[tuple[str, int]]:
+    """Each witness, and the steps that it has seen. The first worker also looks at the checkpoints."""
+    run, workspace = job.run, job.workspace
+    yield "the pointers to its ledger", job.ledger.witnessed(run.name)
+    yield "its own record", max((point.step for point in run.points), default=0)
+    for folder in {out, workspace.root / "models" / run.name}:
+        if (statement := readable_statement_in(folder)) and statement.run == run.name:
+            yield f"the statement in {folder}", statement.steps_charged
+    if workspace.private(run.name).exists():
+        with suppress(RunError):  # MLflow is only a mirror, and may be down.
+            yield "MLflow", logged_steps(workspace, run)
+
+
+def _check_reach(job: Resolved) -> None:
+    """The first worker writes to the ledger."""
+    on_s3 = isinstance(job.workspace.root, S3Path)
+    if connect.joins() and on_s3 and not isinstance(job.ledger.folder, S3Path):
+        raise InputError(
+            f"This dataset's ledger is on a disk, in {job.ledger.folder}, which the cluster's workers may "
+            "not see. If all nodes share that disk, use its workspace. If not, move that workspace to S3."
+        )

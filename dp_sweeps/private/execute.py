@@ -1,0 +1,130 @@
+"""The third stage of a private run: starting its workers, here or on Ray, and watching them."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from dp_sweeps.cluster import connect
+from dp_sweeps.cluster.workers import MLFLOW_SECONDS, RETRIES, every, run_together
+from dp_sweeps.private.admit import Admitted
+from dp_sweeps.private.resolve import Resolved
+from dp_sweeps.spec.errors import InputError, RunError
+from dp_sweeps.spec.run import Execution
+from dp_sweeps.store.files import remove_folder
+from dp_sweeps.store.locks import exclusive_lock
+from dp_sweeps.store.outages import waiting_out_outages
+from dp_sweeps.tracking.private_models import log_progress
+from dp_sweeps.training.private_record import PrivateAssignment, PrivateRun
+
+T = TypeVar("T")
+
+
+@contextmanager
+def executed(job: Resolved, admitted: Admitted, progress: Callable[[Any], None]) -> Iterator[None]:
+    """Train the run to its last step. It stays locked during the block, in which it is exported."""
+    run, workspace, ledger = job.run, job.workspace, job.ledger
+    about = {"run": run.name, "resumed": job.is_reserved, "epsilon": job.epsilon, "delta": run.delta}
+    about |= run.mechanism.reported | {"warnings": [*job.warnings, *admitted.summary.notices]}
+
+    def report() -> None:
+        points = PrivateRun.read(workspace, run.name).points
+        rows = [point.model_dump() | {"predicted_loss": job.predict(point.updates)} for point in points]
+        progress(about | {"points": rows})
+
+    def mirror() -> None:
+        with suppress(RunError):  # Registering tries again, and warns.
+            if ledger.holds(run.name):
+                log_progress(workspace, PrivateRun.read(workspace, run.name), job.epsilon, job.predict)
+
+    with _placed(job.request.spec.execution) as execution, _locked(job):
+        report()  # The warnings come before anything is reserved.
+        ledger.enter(admitted.past)
+        assignment = PrivateAssignment(
+            run=run.name,
+            data=job.dataset.path,
+            eval_data=job.eval_data,
+            workspace=workspace.root,
+            charged_in=ledger.workspace.root,
+            earlier_runs=(*job.earlier_runs, *admitted.past.runs),
+            log_every=job.request.spec.steps_per_point,
+            execution=execution,
+        )
+        with every(workspace.refresh_seconds, report), every(MLFLOW_SECONDS, mirror):
+            failed = f"{run.name} failed. The same command resumes it."
+            _on_workers(partial(_execute, assignment), execution, RETRIES, failed)
+        with waiting_out_outages():
+            ledger.update_pointers()
+            report()
+            yield
+
+
+def measured(job: Resolved) -> dict[str, Any]:
+    """The time and memory of a step on made-up rows."""
+    with _placed(job.request.spec.execution) as execution:
+        work = partial(_measure, job.run.recipe, job.run.mechanism, job.dataset, execution)
+        return _on_workers(work, execution, 0, "The dry run failed.")
+
+
+@contextmanager
+def _locked(job: Resolved) -> Iterator[None]:
+    """Write the run's record and lock it. Its first worker reserves its cost, once all have taken a step."""
+    run, workspace, ledger = job.run, job.workspace, job.ledger
+    folder = workspace.private(run.name)
+    is_new = not folder.exists()
+    ledger.update_pointers()  # Workers may only be able to read the dataset's folder.
+    if is_new:
+        run.write(workspace)
+    with exclusive_lock(folder, f"The run {run.name}"):
+        if (stored := PrivateRun.read(workspace, run.name)).exported is not None:
+            raise InputError(f"Another command has just finished {run.name}. Repeat this one for its result.")
+        stored.model_copy(update={"recipe": run.recipe, "declared": run.declared}).write(workspace)
+        try:
+            yield
+        except (InputError, RunError) as error:
+            if is_new and not ledger.holds(run.name):
+                remove_folder(folder)
+                error.args = (f"{error} No privacy budget was spent.",)
+            raise
+
+
+@contextmanager
+def _placed(execution: Execution) -> Iterator[Execution]:
+    """Check that the run fits, before anything is reserved. One worker on this machine needs no Ray."""
+    if _on_ray(execution):
+        with connect.connected():
+            yield connect.place(execution, connect.nodes(execution.device))
+    else:
+        from dp_sweeps.training.placement import Placement
+
+        Placement.of(execution)
+        yield execution
+
+
+def _on_workers(work: Callable[[], T], execution: Execution, retries: int, failed: str) -> T:
+    if not _on_ray(execution):
+        return work()
+    from ray.train import TrainingFailedError
+
+    try:
+        return run_together(work, execution, retries)
+    except TrainingFailedError as error:
+        raise RunError(f"{failed} {error}") from None
+
+
+def _on_ray(execution: Execution) -> bool:
+    return execution.workers > 1 or bool(os.environ.get("RAY_ADDRESS"))
+
+
+def _execute(assignment: PrivateAssignment) -> None:
+    from dp_sweeps.private.worker import execute_private
+
+    with waiting_out_outages():
+        execute_private(assignment)
+
+
+def _measure(*arguments: Any) -> dict[str, Any]:
+    from dp_sweeps.private.preflight import measure
+
+    return measure(*arguments)
