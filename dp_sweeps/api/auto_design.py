@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from dp_sweeps.api.auto_job import Job, Question
 from dp_sweeps.api.budgets import plan
+from dp_sweeps.api.laws import load_law
 from dp_sweeps.api.private_training import train
 from dp_sweeps.api.results import AutoDesign, PlanResult, SweepResult, TrainDryRun
 from dp_sweeps.api.shapes import shape_of, usual_variant
@@ -15,6 +16,7 @@ from dp_sweeps.cluster.connect import joins
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.privacy import limits
 from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec.numbers import show_duration
 from dp_sweeps.spec.pretrained import WeightsRef
 from dp_sweeps.spec.run import Optimization
 from dp_sweeps.store.files import Location
@@ -22,6 +24,7 @@ from dp_sweeps.store.files import Location
 _RETIMINGS = 3
 _CLOSE = 0.7, 1.05  # the share of the hours at which the search for the compute ends
 _MOST_OVER = 1.25  # times the hours
+_NEGLIGIBLE_SECONDS = 10
 _LEAST_EXAMPLES = 64  # in the first run that is timed
 
 
@@ -61,15 +64,27 @@ class Calls:
         if isinstance(first, str):
             settings["variant"] = self.question.variant or usual_variant(first)
         settings |= {**self.sweep_overrides, "data": str(self.public.path)}
-        return sweep(overrides=settings, **self.budget(flops), workspace=self.workspace, **options)
+        return sweep(
+            overrides=settings,
+            **self.budget(flops),
+            other_people=self.training["other_people"],
+            workspace=self.workspace,
+            **options,
+        )
 
     def plan(self, flops: float, **options: Any) -> PlanResult:
-        return plan(**self.budget(flops), **self.planning, workspace=self.workspace, **options)
+        return plan(
+            **self.budget(flops),
+            **self.planning,
+            data=self.sensitive.path,
+            workspace=self.workspace,
+            **options,
+        )
 
     def plan_by_rule(self, flops: float, model: str | WeightsRef, **options: Any) -> PlanResult:
         variant = self.question.variant if isinstance(model, str) else None
         shaped = {"model": _as_written(model), "variant": variant, "seq_len": self.question.seq_len}
-        return self.plan(flops, **shaped, data=self.sensitive.path, **options)
+        return self.plan(flops, **shaped, **options)
 
     def train(self, planned: PlanResult, **options: Any) -> Any:
         return train(planned, self.sensitive.path, **self.training, workspace=self.workspace, **options)
@@ -102,6 +117,50 @@ def design(calls: Calls, job: Job) -> AutoDesign:
             f"{limits.round_up(found['seconds'] / 3600, 2):g}. Give that, or choose a smaller model."
         )
     return found
+
+
+def with_plan(calls: Calls, job: Job, planned: PlanResult) -> AutoDesign:
+    """The design of the private run alone, once its plan is known."""
+    results = job.results | {"plan": dict(planned)}
+    return _at(calls, job.model_copy(update={"results": results}), planned["budget"]["flops"])
+
+
+def law_plan(calls: Calls, job: Job, agreed: AutoDesign, law: Location, out: Location) -> PlanResult:
+    """The law's plan. With a budget in hours, its compute is cut until it takes no longer than was agreed."""
+    flops = agreed["flops"]
+    if not (hours := calls.question.hours):
+        return _worth_training(calls.plan(flops, law=law, out=out), law)
+    sweep_seconds = agreed["seconds"] - agreed["train"]["seconds"]
+    allowed = max(3600 * hours - sweep_seconds, agreed["train"]["seconds"])
+    for _ in range(_RETIMINGS + 1):
+        planned = _worth_training(calls.plan(flops, law=law, out=out), law)
+        if (seconds := with_plan(calls, job, planned)["seconds"]) <= _CLOSE[1] * allowed:
+            return planned
+        flops = float(f"{0.9 * planned['flops'] * allowed / seconds:.2g}")
+    raise InputError(
+        f"The law's plan would take {show_duration(seconds)}, and {show_duration(allowed)} are left of "
+        "--hours. No privacy was spent. Raise --hours: the sweep's runs are reused where they fit."
+    )
+
+
+def exceeds(design: AutoDesign, agreed: AutoDesign) -> bool:
+    """Whether the real plan takes much longer, or costs more in the ledger, than the one that was shown."""
+    epsilon, shown = (each["train"]["headline"]["epsilon"] or 0 for each in (design, agreed))
+    slower = design["train"]["seconds"] > _MOST_OVER * agreed["train"]["seconds"] + _NEGLIGIBLE_SECONDS
+    return slower or epsilon > max(shown, agreed["epsilon"])
+
+
+def _worth_training(planned: PlanResult, law_file: Location) -> PlanResult:
+    law = load_law(law_file)
+    if not (source := law.provenance):
+        return planned
+    if law.flat or (source.plateau and (planned["loss"] or 0) >= source.plateau):
+        found = "No run of the sweep learned" if law.flat else "The best plan is not expected to learn"
+        raise InputError(
+            f"{found} more than {source.frequencies}, so the model would be of no use. No privacy was spent. "
+            "Raise --flops, --hours or --epsilon, or start from pretrained weights with --model."
+        )
+    return planned
 
 
 def _at(calls: Calls, job: Job, flops: float) -> AutoDesign:

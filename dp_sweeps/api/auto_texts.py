@@ -1,6 +1,5 @@
 """The two texts of `auto`, prepared alike. Nothing about their preparation is read from the sensitive one."""
 
-import logging
 import math
 import shutil
 from collections.abc import Mapping, Sequence
@@ -11,7 +10,6 @@ from dp_sweeps.api.auto_job import Job, Question
 from dp_sweeps.api.boundary import path_of
 from dp_sweeps.api.datasets import prepare
 from dp_sweeps.api.results import PrepareResult
-from dp_sweeps.cluster.connect import joins
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.folder import described, replacing_folder
 from dp_sweeps.data.manifest import is_dataset
@@ -23,8 +21,6 @@ from dp_sweeps.store.files import Location, local_copy, locate, names_under, rem
 
 _TUNING_SEQ_LEN = 128
 KEPT, CHANGED = "sensitive", "changed"
-_DOUBTED = "It is in doubt who wrote which text. `dp-sweeps prepare` says why."
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -69,7 +65,7 @@ def new_job(question: Question, sensitive: Text, public: Text, flops: float) -> 
 
 
 def prepare_both(
-    job: Job, sensitive: Text, public: Text, tokenizer: Any, folder: Location, name: str
+    job: Job, sensitive: Text, public: Text, tokenizer: Any, folder: Location, name: str, other_people: bool
 ) -> tuple[Dataset, Dataset | None, PrepareResult | None]:
     """The sensitive dataset, the public one, and what `prepare` said of the public one alone."""
     own, stand_in, said = sensitive.ready, public.ready, None
@@ -93,7 +89,7 @@ def prepare_both(
         options["tokenizer"] = stand_in.path if stand_in else tokenizer
         own = _prepared_beside(sensitive, options, folder)
     if stand_in:
-        _check_alike(own, stand_in, job.seq_len)
+        _check_alike(own, stand_in, job.seq_len, other_people)
     return own, stand_in, said
 
 
@@ -101,11 +97,8 @@ def _prepared_beside(text: Text, options: Mapping[str, Any], folder: Location) -
     """A run that was paid for needs its dataset, so other text lies beside that until `adopt`."""
     kept = described(folder / KEPT).get("fingerprint")
     said = prepare(text.inputs, folder / (CHANGED if kept else KEPT), public=False, **options)
-    # Doubts depend on the text, so they enter no result. Others than the operator may read a job's log.
-    for doubt in [_DOUBTED] if said["doubts"] and joins() else said["doubts"]:
-        _log.warning("Warning, for the operator alone: %s", doubt)
     dataset = Dataset.open(said["path"])
-    return adopt(dataset, folder) if kept == said["fingerprint"] else dataset
+    return adopt(dataset, folder) if kept == dataset.manifest.fingerprint else dataset
 
 
 def adopt(dataset: Dataset, folder: Location) -> Dataset:
@@ -121,12 +114,12 @@ def adopt(dataset: Dataset, folder: Location) -> Dataset:
     return Dataset.open(kept)
 
 
-def _check_alike(sensitive: Dataset, public: Dataset, seq_len: int) -> None:
+def _check_alike(sensitive: Dataset, public: Dataset, seq_len: int, other_people: bool) -> None:
     own, other = sensitive.manifest, public.manifest
-    if share_text(sensitive, public):
+    if own.text_hash == other.text_hash or (not other_people and share_text(sensitive, public)):
         raise InputError(
-            "The public text is the sensitive text, or much of it, and a sweep gives no privacy. "
-            "Give other text."
+            "The public text shares text with the sensitive text, and a sweep gives no privacy. Give other "
+            "text. Or, if no one is in both, give --other-people, which the statement records."
         )
     pairs = {
         "tokenizer": (own.tokenizer_fingerprint, other.tokenizer_fingerprint),

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from dp_sweeps.api.auto_job import Job
 
 _FORM = ("text_column", "messages_column", "prompt_column", "completion_column", "label_column", "labels")
+_OF_SENSITIVE = ("user_column", "format", "one_record_each", "accept_doubts", "public_tokenizer")
+_OF_TRAINING = ("workers", "other_people", "one_record_each", "public_tokenizer", "out")
 
 
 @entry_point
@@ -44,6 +46,9 @@ def auto(
     text_column: str | None = None,
     public_text_column: str | None = None,
     user_column: str | None = None,
+    one_record_each: bool = False,
+    accept_doubts: bool = False,
+    public_tokenizer: bool = False,
     messages_column: str | None = None,
     prompt_column: str | None = None,
     completion_column: str | None = None,
@@ -96,7 +101,7 @@ def auto(
     }
     question = checked(Question, "auto", given | asked)
     form = {key: given[key] for key in (*_FORM, "pack", "record")}
-    own = Text(listed(sensitive), form | {"user_column": user_column, "format": format}, public=False)
+    own = Text(listed(sensitive), form | {key: given[key] for key in _OF_SENSITIVE}, public=False)
     of_public = {"text_column": public_text_column or text_column, "max_tokens": max_tokens}
     stand_in = Text(listed(public_text), form | of_public, public=True)
     if not own.inputs:
@@ -119,22 +124,25 @@ def auto(
         job = new_job(question, own, stand_in, first_flops(question))
         if earlier and earlier.question == question and question.hours:  # The guess depends on the machine.
             job = job.model_copy(update={"seq_len": earlier.seq_len, "vocab_size": earlier.vocab_size})
-        data, public, said = prepare_both(job, own, stand_in, tokenizer, folder, name)
+        data, public, said = prepare_both(job, own, stand_in, tokenizer, folder, name, other_people)
         if said:
             progress({"stage": "prepare", "result": said})
         datasets = {"sensitive": data} | ({"public": public} if public else {})
         fingerprints = {kind: dataset.manifest.fingerprint for kind, dataset in datasets.items()}
         job = job.model_copy(update={"fingerprints": fingerprints})
-        if earlier and not (changed := job.differences(earlier)):
+        changed = job.differences(earlier) if earlier else []
+        if earlier and not changed:
             job = earlier
-        elif earlier and not again and ledger_of(Workspace.at(home), data.path).run_names():
+        spent = ledger_of(Workspace.at(home), data.path).runs()
+        if changed and spent and not again:
             raise InputError(
-                f"{name} has already spent privacy, and this differs in: {', '.join(changed)}. Repeat the "
-                f"earlier settings and text to resume it; text that it prepared is in {folder / KEPT}. "
-                "--again trains another model, and spends more. Unrelated text needs a --name of its own."
+                f"{name} has already spent privacy, on {spent[-1]}, and this differs in: "
+                f"{', '.join(changed)}. Repeat the earlier settings and text to resume it; text that it "
+                f"prepared is in {folder / KEPT}. --again trains another model, and spends more. Unrelated "
+                "text needs a --name of its own."
             )
 
-        training = {key: given[key] for key in ("workers", "other_people", "out")} | {"overrides": overrides}
+        training = {key: given[key] for key in _OF_TRAINING} | {"overrides": overrides}
         training["eval_data"] = eval_data or (public and public.path)
         training["register"] = register or f"{name}-model"
         calls = Calls(name, question, data, public, home, sweep_overrides, planning, training)
@@ -144,21 +152,41 @@ def auto(
         progress({"stage": "design", "result": designed})
         if dry_run:
             return designed
-        spends = designed["provisional"] or designed["train"]["status"] == "new"
-        if spends and not (yes or (confirm and confirm(designed))):
-            raise InputError("Stopped, and no privacy was spent. To go ahead unasked, give --yes.")
+
+        def agree(shown: AutoDesign) -> None:
+            if len(shown["train"]["ledger"]["runs"]) > 1 and not again:
+                raise InputError(
+                    f"This data has already spent privacy, on {shown['train']['ledger']['runs'][-2]['run']}. "
+                    "A new run adds to the total ε. To pay for one, give --again."
+                )
+            if not (yes or (confirm and confirm(shown))):
+                raise InputError("Stopped, and no privacy was spent. To go ahead unasked, give --yes.")
+
+        def agree_again(shown: AutoDesign) -> None:
+            progress({"stage": "design", "result": shown})
+            agree(shown)
+
+        if designed["provisional"] or designed["train"]["status"] == "new":
+            agree(designed)
         calls = replace(calls, sensitive=adopt(data, folder))
         job = job.model_copy(update={"flops": designed["flops"]})
         job.write(folder)
-        result = _run(calls, job, folder, progress)
+        result = _run(calls, job, designed, agree_again, folder, progress)
     result["warnings"] = list(dict.fromkeys([*(said["warnings"] if said else ()), *result["warnings"]]))
     return result
 
 
 def _run(
-    calls: "Calls", job: "Job", folder: Location, progress: Callable[[AutoProgress], None]
+    calls: "Calls",
+    job: "Job",
+    agreed: AutoDesign,
+    agree: Callable[[AutoDesign], None],
+    folder: Location,
+    progress: Callable[[AutoProgress], None],
 ) -> AutoResult:
     """Each stage that the job's record lacks, then `train`, which keeps its own."""
+    from dp_sweeps.api.auto_design import exceeds, law_plan, with_plan
+
     flops, warnings = job.flops or 0, []
     law, plan, page = (folder / file for file in ("law.json", "plan.json", "report.html"))
 
@@ -180,11 +208,19 @@ def _run(
     if calls.public:
         swept = stage("sweep", lambda: calls.sweep(flops, progress=updates("sweep")))
         fitted = stage("fit", lambda: fit(swept, law, register=swept["name"], workspace=calls.workspace))
-        planned = stage("plan", lambda: calls.plan(flops, law=law, out=plan))
+        planned = stage("plan", lambda: law_plan(calls, job, agreed, law, plan))
     else:
         planned = stage("plan", lambda: calls.plan_by_rule(flops, calls.question.models[0], out=plan))
     stage("report", lambda: report_on_plan(planned, fitted, page, calls.planning, calls.workspace))
-    trained: TrainResult = stage("train", lambda: calls.train(planned, progress=updates("train")))
+    real = with_plan(calls, job, planned) if agreed["provisional"] else agreed
+    is_new = real["train"]["status"] == "new"
+    if is_new and exceeds(real, agreed):
+        agree(real)
+    # The operator has agreed to the runs that the design showed, and to no run that came since.
+    again = is_new and len(agreed["train"]["ledger"]["runs"]) == len(real["train"]["ledger"]["runs"]) > 1
+    trained: TrainResult = stage(
+        "train", lambda: calls.train(planned, again=again, progress=updates("train"))
+    )
     files = {"law": str(law) if calls.public else None, "plan": str(plan), "report": str(page)}
     return cast(AutoResult, trained | files | {"warnings": warnings})
 

@@ -11,6 +11,7 @@ from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.spec.numbers import Number, Numbers, parse_count, parse_number
 from dp_sweeps.spec.settings import as_input_error
 from dp_sweeps.store.files import StrPath, job_tempdir_warnings, locate
+from dp_sweeps.store.workspace import Workspace
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -83,22 +84,30 @@ def account(
 
 
 def _check_statement(file: StrPath) -> AccountResult:
-    from dp_sweeps.privacy.model_files import compare_files
+    from dp_sweeps.privacy.model_files import compare_files, has_weights, listing
     from dp_sweeps.privacy.statement import JSON_FILE
     from dp_sweeps.privacy.verification import verify_statement
 
-    if not (path := locate(file)).is_file() and (path / JSON_FILE).is_file():  # It is a model's folder.
-        path = path / JSON_FILE
-    statement, warnings = verify_statement(path)
-    if not path.name.endswith(f".{JSON_FILE}"):  # Generated text's statement lies away from its model.
-        changed, unchecked = compare_files(statement, path.parent)
-        if changed:
+    given = locate(file)
+    is_folder = not given.is_file() and (given / JSON_FILE).is_file()
+    path = given / JSON_FILE if is_folder else given
+    statement, headline, warnings = verify_statement(path)
+    is_of_records = path.name.endswith(
+        f".{JSON_FILE}"
+    )  # Generated text's statement lies away from its model.
+    if is_folder or (has_weights(path.parent) and not is_of_records):
+        compared = compare_files(statement, path.parent)
+        if wrong := list(dict.fromkeys(compared.weights_at_fault + compared.changed)):
             raise RunError(
-                f"The figures in {path} recompute, but these files beside it are not the ones that it was "
-                f"made for: {', '.join(changed)}. Restore them as `dp-sweeps train` exported them."
+                f"The figures in {path} recompute, but the folder is not the model that it was made for. "
+                f"These files are changed, absent or extra: {listing(wrong)}. Restore it as `dp-sweeps "
+                "train` exported it."
             )
-        warnings += unchecked
-    figures = {"statement": str(path)} | statement.model_dump(mode="json", exclude={"mechanism", "notices"})
+        warnings += compared.warnings(path.parent)
+    elif not is_of_records:
+        warnings.append(f"The model is absent from {path.parent}, so its files were not checked.")
+    figures = statement.model_dump(mode="json", exclude={"mechanism", "notices"})
+    figures |= {"statement": str(path), "headline": headline.model_dump()}
     return _account(figures, statement.mechanism, [*statement.notices, *warnings])
 
 
@@ -149,29 +158,33 @@ def plan(
 
     In place of a law, `model` gives a plan from rules of thumb, which predicts no loss. It is a size, a
     Hugging Face name or folder, or a spec's `{"pretrained": …}`; `lora` is an adapter's rank. The prepared
-    dataset `data` gives the length, vocabulary, labels and, if it is sensitive, the individuals.
+    dataset `data` gives the length, vocabulary, labels and, if it is sensitive, the individuals. With or
+    without a law, the plan is then made to suit that dataset's ledger.
     """
     from dp_sweeps.planning.plan import check_plan_path, write_plan
     from dp_sweeps.planning.planner import best_plan
     from dp_sweeps.planning.request import Request
     from dp_sweeps.planning.rules import plan_by_rule
     from dp_sweeps.planning.speed import read_bench
+    from dp_sweeps.planning.suiting import suited
 
     if law is None and model is None:
         raise InputError("Give a law, such as starter; or --model, for a plan from rules of thumb.")
-    of_model = (model, lora, freeze, data, variant, vocab_size, labels)
+    of_model = (model, lora, freeze, variant, vocab_size, labels)
     if law is not None and any(each is not None for each in of_model):
         raise InputError(
             "A law chooses among its own models. Leave out either the law, or --model, --lora, --freeze, "
-            "--data, --variant, --vocab-size and --labels."
+            "--variant, --vocab-size and --labels."
         )
-    dataset = None
+    dataset, history = None, []
     if data is not None:
         from dp_sweeps.data.dataset import Dataset
+        from dp_sweeps.ledger.pointer import ledger_of
 
         dataset = Dataset.open(path_of(data))
-        if individuals is None and not dataset.manifest.public:
-            individuals = dataset.manifest.train.individuals
+        if not dataset.manifest.public:
+            individuals = dataset.manifest.train.individuals if individuals is None else individuals
+            history = ledger_of(Workspace.at(workspace), dataset.path).history()
     request = checked(Request, "Cannot plan", locals())
     path = None if out is None else check_plan_path(locate(out))
     bench = None
@@ -190,11 +203,13 @@ def plan(
             vocab_size=None if vocab_size is None else parse_count(vocab_size),
             labels=() if labels is None else read_labels(labels),
         )
-        made = plan_by_rule(shape, dataset.manifest.tokenizer if dataset else None, request, bench)
+        tokenizer = dataset.manifest.tokenizer if dataset else None
+        made = suited(lambda asked: plan_by_rule(shape, tokenizer, asked, bench), request, history)
         made = made.model_copy(update={"warnings": made.warnings + said})
     elif law is not None:
         fitted = load_law(law, workspace)
-        made = best_plan(fitted, request, bench).model_copy(update={"law": fitted.address})
+        made = suited(lambda asked: best_plan(fitted, asked, bench), request, history)
+        made = made.model_copy(update={"law": fitted.address})
     if path:
         write_plan(path, made)
     warnings = [*made.warnings, *job_tempdir_warnings(path)]

@@ -105,11 +105,17 @@ def validate(
     `law` replaces the one that a plan names. A realised loss is the mean over `seeds` runs. The runs are
     kept in the workspace, so a second call resumes or reuses them. `progress` is given a line before each.
     """
+    from dp_sweeps.data.sketch import sketch_of
+    from dp_sweeps.ledger.overlap import refuse_as_public
+
     given = listed(plans)
     if not given:
         raise InputError("Name at least one plan. Make one with `dp-sweeps plan --out`.")
     count = seed_count(seeds)
     home, dataset = Workspace.at(workspace), _public(data, "Validation publishes training losses")
+    refuse_as_public(
+        sketch_of(dataset), home, str(dataset.path), "Validation gives no privacy, so use other text."
+    )
     checks = [_validation(plan, number, law, dataset, home) for number, plan in enumerate(given, 1)]
 
     from dp_sweeps.checks.validate import run_validations

@@ -7,6 +7,13 @@ from dp_sweeps.api.boundary import Data, checked, entry_point, listed, path_of
 from dp_sweeps.api.results import PrepareResult, TrainResult
 from dp_sweeps.spec.numbers import Number
 from dp_sweeps.store.files import StrPath, locate, refuse_job_tempdir
+from dp_sweeps.store.state import in_a_job
+
+_FOR_THE_OPERATOR = ("records", "sequences", "tokens", "loss_tokens", "fingerprint")
+_WITHHELD = (
+    "A job's log shows no count of sensitive text but N, and no warning about it. Prepare it elsewhere for "
+    "those."
+)
 
 
 @entry_point
@@ -18,6 +25,9 @@ def prepare(
     name: str | None = None,
     text_column: str | None = None,
     user_column: str | None = None,
+    one_record_each: bool = False,
+    accept_doubts: bool = False,
+    public_tokenizer: bool = False,
     messages_column: str | None = None,
     prompt_column: str | None = None,
     completion_column: str | None = None,
@@ -44,6 +54,9 @@ def prepare(
     `label_column`, each text has one of `labels`: a list, "A,B,…", or a file with one on each line. `pack`
     fills each sequence with several records of one individual.
 
+    Sensitive text needs `user_column` or `one_record_each`. That, `accept_doubts` and `public_tokenizer` are
+    declarations, which the privacy statement records.
+
     With `RAY_ADDRESS` set, that cluster tokenises a large corpus. The dataset is the same.
 
     `name`, by default the folder's, is what the ledger and a privacy statement call the dataset.
@@ -53,10 +66,13 @@ def prepare(
     """
     from dp_sweeps.cluster.connect import joins
     from dp_sweeps.cluster.tokenising import encode_on_cluster
+    from dp_sweeps.data.dataset import Dataset
     from dp_sweeps.data.labels import read_labels
     from dp_sweeps.data.options import Options
     from dp_sweeps.data.prepare import prepare_dataset
     from dp_sweeps.data.shards import encode_here
+    from dp_sweeps.data.sketch import sketch_of
+    from dp_sweeps.ledger import index
 
     path = refuse_job_tempdir(locate(out).resolve(), "The dataset")
     name = path.name if name is None else name
@@ -87,4 +103,8 @@ def prepare(
     }
     if manifest.public:
         result["unigram_loss"] = manifest.unigram_loss
+        return result
+    index.remember(manifest.name, sketch_of(Dataset(path, manifest)))
+    if in_a_job():  # Others than the operator may read a job's log.
+        result |= dict.fromkeys(_FOR_THE_OPERATOR) | {"doubts": [], "warnings": [_WITHHELD, *on_cluster]}  # type: ignore[typeddict-item]
     return result

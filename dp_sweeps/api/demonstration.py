@@ -1,15 +1,19 @@
 """`demo`: `auto` at toy size, on text that needs no download."""
 
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, cast
+from unittest.mock import patch
 
 from dp_sweeps.api.automatic import auto
 from dp_sweeps.api.boundary import entry_point, listed
 from dp_sweeps.api.results import AutoProgress, AutoResult, DemoResult
 from dp_sweeps.store.files import StrPath
+from dp_sweeps.store.s3 import S3Path
+from dp_sweeps.store.state import STATE_VARIABLE
 
 _BUDGET: dict[str, Any] = {"epsilon": 8.0, "delta": 1e-6, "flops": 5e11, "sequences_per_individual": 4}
 _NOTE = (
@@ -53,7 +57,9 @@ def demo(
         if not (inputs := listed(data)):
             write_corpus(corpus)
         warnings = set_aside(inputs or [corpus], text_column, public, messages)
-        with connect.connected():
+        # Its messages are public, and their ids are serial. No real dataset should be held against them.
+        state = texts if isinstance(home.root, S3Path) else str(home.root / "demo-state")
+        with patch.dict(os.environ, {STATE_VARIABLE: state}), connect.connected():
             cpus, gpus = (sum(node.get(kind, 0) for node in connect.nodes()) for kind in ("CPU", "GPU"))
             made = auto(
                 messages,

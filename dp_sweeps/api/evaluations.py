@@ -10,7 +10,7 @@ from dp_sweeps.api.results import EvaluateResult, TrainResult
 from dp_sweeps.spec.errors import RunError
 from dp_sweeps.spec.numbers import Number
 from dp_sweeps.spec.run import Execution
-from dp_sweeps.store.files import StrPath
+from dp_sweeps.store.files import StrPath, locate
 from dp_sweeps.store.workspace import Workspace
 
 
@@ -20,6 +20,7 @@ def evaluate(
     data: Data | Sequence[Data],
     *,
     public: bool | None = None,
+    allow_sensitive: bool = False,
     text_column: str | None = None,
     label_column: str | None = None,
     messages_column: str | None = None,
@@ -38,16 +39,19 @@ def evaluate(
 
     `model` is a folder, an s3:// address, models:/NAME@ALIAS or a Hugging Face name. `data` is a prepared
     dataset, or files of text, for which `public` must be given. A result on public text is logged to MLflow.
-    One on sensitive text is only returned, and no guarantee covers it.
+    One on sensitive text needs `allow_sensitive`, and makes the total in that text's ledger infinite.
     """
     from dp_sweeps.checks.evaluate import Options, measure
+    from dp_sweeps.data.manifest import is_dataset
     from dp_sweeps.tracking.evaluations import log_evaluation
 
+    if allow_sensitive and public is None:
+        public = None if is_dataset(locate(path_of(listed(data)[0]))) else False
     options = checked(Options, "Cannot evaluate", locals())
     execution = checked(Execution, "Cannot evaluate", {"device": device})
     home, inputs = Workspace.at(workspace), [path_of(each) for each in listed(data)]
     started = time.time()
-    result = measure(fetched(str(path_of(model)), home, hub=True), inputs, options, execution)
+    result = measure(fetched(str(path_of(model)), home, hub=True), inputs, options, execution, home)
     if result["public"]:
         try:
             result["mlflow_run"] = log_evaluation(home, result, started)

@@ -11,6 +11,9 @@ _SWITCHES = {
     "public": "public=True",
     "sensitive": "public=False",
     "yes": "yes=True",
+    "one_record_each": "one_record_each=True",
+    "accept_doubts": "accept_doubts=True",
+    "public_tokenizer": "public_tokenizer=True",
 }
 _QUOTED = r"`(?!--)[^`]*`|(?<!\w)'[^']*'(?!\w)"  # a shell command, or the repr of a user's text
 _SETS = r"(?P<sets>--set [\w.-]+(?:=\S+)?(?: --set [\w.-]+=\S+)*)"

@@ -20,6 +20,7 @@ def generate(
     out: StrPath,
     *,
     prompts: StrPath | Sequence[StrPath] | None = None,
+    public: bool = False,
     prompt_column: str | None = None,
     format: str | None = None,
     label_shares: str | Mapping[str, Number] | None = None,
@@ -36,7 +37,8 @@ def generate(
 
     `model` is a decoder that `train` exported: a folder, an s3:// address or models:/NAME@ALIAS. `prompts`
     are files that are used in turn. They and `label_shares`, as in `{"refund": 3, "other": 1}`, must be
-    public, since the records repeat them. `progress` is called with the number of records so far.
+    public, since the records repeat them, and `public` declares that of the prompts. `progress` is called
+    with the number of records so far.
     """
     if not (path := locate(out)).name.endswith(".jsonl"):
         raise InputError(f"--out must be a file whose name ends in .jsonl, and {path} is not.")
@@ -49,6 +51,7 @@ def generate(
         refuse_job_tempdir(path, "The text"),
         options,
         checked(Execution, "Cannot generate", {"device": device}),
+        Workspace.at(workspace),
         progress,
     )
     return cast(GenerateResult, result)

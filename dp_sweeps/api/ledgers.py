@@ -1,5 +1,7 @@
 """`ledger`: what a sensitive dataset has spent, and its lifetime budget."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import cast
 
 from dp_sweeps.api.boundary import Data, entry_point, path_of
@@ -19,16 +21,20 @@ def ledger(
     delta: Number | None = None,
     order: Number | None = None,
     join: Data | None = None,
+    yes: bool = False,
     workspace: StrPath | None = None,
+    confirm: Callable[[str], bool] | None = None,
 ) -> LedgerResult:
     """The ledger of the prepared dataset in the folder `data`.
 
     `epsilon` and `delta` first set its lifetime budget, for good; `order` overrides the budget's Rényi
     order. `delta` alone is the δ at which to show the total, whose `epsilon` is None when it is infinite.
     `join` is another dataset of the same people, or its name. From then on, both have one ledger.
+    Neither can be undone, so `confirm` is asked first, if it is given and `yes` is not.
     """
     from dp_sweeps.data.manifest import read_manifest
     from dp_sweeps.ledger.joining import join_ledgers
+    from dp_sweeps.ledger.overlap import others_with_entries, refusal
     from dp_sweeps.ledger.pointer import ledger_of
     from dp_sweeps.privacy.summary import UNSEEN
 
@@ -39,8 +45,15 @@ def ledger(
     epsilon, delta, order = (None if each is None else parse_number(each) for each in (epsilon, delta, order))
     if (epsilon is not None or order is not None) and None in (epsilon, delta):
         raise InputError("To set a lifetime budget, give both --epsilon and --delta.")
+
+    def ask(question: str) -> None:
+        if confirm and not yes and not confirm(question):
+            raise InputError("Stopped, and nothing was changed. To go ahead unasked, give --yes.")
+
     if join is not None:
-        join_ledgers(Workspace.at(workspace), folder, str(path_of(join)))
+        other = str(path_of(join))
+        question = f"Join the ledgers of {manifest.name!r} and {other!r}? They can never be parted again"
+        join_ledgers(Workspace.at(workspace), folder, other, partial(ask, question))
     book = ledger_of(Workspace.at(workspace), folder)
     if epsilon is not None and delta is not None:
         if delta >= 1 / manifest.train.individuals:
@@ -48,14 +61,17 @@ def ledger(
                 f"δ = {delta:g} is not below 1/N = {1 / manifest.train.individuals:.3g}, so it would allow "
                 "publishing someone's text. A budget cannot be changed later: choose a smaller δ."
             )
-        book.set_budget(epsilon, delta, order)
+        question = (
+            f"Set a lifetime budget of ε = {epsilon:g}, δ = {delta:g} on {manifest.name!r}? It can never be "
+            "changed"
+        )
+        book.set_budget(epsilon, delta, order, partial(ask, question))
     summary = book.summary(delta)
     warnings = list(summary.notices)
     try:
-        overlap = book.overlap()
-        warnings += [overlap.refusal(folder)] if overlap.text else overlap.warnings(folder)
         if book.history():
-            book.sketches.keep()
+            book.update_pointers()
+        warnings += dict.fromkeys(refusal(overlap, folder) for overlap in others_with_entries(book))
     except (InputError, OSError) as error:  # The totals need neither the tokens nor the right to write.
         warnings.append(f"Overlap between this data and others may go unseen. {error}")
     if isinstance(folder, S3Path) and not isinstance(book.folder, S3Path):

@@ -159,6 +159,10 @@ class AccountResult(_Certified, total=False):
     generator: str | None
     files: dict[str, str]
     other_people: bool
+    one_record_each: bool
+    accept_doubts: bool
+    public_tokenizer: bool
+    public_prompts: bool
     run: str
     dataset: str
     unit: str
@@ -238,6 +242,7 @@ class TrainDryRun(_Mechanism):
     params: int
     predicted_loss: float | None
     ledger: Row  # as it would be with the run
+    headline: Row
     steps_left: int
     seconds: float  # for those steps
     seconds_per_step: float | None  # This and the rest are None for a finished run.
@@ -285,6 +290,7 @@ class GenerateResult(_Warned):
     labels: dict[str, int]  # how many records each has
     seed: int
     model: str
+    public_prompts: bool
     statement: str
     statement_text: str
     headline: Row
@@ -302,6 +308,7 @@ class LedgerResult(_Warned):
     sweeps: list[str]
     budgets: list[Row]
     total: Row
+    odometer: Row | None
     unseen: str
 
 

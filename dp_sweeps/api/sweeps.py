@@ -41,6 +41,7 @@ def sweep(
     flops: Number | None = None,
     dry_run: bool = False,
     allow_sensitive: bool = False,
+    other_people: bool = False,
     workspace: StrPath | None = None,
     progress: Callable[["Progress"], None] = lambda update: None,
 ) -> SweepResult:
@@ -55,7 +56,7 @@ def sweep(
     `progress` is called about once a second, also from another thread.
     """
     from dp_sweeps.sweep.adaptive.search import choices
-    from dp_sweeps.sweep.driver import check_data, run_sweep
+    from dp_sweeps.sweep.driver import check_data, ledgers_of_sweep, run_sweep
     from dp_sweeps.sweep.request import resolve
 
     changes, home = with_paths(overrides or {}), Workspace.at(workspace)
@@ -65,8 +66,10 @@ def sweep(
         given = sweep_settings(locate(spec) if is_s3(spec) else str(spec), changes)
     budget = {"epsilon": epsilon, "delta": delta, "individuals": individuals, "flops": flops}
     settings, dataset, shapes, aim, warnings = resolve(given, budget, str(spec or "sweep"), dry_run)
+    ledgers = []
     if dataset:
         warnings += check_data(settings, dataset, allow_sensitive)
+        ledgers = ledgers_of_sweep(settings.name, dataset, home, allow_sensitive, other_people)
     of_shape: dict[ModelSpec, Row] = {
         shape: {
             "model": shape.name,
@@ -110,7 +113,7 @@ def sweep(
             result["seconds"] = whole and whole * result["flops"] / grid_flops
         return result | {"models": models}
 
-    outcome = run_sweep(settings, aim, dataset, home, progress)
+    outcome = run_sweep(settings, aim, dataset, home, ledgers, progress)
     records, statuses = outcome.records, Counter(record.status for record in outcome.records)
     if final := outcome.policy:
         result |= {

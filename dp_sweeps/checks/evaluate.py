@@ -20,19 +20,25 @@ from dp_sweeps.data.inputs import FormatName, find_files
 from dp_sweeps.data.manifest import is_dataset
 from dp_sweeps.data.options import Name
 from dp_sweeps.data.readers import Reading
+from dp_sweeps.data.sketch import sketch_of
 from dp_sweeps.data.split import Split
-from dp_sweeps.models.exported import framing_of
+from dp_sweeps.ledger.index import keyed_hash
+from dp_sweeps.ledger.ledger import Ledger
+from dp_sweeps.ledger.overlap import ledgers_to_tell, refuse_as_public
+from dp_sweeps.ledger.pointer import ledger_of, ledger_of_files
+from dp_sweeps.models.exported import Fetched, framing_of
 from dp_sweeps.privacy.statement import JSON_FILE
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.run import Execution, MaskRate
 from dp_sweeps.spec.settings import Count, Settings
 from dp_sweeps.store.files import StrPath, locate
+from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.training.placement import Placement
 
+_USE = "evaluate"  # what a ledger calls it
 _UNPROTECTED = (
-    "These figures are unprotected: they come from sensitive text without noise, and no privacy guarantee "
-    "covers them. They were not sent to MLflow or the workspace, but a job's log keeps what is printed. "
-    "Do not publish them, or choose between models by them."
+    "These figures come from sensitive text without noise, and no privacy guarantee covers them. The text's "
+    "ledger now says so. They were not sent to MLflow, but a job's log keeps what is printed."
 )
 _CHATS_NEED_A_DECODER = "Only a decoder has a loss on chats or completions, and this is a masked model."
 _FIGURES = (
@@ -43,6 +49,7 @@ _FIGURES = (
 
 class Options(Settings):
     public: Annotated[bool, Field(strict=True)] | None
+    allow_sensitive: Annotated[bool, Field(strict=True)]
     text_column: Name | None
     label_column: Name | None
     messages_column: Name | None
@@ -72,19 +79,22 @@ class Options(Settings):
 
 
 def measure(
-    model: AbstractContextManager[tuple[str, str]],
+    model: AbstractContextManager[Fetched],
     inputs: Sequence[StrPath],
     options: Options,
     execution: Execution,
+    workspace: Workspace,
 ) -> dict[str, Any]:
-    """`model` yields an address to load and a name to show. It is entered once the data is found sound."""
+    """`model` is entered once the data is found sound."""
     warnings: list[str] = []
     dataset = _prepared(inputs, options)
     sample = Sample([], 0, {}) if dataset else _sample(inputs, options, warnings)
     is_public = options.public is not False and (dataset is None or dataset.manifest.public)
+    ledgers = _admitted(inputs, dataset, sample, is_public, options, workspace)
     device = Placement.of(execution).device
-    with model as (address, name):
-        scorer = Scorer.load(address, device, name)
+    with model as fetched:
+        address, name = fetched.address, fetched.name
+        scorer = Scorer.load(fetched, device)
         length = options.seq_len or min(scorer.longest, dataset.manifest.seq_len if dataset else SEQ_LEN)
         if length > scorer.longest:
             raise InputError(f"{name} takes at most {scorer.longest:,} tokens. Lower --seq-len.")
@@ -125,7 +135,38 @@ def measure(
                         "The model's classes are none of these labels, so the accuracy is a probe's."
                     )
                 result |= probe(scorer, labelled, length)
+    for ledger in ledgers:  # only now, so that a mistyped model costs nothing
+        ledger.note_sweep(_USE)
     return result | {"warnings": warnings if is_public else [_UNPROTECTED, *warnings]}
+
+
+def _admitted(
+    inputs: Sequence[StrPath],
+    dataset: Dataset | None,
+    sample: Sample,
+    is_public: bool,
+    options: Options,
+    workspace: Workspace,
+) -> list[Ledger]:
+    """The ledgers in which an exact figure of this text must be entered, or the refusal of one."""
+    sketch = sketch_of(dataset) if dataset else sample.sketch
+    assert sketch
+    if is_public:
+        remedy = "Remove the records that are in both, or evaluate on other text."
+        refuse_as_public(sketch, workspace, str(inputs[0]), remedy, unused_too=True)
+        return []
+    if not options.allow_sensitive:
+        raise InputError(
+            "An exact figure of sensitive text has no privacy. Evaluate on public text. --allow-sensitive "
+            "goes ahead anyway, and every later statement on this data will then give an infinite ε."
+        )
+    if dataset and not dataset.manifest.public:
+        own = ledger_of(workspace, dataset.path)
+    else:
+        own = ledger_of_files(
+            workspace, f"{locate(inputs[0]).name} ({keyed_hash(sketch.text_hash)[:6]})", sketch
+        )
+    return ledgers_to_tell(_USE, sketch, workspace, own)
 
 
 def _prepared(inputs: Sequence[StrPath], options: Options) -> Dataset | None:
@@ -145,7 +186,7 @@ def _sample(inputs: Sequence[StrPath], options: Options, warnings: list[str]) ->
     files = find_files(inputs, options.format, warnings)
     if options.public is None:
         raise InputError(
-            "Say what this text is: --public logs the result to MLflow, and --sensitive only prints it."
+            "Say what this text is: --public or --sensitive. A result on public text is logged to MLflow."
         )
     reading = Reading(options.public, options.text_column, warnings=warnings)
     if chats := options.messages_column or options.prompt_column:

@@ -17,7 +17,7 @@ from dp_sweeps.data.masking import IGNORED, Masker, NextToken, Objective
 from dp_sweeps.data.tasks import GivenTokens
 from dp_sweeps.data.tokenizer import TextTokenizer, load_tokenizer
 from dp_sweeps.data.windows import in_windows
-from dp_sweeps.models.exported import classes_of
+from dp_sweeps.models.exported import Fetched, classes_of
 from dp_sweeps.models.pretrained import is_causal, load_export, longest_input
 from dp_sweeps.spec.errors import InputError, RunError
 
@@ -41,9 +41,10 @@ class Scorer:
     classes: tuple[str, ...]  # of a classifier
 
     @classmethod
-    def load(cls, address: str, device: torch.device, shown_as: str) -> Self:
+    def load(cls, fetched: Fetched, device: torch.device) -> Self:
         """From a folder or the hub. No code that comes with a model is run."""
-        model, missing = load_export(address)
+        address, shown_as = fetched.address, fetched.name
+        model, missing = load_export(address, fetched.base)
         if lacking := [key for key in missing if key.startswith(f"{model.base_model_prefix}.")]:
             raise InputError(f"The model {shown_as} lacks some of its weights, such as {min(lacking)}.")
         tokenizer = load_tokenizer(address)

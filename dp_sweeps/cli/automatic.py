@@ -1,6 +1,5 @@
 """The `auto` command, and the narration of its stages, which `demo` shares."""
 
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Annotated, Any
@@ -10,13 +9,14 @@ import typer
 from dp_sweeps import api
 from dp_sweeps.api.results import AutoDesign, AutoProgress, Row
 from dp_sweeps.cli.budgets import show_plan
-from dp_sweeps.cli.common import console, run, show_rows, show_warnings
+from dp_sweeps.cli.common import ask, console, run, show_rows, show_warnings
 from dp_sweeps.cli.datasets import show_prepared, show_unit
 from dp_sweeps.cli.laws import show_fit
 from dp_sweeps.cli.ledgers import ledger_rows
 from dp_sweeps.cli.options import (
     EPSILON_HELP,
     MODEL_HELP,
+    AcceptDoubts,
     AsJson,
     CompletionColumn,
     FileFormat,
@@ -25,8 +25,10 @@ from dp_sweeps.cli.options import (
     LabelsOption,
     LoraOption,
     MessagesColumn,
+    OneRecordEach,
     PackOption,
     PromptColumn,
+    PublicTokenizer,
     TextColumn,
     UserColumn,
     VariantOption,
@@ -66,6 +68,9 @@ def auto(
     text_column: TextColumn = None,
     public_text_column: Annotated[str | None, text_option("NAME", "Default: --text-column.")] = None,
     user_column: UserColumn = None,
+    one_record_each: OneRecordEach = False,
+    accept_doubts: AcceptDoubts = False,
+    public_tokenizer: PublicTokenizer = False,
     messages_column: MessagesColumn = None,
     prompt_column: PromptColumn = None,
     completion_column: CompletionColumn = None,
@@ -106,7 +111,7 @@ def auto(
     register: Annotated[str | None, text_option("NAME", "Its name in MLflow. Default: NAME-model.")] = None,
     yes: Annotated[bool, typer.Option("--yes", help="Spend privacy without asking.")] = False,
     again: Annotated[
-        bool, typer.Option("--again", help="Accept other settings or text than last time, at a new cost.")
+        bool, typer.Option("--again", help="Pay for a new run on data that has spent privacy before.")
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the design and its cost only.")] = False,
     workspace: WorkspaceOption = None,
@@ -126,7 +131,7 @@ def auto(
 
 def _ask(design: AutoDesign) -> bool:
     question = f"\nSpend ε = {design['epsilon']:g} of these individuals' privacy? It cannot be taken back"
-    return sys.stdin is not None and sys.stdin.isatty() and typer.confirm(question, err=True)
+    return ask(question)
 
 
 def _show_ending(result: Mapping[str, Any]) -> None:

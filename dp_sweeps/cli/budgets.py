@@ -23,6 +23,7 @@ from dp_sweeps.cli.options import (
     number_option,
     text_option,
 )
+from dp_sweeps.spec.declarations import Declarations
 from dp_sweeps.spec.numbers import show_count, show_duration, show_power
 from dp_sweeps.spec.optimizer import OptimizerSpec
 from dp_sweeps.spec.pretrained import show_frozen
@@ -94,7 +95,7 @@ def plan(
     lora: LoraOption = None,
     freeze: FreezeOption = None,
     data: Annotated[
-        str | None, text_option("DIR", "With --model: the dataset, for its length, vocabulary, labels and N.")
+        str | None, text_option("DIR", "The dataset, for its N and ledger; with --model, also its form.")
     ] = None,
     variant: VariantOption = None,
     vocab_size: Annotated[int | None, count_option("With --model and no --data. Default: 30522.")] = None,
@@ -244,6 +245,8 @@ def show_account(result: AccountResult) -> None:
     show_rows([("Run", f"{result['run']!r} on {result['dataset']!r} (individuals: {unit})"), *rows])
     updates = f"{result['updates']:,}, of {result['steps_charged']:,} steps charged"
     show_rows([("Updates", updates), *ledger_rows(result["ledger"])])
+    declared = Declarations.model_validate({name: result.get(name) for name in Declarations.model_fields})
+    show_rows(("Declared", sentence) for sentence in declared.sentences)
     console().print("This checks the arithmetic. It cannot show that the training was as described.")
 
 

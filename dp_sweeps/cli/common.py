@@ -25,8 +25,12 @@ def narrate(line: str, style: str | None = None) -> None:
     console(stderr=True).print(line, style=style)
 
 
-def warn_of_repeat(name: str, count: int, last: object) -> None:
-    narrate(f"Warning: {name} is given {count} times, and only the last counts: {last}", style="yellow")
+def has_terminal() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
+def ask(question: str) -> bool:
+    return has_terminal() and typer.confirm(question, err=True)
 
 
 def run(

@@ -8,14 +8,17 @@ from dp_sweeps import api
 from dp_sweeps.api.results import PrepareResult
 from dp_sweeps.cli.common import console, run, show_rows
 from dp_sweeps.cli.options import (
+    AcceptDoubts,
     AsJson,
     CompletionColumn,
     FileFormat,
     LabelColumn,
     LabelsOption,
     MessagesColumn,
+    OneRecordEach,
     PackOption,
     PromptColumn,
+    PublicTokenizer,
     TextColumn,
     UserColumn,
     count_option,
@@ -45,6 +48,9 @@ def prepare(
     ] = None,
     text_column: TextColumn = None,
     user_column: UserColumn = None,
+    one_record_each: OneRecordEach = False,
+    accept_doubts: AcceptDoubts = False,
+    public_tokenizer: PublicTokenizer = False,
     messages_column: MessagesColumn = None,
     prompt_column: PromptColumn = None,
     completion_column: CompletionColumn = None,
@@ -89,6 +95,9 @@ def show_unit(unit: str) -> str:
 
 
 def show_prepared(result: PrepareResult) -> None:
+    if result["records"] is None:
+        console().print(f"Prepared the text of {result['individuals']:,} individuals in {result['path']}")
+        return
     held_out = f", {result['eval_sequences']:,} of them for evaluation" if result["eval_sequences"] else ""
     learned = result["loss_tokens"]
     rows = {

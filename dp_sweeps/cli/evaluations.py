@@ -34,8 +34,12 @@ def evaluate(
     public: Annotated[
         bool, typer.Option("--public", help="The files need no protection: log the result.")
     ] = False,
-    sensitive: Annotated[
-        bool, typer.Option("--sensitive", help="The files are sensitive: only print it.")
+    sensitive: Annotated[bool, typer.Option("--sensitive", help="The files are sensitive.")] = False,
+    allow_sensitive: Annotated[
+        bool,
+        typer.Option(
+            "--allow-sensitive", help="Score sensitive text exactly, giving up its privacy for good."
+        ),
     ] = False,
     text_column: TextColumn = None,
     label_column: Annotated[

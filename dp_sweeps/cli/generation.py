@@ -33,6 +33,9 @@ def generate(
     prompts: Annotated[
         list[str] | None, text_option("INPUT", "Public prompts, used in turn: a file, folder or glob.")
     ] = None,
+    public: Annotated[
+        bool, typer.Option("--public", help="Declare that no prompt comes from the sensitive data's people.")
+    ] = False,
     prompt_column: Annotated[
         str | None, text_option("NAME", "Strings or lists of messages. Default: prompt, messages or text.")
     ] = None,

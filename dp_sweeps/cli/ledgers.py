@@ -7,7 +7,7 @@ import typer
 
 from dp_sweeps import api
 from dp_sweeps.api.results import LedgerResult, Row
-from dp_sweeps.cli.common import console, run, show_rows, show_table
+from dp_sweeps.cli.common import ask, console, has_terminal, run, show_rows, show_table
 from dp_sweeps.cli.datasets import show_unit
 from dp_sweeps.cli.options import AsJson, WorkspaceOption, number_option, text_option
 
@@ -21,13 +21,17 @@ def ledger(
     ] = None,
     join: Annotated[
         str | None,
-        text_option("NAME|DIR", "Share one ledger, for good, with this dataset of the same people."),
+        text_option(
+            "NAME|DIR", "Share one ledger, for good, with a dataset or private model of the same people."
+        ),
     ] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Set the budget, or join, without asking.")] = False,
     workspace: WorkspaceOption = None,
     as_json: AsJson = False,
 ) -> LedgerResult:
     """Show what a sensitive dataset has spent, set its lifetime budget, or join its ledger to another."""
-    return run(api.ledger, show_ledger, **locals())
+    # A join only adds to what is counted, so a script need not confirm it.
+    return run(api.ledger, show_ledger, **locals(), confirm=ask if epsilon or has_terminal() else None)
 
 
 def show_ledger(result: LedgerResult) -> None:
@@ -47,15 +51,23 @@ def ledger_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     for budget in summary["budgets"]:
         rows += [
             ("Lifetime budget", f"ε = {budget['epsilon']}, δ = {budget['delta']}, however runs are chosen"),
-            ("Spent", f"{budget['spent'] / budget['capacity']:.1%} of that budget"),
+            (
+                "Spent",
+                f"{1 if budget['only_run'] else budget['spent'] / budget['capacity']:.1%} of that budget",
+            ),
         ]
     if not summary["budgets"]:
         rows.append(("Lifetime budget", "none"))
+    if odometer := summary["odometer"]:
+        rows.append(
+            ("All runs", f"ε = {odometer['epsilon']}, δ = {odometer['delta']}, however they were chosen")
+        )
     total = summary["total"]
     if total["epsilon"] is None:
         text = "ε is infinite"
     elif summary["runs"]:
-        text = f"ε = {total['epsilon']}, δ = {total['delta']}, valid only for {total['valid_for']}"
+        text = f"ε = {total['epsilon']}, δ = {total['delta']}"
+        text += f", valid only for {total['valid_for']}" if len(summary["runs"]) > 1 else ""
     else:
         text = "no runs yet"
     return [*rows, ("Total reserved", text)]

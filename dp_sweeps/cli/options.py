@@ -1,13 +1,12 @@
 """The options that several commands share, and the parsing of their values."""
 
-from collections import Counter
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
-from dp_sweeps.cli.common import warn_of_repeat
 from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec.files import without_conflicts
 from dp_sweeps.spec.numbers import parse_count, parse_number
 
 BANDS_HELP = "Steps over which noise is made to cancel; above 1, the sampling is cyclic-poisson."
@@ -29,7 +28,19 @@ WorkspaceOption = Annotated[
 Device = Annotated[str, text_option("auto|cpu|cuda", "Where to run the model.")]
 TextColumn = Annotated[str | None, text_option("NAME", "The text's column; a.b if nested. Default: text.")]
 UserColumn = Annotated[
-    str | None, text_option("NAME", "The author's column. Default: each record is one individual.")
+    str | None,
+    text_option("NAME", "The author's column. All of one author's records are protected together."),
+]
+OneRecordEach = Annotated[
+    bool,
+    typer.Option("--one-record-each", help="Declare, in place of --user-column, that no one has several."),
+]
+AcceptDoubts = Annotated[
+    bool, typer.Option("--accept-doubts", help="Declare that ids and rows which look wrong are right.")
+]
+PublicTokenizer = Annotated[
+    bool,
+    typer.Option("--public-tokenizer", help="Declare that a tokenizer of your own saw public text alone."),
 ]
 MessagesColumn = Annotated[
     str | None, text_option("NAME", "A column of chats: lists of messages with a role and content.")
@@ -57,12 +68,7 @@ SetOption = Annotated[
 def overrides_of(typed: list[str] | None) -> dict[str, str]:
     if bare := [setting for setting in typed or () if "=" not in setting]:
         raise InputError(f"--set takes KEY=VALUE, not {bare[0]!r}.")
-    pairs = [setting.split("=", 1) for setting in typed or ()]
-    overrides = dict(pairs)
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            warn_of_repeat(f"--set {key}", count, overrides[key])
-    return overrides
+    return without_conflicts(setting.partition("=")[::2] for setting in typed or ())
 
 
 def number_option(help: str, *flags: str) -> Any:

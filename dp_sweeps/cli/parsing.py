@@ -1,11 +1,11 @@
-"""What every command adds to Typer's: grouped help, a word on repeated options, and the next step."""
+"""What every command adds to Typer's: grouped help, the refusal of repeated options, and the next step."""
 
 from collections import Counter, defaultdict
 from typing import Any
 
 from typer.core import TyperCommand, TyperGroup
 
-from dp_sweeps.cli.common import console, warn_of_repeat
+from dp_sweeps.cli.common import console
 from dp_sweeps.cli.next_steps import next_step
 
 
@@ -21,17 +21,11 @@ class Command(TyperCommand):
             _write_sections(formatter, [(each, each.get_help_record(ctx)) for each in params], f"{kind}s")
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Typer keeps an option's last value alone. Scripts rely on that, so most repeats only warn."""
-        values, _, given = self.make_parser(ctx).parse_args(list(args))
+        """Typer would keep an option's last value alone, which may be the larger of two budgets."""
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
         for option, count in Counter[Any](given).items():
-            if count == 1 or option.multiple or (option.is_flag and not option.secondary_opts):
-                continue
-            flag = option.opts[0]
-            if flag.endswith("-column"):
-                ctx.fail(f"{flag} names {count} columns; give one.")
-            if flag in ("--epsilon", "--delta") and self.name in ("ledger", "auto"):
-                ctx.fail(f"{flag} is given {count} times, and a budget cannot be taken back; give one.")
-            warn_of_repeat(flag, count, values[option.name])
+            if count > 1 and not option.multiple and not (option.is_flag and not option.secondary_opts):
+                ctx.fail(f"{option.opts[0]} is given {count} times. Give it once.")
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: Any) -> None:

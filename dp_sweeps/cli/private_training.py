@@ -10,7 +10,16 @@ from dp_sweeps import api
 from dp_sweeps.api.results import TrainDryRun, TrainProgress, TrainResult
 from dp_sweeps.cli.common import console, run, show_rows
 from dp_sweeps.cli.ledgers import headline_of, ledger_rows
-from dp_sweeps.cli.options import AsJson, SetOption, WorkspaceOption, count_option, overrides_of, text_option
+from dp_sweeps.cli.options import (
+    AsJson,
+    OneRecordEach,
+    PublicTokenizer,
+    SetOption,
+    WorkspaceOption,
+    count_option,
+    overrides_of,
+    text_option,
+)
 from dp_sweeps.spec.numbers import show_duration
 
 
@@ -26,10 +35,10 @@ def train(
     overrides: SetOption = None,
     out: Annotated[str | None, text_option("DIR", "The model's folder. Default: in the workspace.")] = None,
     register: Annotated[
-        str | None, text_option("NAME", "Its name in MLflow. Default: private-model.")
+        str | None, text_option("NAME", "Its name in MLflow. Default: the dataset's.")
     ] = None,
     again: Annotated[
-        bool, typer.Option("--again", help="Train anew although these settings have finished, at a new cost.")
+        bool, typer.Option("--again", help="Pay for a new run on data that has spent privacy before.")
     ] = False,
     merge: Annotated[bool, typer.Option("--merge", help="Export an adapter inside its base model.")] = False,
     dry_run: Annotated[
@@ -39,6 +48,8 @@ def train(
         bool,
         typer.Option("--other-people", help="Declare that no one here is in the ledger's other datasets."),
     ] = False,
+    one_record_each: OneRecordEach = False,
+    public_tokenizer: PublicTokenizer = False,
     workspace: WorkspaceOption = None,
     as_json: AsJson = False,
 ) -> TrainResult | TrainDryRun:
@@ -80,9 +91,12 @@ def watcher(warned: Callable[[str], None] = lambda warning: None) -> Callable[[T
 
 
 def show_trained(result: TrainResult) -> None:
+    from dp_sweeps.privacy.statement_text import protected
+
     figures, basis = headline_of(result)
     console().print(
-        f"Trained {result['run']} at {figures}, for each of {result['individuals']:,} individuals",
+        f"Trained {result['run']} at {figures}, for each of {result['individuals']:,} "
+        f"{protected(result['unit'])}",
         style="bold",
     )
     rows = {

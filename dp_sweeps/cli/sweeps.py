@@ -53,6 +53,9 @@ def sweep(
         bool,
         typer.Option("--allow-sensitive", help="Sweep on sensitive text, giving up its privacy for good."),
     ] = False,
+    other_people: Annotated[
+        bool, typer.Option("--other-people", help="Declare that no one here is in a sensitive dataset.")
+    ] = False,
     budget: adaptive.Budget = None,
     compute_fraction: adaptive.Fraction = None,
     target_error: adaptive.Target = None,
@@ -89,7 +92,13 @@ def sweep(
         given = ends | flags if flags.keys() & ends else flags
         settings = overrides_of(overrides) | {f"adaptive.{key}": value for key, value in given.items()}
         start = partial(
-            api.sweep, spec, settings, **aim, allow_sensitive=allow_sensitive, workspace=workspace
+            api.sweep,
+            spec,
+            settings,
+            **aim,
+            allow_sensitive=allow_sensitive,
+            other_people=other_people,
+            workspace=workspace,
         )
         if aim and not dry_run:  # What the budget chose, and what it finds missing, come before the wait.
             planned = start(dry_run=True)

@@ -10,6 +10,9 @@ import numpy as np
 from dp_sweeps.cluster import connect
 from dp_sweeps.cluster.workers import MLFLOW_SECONDS, every
 from dp_sweeps.data.dataset import Dataset
+from dp_sweeps.data.sketch import sketch_of
+from dp_sweeps.ledger.ledger import Ledger
+from dp_sweeps.ledger.overlap import ledgers_to_tell, refuse_as_public
 from dp_sweeps.ledger.pointer import ledger_of
 from dp_sweeps.spec.adaptive import Aim
 from dp_sweeps.spec.errors import InputError, RunError
@@ -69,6 +72,21 @@ def check_data(spec: SweepSpec, dataset: Dataset, allow_sensitive: bool) -> list
     return []
 
 
+def ledgers_of_sweep(
+    name: str, dataset: Dataset, workspace: Workspace, allow_sensitive: bool, other_people: bool
+) -> list[Ledger]:
+    """The ledgers in which the sweep must be entered. Public text has none, unless it is not truly public."""
+    sketch = sketch_of(dataset)
+    if not dataset.manifest.public:
+        return ledgers_to_tell(name, sketch, workspace, ledger_of(workspace, dataset.path))
+    if allow_sensitive:
+        return ledgers_to_tell(name, sketch, workspace, None)
+    if not other_people:
+        remedy = "A sweep gives no privacy, so use other text. If no one is in both, give --other-people."
+        refuse_as_public(sketch, workspace, str(dataset.path), remedy)
+    return []
+
+
 def provenance_of(
     spec: SweepSpec, shapes: list[ModelSpec], dataset: Dataset, aim: Aim | None = None
 ) -> Provenance:
@@ -104,6 +122,7 @@ def run_sweep(
     aim: Aim | None,
     dataset: Dataset,
     workspace: Workspace,
+    ledgers: list[Ledger],
     watch: Callable[[Progress], None],
 ) -> Outcome:
     manifest = dataset.manifest
@@ -111,8 +130,8 @@ def run_sweep(
     provenance = provenance_of(spec, shapes, dataset, aim)
     refuse_job_tempdir(workspace.root, "The workspace")
     with exclusive_lock(workspace.sweep(spec.name), f"The sweep {spec.name!r}") as lost:
-        if not manifest.public:
-            ledger_of(workspace, dataset.path).note_sweep(spec.name)
+        for ledger in ledgers:
+            ledger.note_sweep(spec.name)
         search: Search
         if spec.adaptive:
             offered = choices(spec, spec.adaptive, manifest.fingerprint, shapes, manifest.form.loss_slack)

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+from dp_sweeps.private.evidence import check_swept_text
 
 from dp_sweeps import api
 from dp_sweeps.data.dataset import Dataset
@@ -12,7 +13,6 @@ from dp_sweeps.planning.plan import parse_plan
 from dp_sweeps.privacy.accountant import certify
 from dp_sweeps.privacy.bands import optimised
 from dp_sweeps.privacy.calibration import calibrate
-from dp_sweeps.private.evidence import check_swept_text
 from dp_sweeps.private.request import resolve_training
 from dp_sweeps.spec.files import read_sweep
 from dp_sweeps.store.curves import Provenance, write_curves
