@@ -67,7 +67,8 @@ class Attribution:
                 1:
             ]  # A result with its tokens first would pass for one with its examples first.
         calls = {id(call): call for call in graph.outputs.values()}.values()
-        if min(refuse_mixing(call.model, partial(_run, call, rows), rows_BK) for call in calls):
+        checks = [refuse_mixing(call.model, partial(_run, call, rows), rows_BK) for call in calls]
+        if not any(check.alike for check in checks):
             self._largest_checked = size
         return True
 

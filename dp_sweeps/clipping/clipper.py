@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from dp_sweeps.clipping.attribution import Attribution
 from dp_sweeps.clipping.graph import Graph, note_call
+from dp_sweeps.clipping.guard import Guard, refuse_if_guarded
 from dp_sweeps.clipping.mixing import refuse_known_faults
 from dp_sweeps.clipping.per_example import Dense, Jit, Outer, Saturated, squared_norms, uncompiled
 from dp_sweeps.clipping.rules import linear_weight
@@ -36,6 +37,7 @@ class Clipper:
         self.model = model
         self.clip_norm: Tensor | float = clip_norm
         self._attribution = Attribution(model)
+        self._guard = Guard(model)
         self._pinned: list[tuple[Tensor, Any]] = []  # See `TransformerClipper`.
         self._jit: Jit = uncompiled
         self._attached: ExitStack | None = ExitStack()
@@ -52,8 +54,8 @@ class Clipper:
         The model saw `rows_per_example` adjacent rows for each loss. An example whose gradient is not finite
         adds zero. No guarantee covers the norms, so they are returned only on request.
         """
-        if self._attached is None:
-            raise ValueError("This Clipper was removed from its model. Make a new one.")
+        self._check_attached()
+        refuse_if_guarded(self.model)
         if losses.dim() != 1 or (len(losses) and losses.grad_fn is None):
             raise ValueError(
                 "backward takes a vector with one loss for each example, computed with gradients on. "
@@ -75,8 +77,15 @@ class Clipper:
             name for name, parameter in self.model.named_parameters() if parameter in self._attribution.slow
         ]
 
+    def guard(self) -> Guard:
+        """For `PrivateLoop`. Until `remove`, the model takes gradients only while this guard is opened."""
+        self._check_attached()
+        self._guard.cover()
+        return self._guard
+
     def remove(self) -> None:
         """Leave the model as it was found."""
+        self._guard.remove()
         if self._attached:
             self._attached.close()
         self._attached = None
@@ -90,6 +99,10 @@ class Clipper:
 
     def __exit__(self, *_: object) -> None:
         self.remove()
+
+    def _check_attached(self) -> None:
+        if self._attached is None:
+            raise ValueError("This Clipper was removed from its model. Make a new one.")
 
     def _uses(self, graph: Graph, rows_per_example: int) -> dict[Tensor, list[Any]]:
         """Each trained parameter's per-example gradients, in one form for each of its uses."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -33,26 +33,36 @@ def refuse_known_faults(model: nn.Module) -> None:
         raise ValueError(f"{described(name, layer)} {fault}.")
 
 
-def refuse_mixing(model: nn.Module, run: Callable[[Tensor], Any], rows_BK: Tensor) -> bool:
+class Checked(NamedTuple):
+    """What could have hidden a fault from `refuse_mixing`."""
+
+    alike: bool  # The first and the last example gave the same results, or none that were finite.
+    random: bool  # Results differed, and random draws may have been the cause.
+
+
+def refuse_mixing(model: nn.Module, run: Callable[[Tensor], Any], rows_BK: Tensor) -> Checked:
     """Check that the first and the last example give the same results whatever they are batched with.
 
-    `run` runs the model on the given rows of a batch, and `rows_BK` has each example's rows. Returns whether
-    the batch could have shown a fault: its examples may be alike, or not finite.
+    `run` runs the model on the given rows of a batch, and `rows_BK` has each example's rows.
     """
     everyone, width = rows_BK.flatten(), rows_BK.shape[1]
     results = partial(_ends, model, run, width)
+    excused = False
 
     def compare(*batches: Tensor) -> Ends:
+        nonlocal excused
         whole, random = results(everyone)
         for end, rows in enumerate(batches):
             other, _ = results(rows)
+            differing = _differing(whole, other, end)
+            if None not in differing:
+                continue
             # Random masks make results differ too, unless they are drawn alike, for the same shapes.
             shapes = [(ends.shape, other[key].shape) for key, ends in whole.items() if key in other]
-            if random and (len(rows) != len(everyone) or any(one != two for one, two in shapes)):
-                continue
-            differing = _differing(whole, other, end)
-            if None in differing and not _differing(whole, results(everyone)[0], end):
+            redrawn = random and (len(rows) != len(everyone) or any(one != two for one, two in shapes))
+            if not redrawn and not _differing(whole, results(everyone)[0], end):
                 _refuse(model, differing[0])
+            excused = True
         return whole
 
     with perturbed(model), torch.no_grad(), _keeping_buffers(model):
@@ -60,7 +70,7 @@ def refuse_mixing(model: nn.Module, run: Callable[[Tensor], Any], rows_BK: Tenso
         whole = compare(*(rows_BK[end].repeat(len(rows_BK)) for end in (0, -1)))
         with evaluating(model):
             compare(rows_BK[0], rows_BK[-1])
-    return any(not torch.equal(*ends) for (name, _), ends in whole.items() if name is None)
+    return Checked(all(torch.equal(*ends) for (name, _), ends in whole.items() if name is None), excused)
 
 
 @contextmanager
