@@ -9,8 +9,10 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
+from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.spec.errors import RunError
 from dp_sweeps.spec.shape import shape_named
+from dp_sweeps.training.noise import Normals
 from tests.null_gpu import card, roofline
 
 # These sizes give direct and ghost layers. cuDNN's attention is faulty at this length.
@@ -22,6 +24,13 @@ llama = partial(
 BANDED = {"sampling": "cyclic-poisson", "bands": 3, "coefficients": (0.8, 0.5, 0.3)}
 # Each group is one process, whose cases share compiled kernels.
 masked, causal = pytest.mark.xdist_group("masked"), pytest.mark.xdist_group("causal")
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    waited, wait = [], torch.cuda.Event.synchronize
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda event: waited.append(event) or wait(event))
+    return waited
 
 
 def compiled_graphs():
@@ -39,7 +48,7 @@ def compiled_graphs():
         pytest.param(partial(llama, lora=8), {}, id="llama-lora", marks=causal),
     ],
 )
-def test_steps_are_replayed_without_waiting_or_compiling_again(shape, scheme):
+def test_steps_are_replayed_without_waiting_or_compiling_again(shape, scheme, waits):
     sizes, shape = [8, 20, 0, 3], shape()
     trainer = card.trainer(first := card.job(shape, sizes, **scheme), tallies=not scheme, microbatch=8)
     assert (trainer.placement.bf16, trainer.placement.compiled) == (True, True)
@@ -51,10 +60,12 @@ def test_steps_are_replayed_without_waiting_or_compiling_again(shape, scheme):
 
     def run(job, start):
         before = card.counts()
+        waits.clear()
         for step in range(start, 5):
             trainer.step(job, step)
         after = card.counts()
-        assert after.syncs == before.syncs
+        # From its second step on, a run waits for the previous step's noise to be copied, and for no more.
+        assert after.syncs - before.syncs == len(waits) == 3
         assert after.replays - before.replays == sum(-(-size // 8) for size in sizes[start - 1 :])
         assert after.launches - before.launches < 150
 
@@ -66,6 +77,21 @@ def test_steps_are_replayed_without_waiting_or_compiling_again(shape, scheme):
         thread.submit(run, second, 1).result()
     assert (trainer.microbatches._graph, compiled_graphs()) == (graph, graphs)
     assert card.counts().violations == 0
+
+
+@masked
+def test_a_seeded_keys_noise_is_drawn_on_the_device_and_a_secret_keys_in_pinned_memory():
+    like, before = torch.zeros(1000, device="cuda"), card.counts()
+    seeded, secret = Normals(Key.seeded(0)), Normals(Key(bytes(32)))
+    for step in (1, 2):
+        seeded.begin(step, like)
+        assert seeded._draw is None
+        assert seeded.take(step, like).is_cuda
+    assert card.counts().syncs == before.syncs
+    secret.begin(1, like)
+    assert secret._draw.values.is_pinned()
+    # The stand-in does carry out small copies.
+    assert torch.equal(secret.take(1, like).cpu(), Normals(secret.key).take(1, like.cpu()))
 
 
 @masked
