@@ -1,16 +1,18 @@
 """Running a command and printing its outcome: tables, `--json`, and errors without tracebacks."""
 
 import json
+import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import redirect_stdout
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 import typer
 from rich.console import Console
 
 from dp_sweeps.api.boundary import names_flags
-from dp_sweeps.spec.errors import InputError, RunError
+from dp_sweeps.spec.errors import COMMAND_LINE_VARIABLE, InputError, RunError
 from dp_sweeps.store.outages import is_outage
 
 R = TypeVar("R", bound=Mapping[str, Any])
@@ -43,7 +45,10 @@ def run(
     """
     before = names_flags.set(True)
     try:
-        with redirect_stdout(sys.stdout if narrates and not as_json else sys.stderr):
+        with (
+            patch.dict(os.environ, {COMMAND_LINE_VARIABLE: "1"}),
+            redirect_stdout(sys.stdout if narrates and not as_json else sys.stderr),
+        ):
             result = call(**arguments)
     except (InputError, RunError, OSError) as error:
         narrate(f"Error: {error}", style="red")

@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from dp_sweeps.cluster.autoscaling import possible_nodes
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec.errors import COMMAND_LINE_VARIABLE, InputError
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.outages import PATIENCE_VARIABLE
 
@@ -73,8 +73,10 @@ def _for_joined_workers() -> dict[str, str]:
     """
     job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
     taken = (job.get("runtime_env") or {}).get("env_vars") or {}
-    patience = {name: value for name, value in os.environ.items() if name == PATIENCE_VARIABLE}
-    return {name: value for name, value in (_WORKER_ENVIRONMENT | patience).items() if name not in taken}
+    passed_on = {
+        name: os.environ[name] for name in (PATIENCE_VARIABLE, COMMAND_LINE_VARIABLE) if name in os.environ
+    }
+    return {name: value for name, value in (_WORKER_ENVIRONMENT | passed_on).items() if name not in taken}
 
 
 def nodes(device: str = "auto") -> list[dict[str, float]]:
