@@ -25,7 +25,7 @@ def test_memory_follows_the_microbatch():
     small, large = (
         bench(["1x16"], engines=["one-pass"], microbatch=n, **SMALL)["results"][0] for n in (2, 8)
     )
-    fixed = 16 * small["params"]
+    fixed = 20 * small["params"]  # the weights, their sum, two moments and the noise that is being drawn
     assert (large["peak_bytes"] - fixed) / (small["peak_bytes"] - fixed) == pytest.approx(4, rel=0.15)
 
 
