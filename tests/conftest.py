@@ -3,6 +3,9 @@ import os
 import pytest
 from hypothesis import settings
 
+from dp_sweeps.store.files import create_if_absent
+from dp_sweeps.store.state import machine_key, state_folder
+
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 # Two test processes share the cores: neither spins up threads, and neither starves the other's Ray workers.
 os.environ.update(OMP_NUM_THREADS="1", RAY_worker_niceness="0")
@@ -25,4 +28,6 @@ def _state_of_the_session(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _state_of_the_test(_state_of_the_session, tmp_path_factory, monkeypatch):
     """Each test is on a machine that has seen no sensitive text."""
+    key = machine_key()  # the session's, so that a shared dataset's ids can be compared with the test's own
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+    create_if_absent(state_folder() / "key", key)

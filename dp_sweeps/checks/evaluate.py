@@ -22,7 +22,6 @@ from dp_sweeps.data.options import Name
 from dp_sweeps.data.readers import Reading
 from dp_sweeps.data.sketch import sketch_of
 from dp_sweeps.data.split import Split
-from dp_sweeps.ledger.index import keyed_hash
 from dp_sweeps.ledger.ledger import Ledger
 from dp_sweeps.ledger.overlap import ledgers_to_tell, refuse_as_public
 from dp_sweeps.ledger.pointer import ledger_of, ledger_of_files
@@ -153,7 +152,7 @@ def _admitted(
     assert sketch
     if is_public:
         remedy = "Remove the records that are in both, or evaluate on other text."
-        refuse_as_public(sketch, workspace, str(inputs[0]), remedy, unused_too=True)
+        refuse_as_public(sketch, workspace, str(inputs[0]), remedy)
         return []
     if not options.allow_sensitive:
         raise InputError(
@@ -163,9 +162,7 @@ def _admitted(
     if dataset and not dataset.manifest.public:
         own = ledger_of(workspace, dataset.path)
     else:
-        own = ledger_of_files(
-            workspace, f"{locate(inputs[0]).name} ({keyed_hash(sketch.text_hash)[:6]})", sketch
-        )
+        own = ledger_of_files(workspace, locate(inputs[0]).name, sketch)
     return ledgers_to_tell(_USE, sketch, workspace, own)
 
 

@@ -56,3 +56,8 @@ def _spelled(value: Any, role: str) -> str:
     if isinstance(value, list) and role == "text":
         hint = ". For lists of messages, give --messages-column"
     raise TypeError(f"a {type(value).__name__} where the {role} should be{hint}")
+
+
+def person_of(user: str) -> str:
+    """Spreadsheets drop leading zeros, so 007 and 7 are one person."""
+    return user.lstrip("0") or "0" if user.isdecimal() else user

@@ -34,11 +34,6 @@ _LONG_IDS_JUDGED, _LONG_IDS_NEEDED, _LONG_IDS_PAIRED = 64, 4, 4096
 
 def as_user(value: Any) -> str:
     """Empty for no id. A `TypeError` says what is wrong with one, and does not quote it."""
-    user = _one_spelling(value)
-    return user.lstrip("0") or "0" if user.isdecimal() else user  # Spreadsheets drop leading zeros.
-
-
-def _one_spelling(value: Any) -> str:
     if isinstance(value, str):
         value = _unwrapped(value.strip())
     elif isinstance(value, float) and abs(value) >= _EXACT_FLOATS:

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from dp_sweeps.data.cells import person_of
 from dp_sweeps.data.manifest import (
     FIRSTS_FILE,
     FIRSTS_ROW,
@@ -48,7 +49,7 @@ class Owners:
         self, users: Sequence[str | None], starts: list[int], lengths: list[int], labels: list[int]
     ) -> None:
         numbers = range(self._count, self._count + len(users))
-        hashes = {user: self._hashed(user or "") for user in set(users)}
+        hashes = {user: self._hashed(person_of(user or "")) for user in set(users)}
         owners = [hashes[user] for user in users] if self.by_user else numbers
         self._table.executemany(
             "INSERT INTO records VALUES (?, ?, ?, ?)", zip(starts, lengths, labels, owners, strict=True)

@@ -4,7 +4,7 @@ import string
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from dp_sweeps.data.cells import as_text, with_plain_newlines
+from dp_sweeps.data.cells import as_text, person_of, with_plain_newlines
 from dp_sweeps.data.chats import Chat, from_messages, from_pair
 from dp_sweeps.data.ids import IdCheck, as_user
 from dp_sweeps.data.inputs import InputFile, Position, place_of
@@ -59,7 +59,7 @@ def read_records(files: list[InputFile], reading: Reading, labels: Sequence[str]
             if user:
                 ids.see(user, text, file, number)
             if text:
-                repeats.see(text, user, file)
+                repeats.see(text, user and person_of(user), file)
             yield Record(text, user or None, label, chat)
     reading.doubts.extend(ids.doubts())
     if repeated := repeats.found(within_a_file=not (reading.public or reading.user_column)):

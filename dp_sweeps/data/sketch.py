@@ -16,12 +16,13 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from dp_sweeps.data.cells import person_of
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.manifest import SKETCH_FILE, TRAINED_PREFIX
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.settings import Positive, Settings, as_input_error
 from dp_sweeps.store.files import Format, Location
-from dp_sweeps.store.state import machine_key, state_folder
+from dp_sweeps.store.state import machine_id, machine_key, state_folder
 
 SKETCH = Format("sketch", 2)
 TEXT_SAMPLES = 2**15
@@ -31,9 +32,9 @@ Values = NDArray[np.uint64]  # The last 12 bits of each are its item's weight, a
 _MOST_WEIGHT = 0xFFF
 _MANY_AUTHORS = 3  # A passage that so many individuals wrote is a stock phrase, and identifies no one.
 _LEAST_SHARED = 3  # items, since one or two may coincide by chance
-# For passages of at least so many letters and digits, the share that is evidence. Different people who write
-# on one narrow topic share up to half as much by chance.
-_SHARES_BY_LENGTH = {50: 0.01, 30: 0.06}
+# For passages of at least so many letters and digits: the share that is evidence, and the least number.
+# People who write on one narrow topic share up to half of that share by chance.
+_SHARES_BY_LENGTH = {50: (0.01, 1), 30: (0.06, _LEAST_SHARED)}
 _SHARE_OF_ALL = 0.2
 _LEAST_WEIGHT = 60
 _ID_WEIGHT = 60
@@ -68,7 +69,8 @@ class Sketch(Settings):
     text_hash: str
     text: Sample
     common: Sample = Sample()  # those of the passages in `text` that many individuals wrote
-    ids: Sample = Sample()  # of sensitive data with a user column, under this machine's key
+    ids: Sample = Sample()  # of sensitive data with a user column, under a machine's key
+    machine: str = ""  # the id of the machine whose key that is, if it is known
     vocabulary: Sample = Sample()  # of the text that `prepare` learned the tokenizer from
 
     @classmethod
@@ -86,7 +88,7 @@ class Sketch(Settings):
 
     def keyed(self, key: bytes) -> "Sketch":
         samples = {name: getattr(self, name).keyed(key) for name in ("text", "common", "ids")}
-        return Sketch(text_hash=self.text_hash, **samples)
+        return Sketch(text_hash=self.text_hash, machine=self.machine, **samples)
 
     def shares_text(self, other: "Sketch") -> bool:
         """Whether both hold more of the same passages than different people would write alike."""
@@ -100,13 +102,19 @@ class Sketch(Settings):
         # For each text: its passages' weights, and the share of them that both samples could hold.
         sides = [(_weights(own), rate / self.text.rate), (_weights(theirs), rate / other.text.rate)]
 
-        for length, share in _SHARES_BY_LENGTH.items():
+        for length, (share, least) in _SHARES_BY_LENGTH.items():
             fewer = min(np.sum(weights >= length) * seen for weights, seen in sides)
-            if np.sum(shared >= length) >= _LEAST_SHARED + share * fewer:
+            # Of a small file against a large dataset, the sample may hold only one or two passages.
+            if np.sum(shared >= length) >= min(_LEAST_SHARED + share * fewer, max(least, fewer / 2)):
                 return True
         smaller = min(weights.sum() * seen for weights, seen in sides)
         enough = len(shared) >= min(_LEAST_SHARED, len(own), len(theirs))
         return bool(enough and shared.sum() >= max(_LEAST_WEIGHT, _SHARE_OF_ALL * smaller))
+
+    def has_other_key(self, other: "Sketch") -> bool:
+        """Whether both have ids, which cannot be compared since two machines hashed them."""
+        both_known = self.ids.encoded and other.ids.encoded and self.machine and other.machine
+        return bool(both_known) and self.machine != other.machine
 
     def shares_ids(self, other: "Sketch") -> bool:
         shared = np.intersect1d(self.ids.values, other.ids.values)
@@ -166,7 +174,8 @@ class Sketcher:
         lengths = np.fromiter(map(len, passages), np.uint64, len(passages))
         self._text.add(_hashed(passages, np.minimum(lengths, _MOST_WEIGHT), b""), authors)
         if self._key:
-            self._add_ids({user for user in users if user}, self._key)
+            written = {user for user in users if user}  # A sketch of version 1 has ids only as written.
+            self._add_ids(written | set(map(person_of, written)), self._key)
 
     def _add_ids(self, users: set[str], key: bytes) -> None:
         """A unique id is added a second time, with a weight that makes it evidence by itself."""
@@ -186,6 +195,7 @@ class Sketcher:
             text=self._text.sample(),
             common=self._text.sample(_MANY_AUTHORS),
             ids=self._ids.sample(),
+            machine=machine_id() if self._key else "",
         )
 
 

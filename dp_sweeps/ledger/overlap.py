@@ -18,11 +18,12 @@ from dp_sweeps.spec.errors import InputError
 from dp_sweeps.store.files import Location
 from dp_sweeps.store.workspace import Workspace
 
-Evidence = Literal["same text", "text", "ids", "no sketch"]
+Evidence = Literal["same text", "text", "ids", "other key", "no sketch"]
 _FOUND = {
     "same text": "This is the same text as",
     "text": "This data shares text with",
     "ids": "This data shares ids with",
+    "other key": "This data was prepared on another machine, so its ids cannot be compared with those of",
     "no sketch": "This data cannot be compared with",
 }
 
@@ -85,30 +86,24 @@ def refusal(overlap: Overlap, dataset: Location) -> str:
     return message
 
 
-def refuse_as_public(
-    sketch: Sketch, workspace: Workspace, what: str, remedy: str, unused_too: bool = False
-) -> None:
-    """Refuse text that was declared public, and is found in sensitive data that has a ledger.
-
-    With `unused_too`, data that was only prepared counts as well.
-    """
+def refuse_as_public(sketch: Sketch, workspace: Workspace, what: str, remedy: str) -> None:
+    """Refuse text that was declared public, and is found in sensitive data."""
     for overlap in overlaps(sketch, workspace):
-        is_used = overlap.ledger or overlap.lost
-        if overlap.in_text and (is_used or unused_too):
+        if overlap.in_text:
             message = (
                 f"{what} shares text with the sensitive data {overlap.name!r}, so it is not public. {remedy}"
             )
-            if overlap.pointer and not is_used:
+            if overlap.pointer and not (overlap.ledger or overlap.lost):
                 message += f" If that was prepared as sensitive by mistake, delete {overlap.pointer.parent}."
             raise InputError(message)
 
 
-def ledgers_to_tell(use: str, sketch: Sketch, workspace: Workspace, own: Ledger | None) -> list[Ledger]:
+def ledgers_to_tell(use: str, sketch: Sketch, workspace: Workspace, own: Ledger) -> list[Ledger]:
     """Where a sweep or an exact evaluation must be entered: in `own`, and wherever some of its text is.
 
     It is refused if one of them has a lifetime budget.
     """
-    ledgers = [own] if own else []
+    ledgers = [own]
     for overlap in overlaps(sketch, workspace):
         if overlap.in_text and overlap.lost:
             raise InputError(f"{_FOUND[overlap.evidence]} {overlap.name!r}. {_lost(overlap)}")
@@ -173,7 +168,9 @@ def _evidence(own: Sketch, other: Sketch) -> Evidence | None:
         return "same text"
     if own.shares_text(other):
         return "text"
-    return "ids" if own.shares_ids(other) else None
+    if own.shares_ids(other):
+        return "ids"
+    return "other key" if own.has_other_key(other) else None
 
 
 def _ledger_with(entry: Entry, workspace: Workspace) -> Ledger:

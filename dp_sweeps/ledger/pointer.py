@@ -171,7 +171,8 @@ def ledger_in(workspace: Workspace, dataset: Location, pointers: Sequence[Locati
 
 
 def ledger_of_files(workspace: Workspace, name: str, sketch: Sketch) -> TextLedger:
-    """As `ledger_of`, for sensitive text that was not prepared."""
+    """As `ledger_of`, for text that was not prepared as sensitive. Its name gets a suffix of its own."""
+    name = f"{name} ({index.keyed_hash(sketch.text_hash)[:6]})"
     if not index.is_indexed(sketch.text_hash):
         index.remember(name, sketch)
     home, pointers = _followed(workspace, [index.pointer_file(sketch.text_hash)])

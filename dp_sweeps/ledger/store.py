@@ -79,7 +79,8 @@ class LedgerStore:
                 raise InputError(
                     f"The ledger knows this data, as {entry.name!r}, with the unit {entry.unit!r}, and it is "
                     f"now prepared with the unit {self.unit!r}. Guarantees for different units do not add "
-                    "up. Prepare it as before or, if these are other people, under another --name."
+                    "up. Prepare it as before. Other people's text needs a name of its own. To change the "
+                    "unit, begin a new ledger in a new workspace, which does not count the earlier runs."
                 )
         return history
 

@@ -14,7 +14,7 @@ from dp_sweeps.spec.settings import Settings, as_input_error
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.store.files import Format, Location
 
-PLAN = Format("plan", 2)
+PLAN = Format("plan", 3)
 _DERIVED = ("passes", "noise_batch_ratio")  # written only for people and scripts to read
 
 
@@ -64,6 +64,7 @@ class Swept(Settings):
 
     sweep: str
     text_hash: str  # of public text
+    data: str | None = None  # that text's dataset. A plan of version 2 does not name it.
 
 
 class Plan(Guarantee, Optimization, Mechanism):

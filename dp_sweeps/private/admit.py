@@ -1,5 +1,6 @@
 """The second stage of a private run: every reason not to start or resume it. It writes nothing."""
 
+from dp_sweeps.store.workspace import Workspace
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -45,6 +46,12 @@ def admit(job: Resolved, out: Location, again: bool, dry_run: bool) -> Admitted:
         )
     if not job.is_reserved:
         _require_declarations(job)
+        _refuse_paying_twice(job)
+        if job.law and job.law.flat:
+            raise InputError(
+                "No run of the sweep behind this plan learned anything, so the model would be of no use. "
+                "Sweep with more steps or less noise, or plan with no law."
+            )
         refuse_overlap(ledger, job.dataset.path, run.declared.other_people)
         if not run.declared.other_people:
             _refuse_other_parent(job, parent)
@@ -66,19 +73,34 @@ def needs_again(job: Resolved, summary: Summary) -> str:
     earlier = [each for each in summary.runs if each.run != job.run.name]
     names = ", ".join(each.run for each in earlier[-5:])
     message = f"This data has already spent privacy, on {names}."
-    if unfinished := [each.run for each in earlier if _is_unfinished(job, each.run)]:
-        message = (
-            f"The run {unfinished[-1]} on this data is paid for and unfinished, and this would be a new one. "
-            "To resume it, repeat its settings on the files that it began with, in the same order."
-        )
+    if unfinished := _unfinished_runs(job):
+        message = f"{_how_to_resume(*unfinished[-1])} This would be a new run."
     elif job.ledger.workspace != job.workspace:
         message += f" Those runs' results are in the workspace {job.ledger.workspace.root}."
     return f"{message} A new run adds to the total ε. To pay for one, give --again."
 
 
-def _is_unfinished(job: Resolved, name: str) -> bool:
-    homes = (home for home in (job.workspace, job.ledger.workspace) if name in home.private_names())
-    return any(PrivateRun.read(home, name).exported is None for home in homes)
+def _refuse_paying_twice(job: Resolved) -> None:
+    """A repeated command means to resume, also where it has --again."""
+    for run, home in _unfinished_runs(job):
+        if (run.recipe, run.mechanism.identity) == (job.run.recipe, job.run.mechanism.identity):
+            raise InputError(
+                f"{_how_to_resume(run, home)} Only to give it up, delete {home.private(run.name)}, and pay "
+                "for a new run with --again."
+            )
+
+
+def _unfinished_runs(job: Resolved) -> list[tuple[PrivateRun, Workspace]]:
+    homes = {name: home for home in (job.ledger.workspace, job.workspace) for name in home.private_names()}
+    runs = ((PrivateRun.read(homes[name], name), homes[name]) for name in job.earlier_runs if name in homes)
+    return [(run, home) for run, home in runs if run.exported is None]
+
+
+def _how_to_resume(run: PrivateRun, home: Workspace) -> str:
+    return (
+        f"The run {run.name} on this data is paid for and unfinished. To resume it, repeat its settings in "
+        f"the workspace {home.root}, on the files that it began with and in the same order."
+    )
 
 
 def _require_declarations(job: Resolved) -> None:
@@ -109,14 +131,15 @@ def _refuse_other_parent(job: Resolved, parent: Statement | None) -> None:
 
 def _refuse_swept_text(job: Resolved) -> None:
     """Refuse a plan whose law may have been fitted on these people. The very same text enters the ledger."""
-    source = job.law.provenance if job.law else None
-    if not (source and source.data) or source.text_hash == job.dataset.manifest.text_hash:
+    plan = job.request.plan
+    source = job.law.provenance if job.law else plan and plan.swept
+    if not source or source.text_hash == job.dataset.manifest.text_hash:
         return
-    problem = (
-        f"is no longer at {source.data}, so it cannot be compared with this data. Prepare it there again"
-    )
+    if job.law and not source.data:  # A shipped law, whose text is public.
+        return
+    problem = f"is no longer at {source.data or 'hand'}, so it cannot be compared with this data. Restore it"
     try:
-        swept = Dataset.open(job.workspace.relocated(str(source.data)))
+        swept = Dataset.open(job.workspace.relocated(source.data or ""))
         if source.text_hash in (None, swept.manifest.text_hash):
             if not share_text(swept, job.dataset):
                 return

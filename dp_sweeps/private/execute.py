@@ -15,6 +15,7 @@ from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.files import remove_folder
 from dp_sweeps.store.locks import exclusive_lock
 from dp_sweeps.store.outages import waiting_out_outages
+from dp_sweeps.store.state import machine_id
 from dp_sweeps.tracking.private_models import log_progress
 from dp_sweeps.training.private_record import PrivateAssignment, PrivateRun
 
@@ -48,6 +49,7 @@ def executed(job: Resolved, admitted: Admitted, progress: Callable[[Any], None])
             workspace=workspace.root,
             charged_in=ledger.workspace.root,
             earlier_runs=(*job.earlier_runs, *admitted.past.runs),
+            machine=machine_id(),
             log_every=job.request.spec.steps_per_point,
             execution=execution,
         )

@@ -198,7 +198,7 @@ def _chats(
         )
     chats, sketch = read_prompts(files, options.prompt_column, warnings)
     remedy = "The records would repeat those people's own words. Write other prompts."
-    refuse_as_public(sketch, workspace, "The file of prompts", remedy, unused_too=True)
+    refuse_as_public(sketch, workspace, "The file of prompts", remedy)
     return chats
 
 

@@ -8,16 +8,18 @@ import hashlib
 import math
 import secrets
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.manifest import LEDGER_FILE
 from dp_sweeps.ledger.overlap import refuse_overlap
-from dp_sweeps.ledger.pointer import ledger_in
+from dp_sweeps.ledger.pointer import TextLedger, ledger_in
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.private.preflight import preflight
 from dp_sweeps.spec.errors import InputError
+from dp_sweeps.store.state import machine_id, machine_lock, state_folder
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.training import checkpoints
 from dp_sweeps.training.divergence import loss_has_diverged, weights_have_diverged
@@ -39,17 +41,13 @@ def execute_private(assignment: PrivateAssignment) -> None:
     workers, folder = trainer.workers, workspace.private(run.name) / "checkpoints"
 
     groups_key = bytes.fromhex(run.groups_key)
-    groups = hashlib.sha256(groups_key).hexdigest()
+    groups = hashlib.sha256(groups_key + (b"" if run.legacy_shuffle else b"SHAKE256")).hexdigest()
 
     # The first worker alone reads and writes the ledger and the checkpoints, and tells the others.
     points: list[PublicPoint] = []
     start = [0] * (2 + _SECRET_BYTES)
     if workers.rank == 0:
-        if not ledger.holds(
-            run.name
-        ):  # A run on overlapping data may have begun since this one was admitted.
-            refuse_overlap(ledger, dataset.path, run.declared.other_people, on_this_machine=False)
-        ledger.reserve(run.name, mechanism, run.delta, after=assignment.earlier_runs)
+        _reserve(run, ledger, assignment)
         trainer.reset(secrets.randbits(32))
         notes = checkpoints.restore(folder, trainer.state) or {"points": []}
         if notes.get("groups", groups) != groups:
@@ -96,6 +94,15 @@ def execute_private(assignment: PrivateAssignment) -> None:
         if beyond_repair:  # A loss that is only high may still come down, and the steps are paid for.
             return
         charged = upto
+
+
+def _reserve(run: PrivateRun, ledger: TextLedger, assignment: PrivateAssignment) -> None:
+    """A run on overlapping data may have begun since this one was admitted, so that is checked again."""
+    has_the_index = (state_folder() / "key").is_file() and machine_id() == assignment.machine
+    with machine_lock() if has_the_index else nullcontext():
+        if not ledger.holds(run.name):
+            refuse_overlap(ledger, assignment.data, run.declared.other_people, has_the_index)
+        ledger.reserve(run.name, run.mechanism, run.delta, after=assignment.earlier_runs)
 
 
 def _evaluation(assignment: PrivateAssignment, trainer: Trainer, batch_size: int) -> Callable[[], float]:

@@ -1,7 +1,11 @@
 """What dp-sweeps remembers on this machine, apart from any workspace. Unlike the cache, it must be kept."""
 
+import fcntl
+import hashlib
 import os
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from dp_sweeps.spec.errors import InputError
@@ -29,6 +33,19 @@ def machine_key() -> bytes:
             f"Cannot use {file.parent}, where dp-sweeps remembers which ledger each text has: {error}. "
             f"Set {STATE_VARIABLE} to a folder that you can write to and will keep."
         ) from None
+
+
+def machine_id() -> str:
+    """It tells one machine's key from another's, and reveals nothing of it."""
+    return hashlib.sha256(machine_key()).hexdigest()[:16]
+
+
+@contextmanager
+def machine_lock() -> Iterator[None]:
+    """Wait until no other process on this machine holds it."""
+    with (state_folder() / "key").open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
 
 
 def base_file(sha256: str) -> Path:

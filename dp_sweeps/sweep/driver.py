@@ -12,8 +12,8 @@ from dp_sweeps.cluster.workers import MLFLOW_SECONDS, every
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.sketch import sketch_of
 from dp_sweeps.ledger.ledger import Ledger
-from dp_sweeps.ledger.overlap import ledgers_to_tell, refuse_as_public
-from dp_sweeps.ledger.pointer import ledger_of
+from dp_sweeps.ledger.overlap import ledgers_to_tell, overlaps, refuse_as_public
+from dp_sweeps.ledger.pointer import ledger_of, ledger_of_files
 from dp_sweeps.spec.adaptive import Aim
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.spec.shape import ModelSpec
@@ -79,8 +79,10 @@ def ledgers_of_sweep(
     sketch = sketch_of(dataset)
     if not dataset.manifest.public:
         return ledgers_to_tell(name, sketch, workspace, ledger_of(workspace, dataset.path))
-    if allow_sensitive:
-        return ledgers_to_tell(name, sketch, workspace, None)
+    if allow_sensitive and any(each.in_text for each in overlaps(sketch, workspace)):
+        return ledgers_to_tell(
+            name, sketch, workspace, ledger_of_files(workspace, dataset.manifest.name, sketch)
+        )
     if not other_people:
         remedy = "A sweep gives no privacy, so use other text. If no one is in both, give --other-people."
         refuse_as_public(sketch, workspace, str(dataset.path), remedy)

@@ -87,6 +87,7 @@ class PrivateAssignment(Settings):
     workspace: Address
     charged_in: Address  # the workspace of the dataset's ledger
     earlier_runs: tuple[str, ...]  # in that ledger, when this run was admitted
+    machine: str = ""  # the id of the machine that admitted it
     log_every: int
     execution: Execution
 
