@@ -88,6 +88,8 @@ def _read(path: Location) -> _Stored:
     body = STATEMENT.read(path)
     version = json.loads(path.read_bytes())["version"]
     intact = body.pop("checksum", None) == checksum(body)
+    if version == 2 and "headline" not in body:  # The first files of version 2 added only the bands.
+        version = 1
     if version == 1:  # Its text opens with the run's own guarantee.
         body["headline"] = {"epsilon": body.get("epsilon"), "delta": body.get("delta"), "basis": ""}
     with as_input_error(str(path)):
