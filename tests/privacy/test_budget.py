@@ -7,9 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dp_sweeps.api import InputError
+from dp_sweeps.ledger.ledger import Past
 from dp_sweeps.privacy.accountant import certify
+from dp_sweeps.privacy.budget import LifetimeBudget
 from dp_sweeps.privacy.calibration import calibrate
-from dp_sweeps.privacy.renyi_filter import cost, make_budget, spend
+from dp_sweeps.privacy.renyi_filter import cost, spend
+from dp_sweeps.privacy.summary import Reservation
 from dp_sweeps.privacy.truncation import truncation_chance
 from tests.privacy.runs import DELTA, gaussian, ledger, mechanism, truncated
 
@@ -22,7 +25,7 @@ def step(run):
 
 @given(st.floats(0.1, 300), st.sampled_from([1e-4, 1e-8, 1e-14]))
 def test_a_full_filter_is_the_budget_by_the_stock_conversion(epsilon, delta):
-    budget = spend(make_budget(epsilon, delta, None, 0), [])
+    budget = spend(LifetimeBudget(epsilon=epsilon, delta=delta, order=None, earlier_runs=0), [])
     converted, _ = dp.rdp.compute_epsilon(
         [budget.order], [budget.capacity], delta - budget.truncation_allowed
     )
@@ -34,8 +37,9 @@ def test_a_full_filter_is_the_budget_by_the_stock_conversion(epsilon, delta):
 def test_runs_are_admitted_exactly_while_the_stock_renyi_accountant_allows(tmp_path):
     book = ledger(tmp_path)
     book.set_budget(3, DELTA)
-    stock = dp.rdp.RdpAccountant([book.summary().budgets[0].order], ZERO_OUT)
-    admitted = 0
+    book.reserve("run-0", mechanism(), DELTA)  # It fixes the order.
+    stock = dp.rdp.RdpAccountant([book.summary().budgets[0].order], ZERO_OUT).compose(step(mechanism()), 100)
+    admitted = 1
     while stock.compose(step(mechanism()), 100).get_epsilon(0.99 * DELTA) <= 3:
         book.reserve(f"run-{admitted}", mechanism(), DELTA)
         admitted += 1
@@ -48,8 +52,9 @@ def test_runs_are_admitted_exactly_while_the_stock_renyi_accountant_allows(tmp_p
     assert summary.total.epsilon < 3
 
     largest = float(re.search(r"--set epsilon=([\d.]+)", str(refusal.value))[1])
+    too_large, _ = calibrate(mechanism(), 1.02 * largest, DELTA)
     with pytest.raises(InputError, match="past a lifetime"):
-        book.preview("last", calibrate(mechanism(), 1.02 * largest, DELTA)[0], DELTA)
+        book.preview(Past(), Reservation(run="last", mechanism=too_large, delta=DELTA))
     book.reserve("last", calibrate(mechanism(), largest, DELTA)[0], DELTA)
 
 
@@ -68,7 +73,8 @@ def test_the_total_composes_each_run_at_its_own_n_and_in_full(tmp_path):
     assert stock.get_epsilon(DELTA) <= summary.total.epsilon <= 1.005 * stock.get_epsilon(DELTA)
     assert "fixed in advance" in summary.total.valid_for
     assert summary.runs[1].epsilon == certify(large, 1e-5).epsilon
-    assert re.search("no lifetime budget.*N differs", " ".join(summary.notices))
+    assert "N differs" in " ".join(summary.notices)
+    assert summary.odometer.epsilon > summary.total.epsilon
 
 
 def test_unsampled_runs_total_exactly(tmp_path):
@@ -87,14 +93,18 @@ def test_a_budget_is_set_once(tmp_path):
     assert [(budget.epsilon, budget.order) for budget in book.summary().budgets] == [(3, 5)]
 
 
-def test_a_late_budget_counts_earlier_runs_and_takes_its_order_from_epsilon_and_delta_alone(tmp_path):
+def test_a_late_budget_counts_earlier_runs_and_takes_its_order_from_the_first_alone(tmp_path):
     book = ledger(tmp_path)
     book.reserve("first", gaussian(2), DELTA)
     with pytest.raises(InputError, match="runs already made"):
         book.set_budget(2, DELTA)
     book.set_budget(4, DELTA)
     (budget,) = book.summary().budgets
-    assert budget.order == make_budget(4, DELTA, None, 0).order
+    early = ledger(tmp_path / "early")
+    early.set_budget(4, DELTA)
+    early.reserve("first", gaussian(2), DELTA)
+    early.reserve("second", mechanism(), DELTA)
+    assert budget.order == early.summary().budgets[0].order
     assert budget.spent == pytest.approx(budget.order / 8, rel=1e-4)
     assert "set after the first run" in book.summary().notices[0]
 
@@ -133,12 +143,12 @@ def test_a_sweep_makes_the_total_infinite_for_good(tmp_path):
     book.reserve("later", mechanism(), DELTA)
     summary = ledger(tmp_path, name="renamed").summary(DELTA)
     assert (summary.epsilon, summary.total.epsilon, summary.sweeps) == (math.inf, None, ("grid",))
-    with pytest.raises(InputError, match="not private"):
+    with pytest.raises(InputError, match="without privacy"):
         book.set_budget(1000, DELTA)
 
 
 def test_a_sweep_is_refused_under_a_budget(tmp_path):
     ledger(tmp_path).set_budget(8, DELTA)
-    with pytest.raises(InputError, match="not private"):
+    with pytest.raises(InputError, match="without privacy"):
         ledger(tmp_path, name="renamed").note_sweep("grid")
     assert ledger(tmp_path).summary().epsilon == 0

@@ -14,7 +14,7 @@ from dp_sweeps.cli.budgets import show_account
 from dp_sweeps.privacy.accountant import certify, replace_one_epsilon, true_positive_rates
 from dp_sweeps.privacy.model_files import hashes_of
 from tests.privacy.runs import DELTA, banded, gaussian, ledger, mechanism, truncated
-from tests.privacy.test_statement import STORED, edited, statement
+from tests.privacy.test_statement import STORED, edited, statement, written
 
 RELEASED = next((Path(__file__).parents[1] / "stored/v1/registered").rglob("privacy-statement.json"))
 
@@ -23,20 +23,22 @@ def swapped(run, delta=DELTA):
     return replace_one_epsilon(run, certify(run, delta))
 
 
-def test_the_headline_composes_every_run_and_gives_way_to_a_budget(tmp_path, capsys):
+def test_the_headline_covers_every_run_and_gives_way_to_a_budget(tmp_path, capsys):
     book = ledger(tmp_path)
     first = statement(book, gaussian(1), "first")
     assert first.headline.epsilon == first.composed_epsilon == first.epsilon
     second = statement(book, gaussian(1), "second")
     both = certify(gaussian(0.5**0.5), DELTA).epsilon
-    assert (second.epsilon, second.composed_epsilon, second.headline.epsilon) == (first.epsilon, both, both)
+    assert (second.epsilon, second.composed_epsilon) == (first.epsilon, both)
+    adaptive = second.ledger.odometer.epsilon
+    assert second.headline.epsilon == adaptive > both
     opening = second.text().split("\n\n")[1]
-    assert f"**ε = {both}, δ = 1e-06**" in opening
+    assert f"**ε = {adaptive}, δ = 1e-06**" in opening
     assert "chosen after seeing another" in opening
-    path, _ = second.write(tmp_path)
+    path = written(second, tmp_path)
     show_account(api.account(statement=path))
-    assert f"Guarantee          ε = {both}" in capsys.readouterr().out
-    for name in ("composed_epsilon", "headline.epsilon", "replace_one_epsilon"):
+    assert f"Guarantee          ε = {adaptive}" in capsys.readouterr().out
+    for name in ("composed_epsilon", "headline.epsilon", "ledger.odometer.epsilon", "replace_one_epsilon"):
         with pytest.raises(api.RunError, match=f"  {name}: stated"):
             api.account(statement=edited(tmp_path, name, first.epsilon, source=path))
 
@@ -96,22 +98,22 @@ def test_a_gaussian_release_has_its_exact_attack_rates():
     assert [tuple(dict(rate).values()) for rate in rates] == [(0.001, 0.0183), (0.01, 0.0924)]
 
 
-def test_a_changed_file_fails_and_an_absent_or_extra_one_warns(tmp_path):
+def test_a_changed_file_fails_and_an_absent_or_extra_one_that_holds_no_weights_warns(tmp_path):
     (folder := tmp_path / "model").mkdir()
     for name in ("README.md", "config.json", "model.safetensors"):
         (folder / name).write_text(name)
     files = hashes_of(folder)
     made = statement(ledger(tmp_path), gaussian(3), files=files, weights_sha256=files["model.safetensors"])
-    path, _ = made.write(folder)
+    path = written(made, folder)
     assert api.account(statement=folder)["warnings"] == []
     for name in files:
         (folder / name).write_text("other")
-        with pytest.raises(api.RunError, match=f"made for: {name}"):
+        with pytest.raises(api.RunError, match=f"extra: '{name}'"):
             api.account(statement=path)
         (folder / name).write_text(name)
-    (folder / "config.json").rename(folder / "pytorch_model.bin")
+    (folder / "config.json").rename(folder / "notes.txt")
     absent, extra = api.account(statement=path)["warnings"]
-    assert ("'config.json'" in absent, "'pytorch_model.bin'" in extra) == (True, True)
+    assert ("'config.json'" in absent, "'notes.txt'" in extra) == (True, True)
 
     (tmp_path / "README.md").write_text("Another project's")
     assert "model is absent" in api.account(statement=shutil.copy(path, tmp_path))["warnings"][0]
@@ -121,8 +123,8 @@ def test_a_changed_file_fails_and_an_absent_or_extra_one_warns(tmp_path):
 
 
 def test_changed_weights_fail_a_statement_of_version_1_too(tmp_path):
-    shutil.copy(RELEASED, tmp_path)
-    assert api.account(statement=tmp_path)["epsilon"] == json.loads(RELEASED.read_text())["epsilon"]
+    alone = shutil.copy(RELEASED, tmp_path)
+    assert api.account(statement=alone)["epsilon"] == json.loads(RELEASED.read_text())["epsilon"]
     (tmp_path / "model.safetensors").write_text("other")
-    with pytest.raises(api.RunError, match=r"made for: model\.safetensors"):
+    with pytest.raises(api.RunError, match=r"extra: 'model\.safetensors'"):
         api.account(statement=tmp_path)

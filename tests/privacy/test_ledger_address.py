@@ -4,12 +4,14 @@ import errno
 import json
 import os
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
 from dp_sweeps import api
 from dp_sweeps.ledger.pointer import ledger_of
-from dp_sweeps.private.driver import check_reach
+from dp_sweeps.private.admit import _check_reach
+from dp_sweeps.store.files import Format
 from dp_sweeps.store.s3 import S3Path
 from dp_sweeps.store.workspace import Workspace
 from tests.privacy.runs import DELTA, ledger, mechanism
@@ -27,8 +29,10 @@ def opened(dataset, workspace):
     return ledger_of(Workspace(dataset.parent / workspace), dataset)
 
 
-def test_another_ledger_of_the_same_data_is_not_taken_for_one_out_of_reach(dataset, tmp_path):
-    opened(shutil.copytree(dataset, tmp_path / "earlier"), "cluster").reserve("old", RUN, DELTA)
+def test_another_ledger_of_the_same_data_is_not_taken_for_one_out_of_reach(dataset, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path / "another machine"))
+        opened(shutil.copytree(dataset, tmp_path / "earlier"), "cluster").reserve("old", RUN, DELTA)
     opened(dataset, "laptop").set_budget(1, DELTA)
     (tmp_path / "laptop").rename(tmp_path / "unseen")
     with pytest.raises(api.InputError, match="another machine"):
@@ -46,10 +50,10 @@ def test_two_first_commands_cannot_begin_two_ledgers(dataset):
         opened(dataset, "one").reserve("run", RUN, DELTA)
 
 
-def test_an_entry_made_while_the_tie_is_written_is_seen(dataset, monkeypatch):
+def test_an_entry_made_while_the_pointers_are_written_is_seen(dataset, monkeypatch):
     slow, quick = opened(dataset, "one"), opened(dataset, "one")
-    tie = slow.tie
-    monkeypatch.setattr(slow, "tie", lambda: (quick.set_budget(0.1, DELTA), tie()))
+    update = slow.update_pointers
+    monkeypatch.setattr(slow, "update_pointers", lambda: (quick.set_budget(0.1, DELTA), update()))
     with pytest.raises(api.InputError, match="lifetime budget"):
         slow.reserve("run", RUN, DELTA)
 
@@ -74,21 +78,23 @@ def test_a_dataset_on_a_disk_without_hard_links_is_tied_too(dataset, monkeypatch
 
     monkeypatch.setattr(os, "link", link)
     opened(dataset, "one").reserve("first", RUN, DELTA)
+    assert (dataset / "ledger-address.json").is_file()
     assert len(opened(dataset, "other").history()) == 1
 
 
-def test_a_slow_command_does_not_leave_an_earlier_tie(dataset, monkeypatch):
+def test_a_slow_command_does_not_leave_an_earlier_pointer(dataset, monkeypatch):
     slow, quick = opened(dataset, "one"), opened(dataset, "one")
+    write = Format.write
 
-    def overtaken():
-        write()
-        earlier = (dataset / "ledger-address.json").read_bytes()
-        quick.reserve("second", RUN, DELTA)
-        (dataset / "ledger-address.json").write_bytes(earlier)
+    def overtaken(stored, file, *body):
+        if file == dataset / "ledger-address.json":
+            monkeypatch.setattr(Format, "write", write)
+            quick.reserve("second", RUN, DELTA)
+        write(stored, file, *body)
 
-    write = slow._write
-    monkeypatch.setattr(slow, "_write", overtaken)
+    monkeypatch.setattr(Format, "write", overtaken)
     slow.reserve("first", RUN, DELTA)
+    assert slow.runs() == ["first", "second"]
     assert json.loads((dataset / "ledger-address.json").read_text())["entries"] == 2
 
 
@@ -98,9 +104,10 @@ def test_no_budget_is_set_in_a_jobs_temporary_folder(dataset):
 
 
 def test_a_cluster_on_s3_is_refused_a_ledger_on_one_disk(dataset, monkeypatch):
-    book, on_s3 = opened(dataset, "laptop"), Workspace(S3Path.at("s3://bucket/workspace"))
+    on_s3 = Workspace(S3Path.at("s3://bucket/workspace"))
+    job = SimpleNamespace(ledger=opened(dataset, "laptop"), workspace=on_s3)
     monkeypatch.setenv("RAY_ADDRESS", "local")
-    check_reach(book, on_s3)
+    _check_reach(job)
     monkeypatch.setenv("RAY_ADDRESS", "auto")
     with pytest.raises(api.InputError, match="workers may not see"):
-        check_reach(book, on_s3)
+        _check_reach(job)

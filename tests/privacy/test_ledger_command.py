@@ -1,11 +1,21 @@
 import json
+import shutil
 
 import pytest
+from typer.testing import CliRunner
 
 from dp_sweeps import api
+from dp_sweeps.cli.main import app
 from dp_sweeps.data.manifest import read_manifest
 from tests.command import cli
 from tests.privacy.runs import DELTA, ledger, mechanism
+
+POINTER = shutil.ignore_patterns("ledger-address.json")
+
+
+def invoke(*arguments, **options):
+    """The command line, in this process."""
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False, **options)
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +28,7 @@ def data(tmp_path_factory):
     api.prepare(root / "public.txt", root / "public", public=True, seq_len=16, vocab_size=128)
     for out, seq_len, column in (("long", 16, "author"), ("short", 8, "author"), ("rows", 16, None)):
         options = {"tokenizer": root / "public", "seq_len": seq_len, "user_column": column}
-        api.prepare(root / "messages.csv", root / out, public=False, **options)
+        api.prepare(root / "messages.csv", root / out, public=False, one_record_each=not column, **options)
     return root
 
 
@@ -40,6 +50,29 @@ def test_a_budget_and_its_runs_outlive_preparing_again(data, tmp_path):
     assert text_hash not in text + json.dumps(shown, allow_nan=False)
     with pytest.raises(api.InputError, match="unit"):
         api.ledger(data / "rows", workspace=tmp_path)
+
+
+def test_a_budget_is_set_only_once_it_is_confirmed(data, tmp_path, monkeypatch):
+    dataset = shutil.copytree(data / "long", tmp_path / "messages", ignore=POINTER)
+    home = tmp_path / "workspace"
+    command = ["ledger", dataset, "--epsilon", 8, "--delta", "1e-6", "--workspace", home]
+    assert invoke(*command, input="y\n").exit_code == 2  # There is no terminal to ask at.
+    monkeypatch.setattr("dp_sweeps.cli.common.has_terminal", lambda: True)
+    for answer in ("n\n", "\n"):
+        assert invoke(*command, input=answer).exit_code == 2
+    with pytest.raises(api.InputError):
+        api.ledger(dataset, epsilon=8, delta=1e-6, workspace=home, confirm=lambda question: False)
+    assert not home.exists()
+
+    assert invoke(*command, input="y\n").exit_code == 0
+    shown = api.ledger(dataset, epsilon=8, delta=1e-6, confirm=pytest.fail)  # Repeating it changes nothing.
+    assert [budget["epsilon"] for budget in shown["budgets"]] == [8]
+
+
+def test_yes_sets_a_budget_without_a_terminal(data, tmp_path):
+    dataset = shutil.copytree(data / "long", tmp_path / "messages", ignore=POINTER)
+    done = invoke("ledger", dataset, "--epsilon", 8, "--delta", "1e-6", "--workspace", tmp_path, "--yes")
+    assert (done.exit_code, api.ledger(dataset)["budgets"][0]["epsilon"]) == (0, 8)
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,15 @@ def statement(book, own, name="ours", **changes):
     return make_statement(**given | {"software": {"torch": "2.11"}, "weights_sha256": "ab" * 32} | changes)
 
 
+def written(made, folder):
+    made.write(path := folder / "privacy-statement.json")
+    return path
+
+
+def no_model_in(folder):
+    return f"The model is absent from {folder}, so its files were not checked."
+
+
 def leaves(value, path=()):
     if isinstance(value, dict | list):
         for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
@@ -85,8 +94,6 @@ def test_every_figure_is_guarded_in_both_directions(tmp_path, name, factor):
         ("method", "renyi", "method:"),
         ("unit", "record", "unit:"),
         ("run", "nobody", "run:"),
-        ("notices", [], "notices.0:"),
-        ("not_covered.1", "Nothing.", "not_covered.1:"),
         ("ledger.sweeps", ["grid"], "ledger.total.epsilon:"),
         ("ledger.total.epsilon", None, "ledger.total.epsilon:"),
         ("ledger.total.valid_for", "any runs", "valid_for:"),
@@ -100,6 +107,19 @@ def test_a_changed_claim_is_named(tmp_path, name, value, cause):
         api.account(statement=edited(tmp_path, name, value))
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [("notices", [], "notices.0:"), ("not_covered.1", "Nothing.", "not_covered.1:")],
+)
+def test_changed_wording_is_named_and_in_an_earlier_version_breaks_the_checksum(tmp_path, name, value, cause):
+    ledger(tmp_path).note_sweep("grid")
+    path = written(statement(ledger(tmp_path), gaussian(3)), tmp_path)
+    with pytest.raises(api.RunError, match=re.escape(cause)):
+        api.account(statement=edited(tmp_path, name, value, source=path))
+    with pytest.raises(api.RunError, match="checksum"):
+        api.account(statement=edited(tmp_path, name, value, reseal=False))
+
+
 @pytest.mark.parametrize("name", ["dataset", "weights_sha256", "released.0", "software.torch", "accountant"])
 def test_an_edit_to_a_description_breaks_the_checksum(tmp_path, name):
     with pytest.raises(api.RunError, match="checksum"):
@@ -108,7 +128,7 @@ def test_an_edit_to_a_description_breaks_the_checksum(tmp_path, name):
 
 def test_another_machines_last_digit_is_a_warning_and_an_edit_of_it_a_failure(tmp_path):
     made = statement(ledger(tmp_path), mechanism())
-    path, _ = made.write(tmp_path)
+    path = written(made, tmp_path)
     one_up = round_up(made.epsilon * (1 + 1e-9))
     checked = api.account(statement=edited(tmp_path, "epsilon", one_up, source=path))
     assert checked["epsilon"] == made.epsilon
@@ -132,21 +152,24 @@ def snippets_epsilon():
 )
 def test_the_snippet_in_the_docs_gets_the_same_epsilon(tmp_path, monkeypatch, own):
     made = statement(ledger(tmp_path), own)
-    path, _ = made.write(tmp_path)
+    path = written(made, tmp_path)
     monkeypatch.chdir(tmp_path)
     assert round_up(snippets_epsilon()) == made.epsilon == certify(own, DELTA).epsilon
-    assert api.account(statement=path)["warnings"] == []
+    assert api.account(statement=path)["warnings"] == [no_model_in(tmp_path)]
 
 
 def test_a_banded_statement_holds_its_coefficients_and_both_checks_hold_their_norm(tmp_path, monkeypatch):
     own = banded(individuals=100_000, batch_size=530, steps=617, bands=16, noise_multiplier=1.0837)
     made = statement(ledger(tmp_path), own)
-    path, _ = made.write(tmp_path)
+    path = written(made, tmp_path)
     monkeypatch.chdir(tmp_path)
     assert round_up(snippets_epsilon()) == made.epsilon == pytest.approx(4, abs=0.005)
     checked = api.account(statement=path)
     assert (checked["sampling_rate"], checked["most_steps_joined"]) == (530 / 6250, 39)
-    assert (tuple(checked["coefficients"]), checked["warnings"]) == (own.coefficients, [])
+    assert (tuple(checked["coefficients"]), checked["warnings"]) == (
+        own.coefficients,
+        [no_model_in(tmp_path)],
+    )
     for item in ("Sampler: cyclic Poisson", "K = 16 bands", "⌈T/K⌉ = 39", str(own.coefficients[-1])):
         assert item in made.text()
 
@@ -160,16 +183,18 @@ def test_a_banded_statement_holds_its_coefficients_and_both_checks_hold_their_no
         snippets_epsilon()
 
 
-def test_only_entries_with_cyclic_sampling_are_closed_to_a_reader_of_version_1(tmp_path):
+def test_every_entry_is_closed_to_earlier_releases(tmp_path):
+    """They would take a budget's order from its ε and δ, and not from its first run."""
     book = ledger(tmp_path)
     for name, own in (("before", gaussian(3)), ("banded", banded(batch_size=2500)), ("after", gaussian(3))):
         book.reserve(name, own, DELTA)
-    assert [json.loads(path.read_text())["version"] for path in sorted(book.folder.glob("0*"))] == [1, 2, 1]
+    assert [json.loads(path.read_text())["version"] for path in sorted(book.folder.glob("0*"))] == [3, 3, 3]
 
 
 def test_the_text_states_every_item_and_neither_form_has_the_hash(tmp_path):
     made = statement(ledger(tmp_path), mechanism())
-    json_path, text_path = made.write(tmp_path / "model")
+    json_path = written(made, tmp_path / "model")
+    text_path = json_path.with_suffix(".md")
     text = text_path.read_text()
     for item in (
         *("column `author`", "zero-out", "Sampler: Poisson", "N: 10,000", "B: 200", "T: 100", "σ: 1.5"),
@@ -181,14 +206,15 @@ def test_the_text_states_every_item_and_neither_form_has_the_hash(tmp_path):
     assert "Notice" not in text
     assert HASH[:8] not in text + json_path.read_text()
     text_path.write_text(text.replace("σ: 1.5", "σ: 2.5"))
-    assert "not the text of this statement" in api.account(statement=json_path)["warnings"][0]
+    with pytest.raises(api.RunError, match=r"statement\.md was edited"):
+        api.account(statement=json_path)
 
 
 def test_a_sweep_is_announced_at_the_top_and_cannot_be_quietly_dropped(tmp_path):
     ledger(tmp_path).note_sweep("grid")
     made = statement(ledger(tmp_path), mechanism())
-    assert "A non-private sweep has trained on this data" in made.text().split("##")[0]
-    path, _ = made.write(tmp_path)
+    assert "This data was used without privacy" in made.text().split("##")[0]
+    path = written(made, tmp_path)
     assert api.account(statement=path)["ledger"]["total"]["epsilon"] is None
     with pytest.raises(api.RunError, match=r"ledger\.total\.epsilon"):
         api.account(statement=edited(tmp_path, "ledger.sweeps", [], source=path))
@@ -232,7 +258,7 @@ def test_the_command_exits_with_1_on_a_tampered_figure(tmp_path):
 @pytest.mark.parametrize(
     ("name", "value", "cause"),
     [
-        ("version", 3, "version 3"),
+        ("version", 4, "version 4"),
         ("delta", 0, "δ must"),
         ("mechanism", None, "mechanism"),
         ("adjacency", "replace-one", "adjacency"),

@@ -5,7 +5,6 @@ import shutil
 
 import numpy as np
 import pytest
-from dp_sweeps.private.evidence import check_swept_text
 
 from dp_sweeps import api
 from dp_sweeps.data.dataset import Dataset
@@ -17,7 +16,6 @@ from dp_sweeps.private.request import resolve_training
 from dp_sweeps.spec.files import read_sweep
 from dp_sweeps.store.curves import Provenance, write_curves
 from dp_sweeps.store.runs import Point, RunRecord
-from dp_sweeps.store.workspace import Workspace
 from tests.privacy.runs import banded
 
 BUDGET = {"epsilon": 4, "delta": 1e-5, "flops": 5e8}
@@ -81,21 +79,27 @@ def test_a_sweep_on_the_same_text_is_entered_although_the_law_is_out_of_reach(
     assert api.ledger(messages["path"])["total"]["epsilon"] is None
 
 
-def test_a_law_of_much_the_same_text_waits_for_a_declaration(planned, text, data, tmp_path):
+def test_a_law_of_much_the_same_text_or_of_lost_text_waits_for_a_declaration(planned, text, tmp_path):
     (tmp_path / "newer.txt").write_text(text.read_text() + "\nOne more line.")
-    tokenizer = shutil.copytree(Dataset.open(data).tokenizer_path, tmp_path / "tokenizer")
+    swept = api.load_law(planned["law"])
+    tokenizer = shutil.copytree(Dataset.open(swept.provenance.data).tokenizer_path, tmp_path / "tokenizer")
+    declared = {"one_record_each": True, "public_tokenizer": True, "accept_doubts": True}
     newer = api.prepare(
-        tmp_path / "newer.txt", tmp_path / "newer", public=False, seq_len=12, tokenizer=tokenizer
+        tmp_path / "newer.txt", tmp_path / "newer", public=False, seq_len=12, tokenizer=tokenizer, **declared
     )
     asked = {"dry_run": True, "workspace": tmp_path / "workspace"}
-    with pytest.raises(api.InputError, match=r"measured without privacy on .* shares much of its text"):
+    with pytest.raises(api.InputError, match=r"measured without privacy.* shares text with this data"):
         api.train(planned, newer, **asked)
     assert api.train(planned, newer, **asked, other_people=True)["status"] == "new"
-    swept, absent = api.load_law(planned["law"]), tmp_path / "absent"
-    for place in (absent, newer["path"]):
-        moved = swept.model_copy(update={"provenance": swept.provenance.model_copy(update={"data": place})})
-        (warning,) = check_swept_text(moved, Dataset.open(newer["path"]), Workspace.at(absent))
-        assert "was not compared" in warning
+    for place in (tmp_path / "absent", newer["path"]):
+        moved = swept.model_copy(
+            update={"provenance": swept.provenance.model_copy(update={"data": str(place)})}
+        )
+        moved.save(tmp_path / "law.json")
+        plan = edited(planned, tmp_path, law=str(tmp_path / "law.json"))
+        with pytest.raises(api.InputError, match="cannot be compared"):
+            api.train(plan, newer, **asked)
+    assert api.train(plan, newer, **asked, other_people=True)["status"] == "new"
 
 
 def test_another_n_is_recalibrated_and_predicted_anew(train, law, tmp_path):

@@ -14,7 +14,9 @@ from dp_sweeps.private import forecast
 from dp_sweeps.private.request import resolve_training
 from dp_sweeps.spec.files import read_sweep
 from dp_sweeps.spec.shape import ResolvedWeights
+from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.sweep.driver import check_data
+from dp_sweeps.training.private_record import PrivateRun
 from tests.law.variants import LABELS, SEQ_LEN, SHAPES
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -80,15 +82,23 @@ def test_a_classifiers_plan_is_refused_on_unlabelled_text(classifier):
         resolved(classifier, **LABELLED | {"kind": "text", "labels": ()})
 
 
-def test_a_loss_is_measured_only_on_data_of_its_own_form(classifier, decoder):
-    sensitive = PUBLIC.manifest.model_copy(update={"text_hash": "other", **ENDS})
-    assert forecast.public_text(PUBLIC.path, None, sensitive, decoder.shape, []) == PUBLIC.path
-    with pytest.raises(api.InputError, match="is of version 1"):
-        forecast.public_text(PUBLIC.path, None, sensitive, decoder.shape.for_data(ends=True), [])
-    with pytest.raises(api.InputError, match="is plain text, and the data to train on is chats"):
-        forecast.public_text(
-            PUBLIC.path, None, sensitive.model_copy(update={"kind": "chat"}), decoder.shape, []
+def test_a_loss_is_measured_only_on_data_of_its_own_form(classifier, decoder, messages, tmp_path):
+    dataset = Dataset.open(messages["path"])
+
+    def public_text(shape, **form):
+        manifest = PUBLIC.manifest.model_copy(
+            update={"text_hash": dataset.manifest.text_hash, **ENDS, **form}
         )
+        recipe = decoder.recipe.model_copy(update={"shape": shape})
+        run = PrivateRun.new(manifest, recipe, decoder.mechanism, decoder.delta)
+        sensitive = replace(dataset, manifest=manifest)
+        return forecast.public_text(PUBLIC.path, None, sensitive, run, Workspace(tmp_path), [])
+
+    assert public_text(decoder.shape) == PUBLIC.path
+    with pytest.raises(api.InputError, match="is of version 1"):
+        public_text(decoder.shape.for_data(ends=True))
+    with pytest.raises(api.InputError, match="is plain text, and the data to train on is chats"):
+        public_text(decoder.shape, kind="chat")
     law = api.load_law(STORED / "v2/law.json")
     with pytest.raises(api.InputError, match="measured on text with 3 labels, and the data is plain text"):
         Validation.of(classifier, law, PUBLIC.manifest)

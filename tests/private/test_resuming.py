@@ -196,6 +196,7 @@ def test_deterministic_groups_do_not_follow_from_anything_published(train, seen,
     assert not any(key.encode() in path.read_bytes() for path in Path(first["model"]).iterdir())
     shutil.rmtree(tmp_path / "workspace")
     (tmp_path / "messages/ledger-address.json").unlink()
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another machine"))
     assert train({"sampling": "deterministic", "steps": 2}, register="other")["run"] == first["run"]
     assert seen[0]["members"] != seen[2]["members"]
 
@@ -263,7 +264,10 @@ def on_two_workers(observer, messages, tmp_path):
     """Go on with the workspace's one run."""
     run = next(tmp_path.glob("workspace/private/*")).name
     places = {"data": messages["path"], "eval_data": None, "workspace": tmp_path / "workspace"}
-    assignment = PrivateAssignment(run=run, **places, log_every=10, execution={"device": "cpu"})
+    places["charged_in"] = places["workspace"]
+    assignment = PrivateAssignment(
+        run=run, **places, earlier_runs=(), log_every=10, execution={"device": "cpu"}
+    )
     return run, *worker.spawn("gloo", 2, tmp_path, observer, assignment.model_dump_json())
 
 
@@ -284,9 +288,7 @@ def test_two_workers_divide_one_secret_sample(train, seen, messages, tmp_path):
     run, first, second = on_two_workers("observe_private", messages, tmp_path)
     assert first["secrets"] == second["secrets"] != {seen[0]["secret"]}
     record = PrivateRun.read(Workspace(tmp_path / "workspace"), run)
-    sampler = record.mechanism.scheme.sampler(
-        Key(*first["secrets"]), Key(bytes.fromhex(record.groups_key), legacy_shuffle=True)
-    )
+    sampler = record.mechanism.scheme.sampler(Key(*first["secrets"]), Key(bytes.fromhex(record.groups_key)))
     shares = [one + other for one, other in zip(first["members"], second["members"], strict=True)]
     assert shares == [sampler.members(step).tolist() for step in range(11, 31)]
     assert torch.equal(first["values"], second["values"])
@@ -296,7 +298,9 @@ def test_a_truncated_batch_never_passes_its_cap(train, seen):
     result = train({"sampling": "truncated-poisson", "max_batch_size": 21})
     sizes = [len(step["members"]) for step in seen]
     assert min(sizes) < max(sizes) == 21
-    assert result["noise_multiplier"] > train({"sampling": "truncated-poisson"})["noise_multiplier"]
+    assert (
+        result["noise_multiplier"] > train({"sampling": "truncated-poisson"}, again=True)["noise_multiplier"]
+    )
 
 
 def test_a_run_without_any_checkpoint_left_exports_nothing(train, tmp_path, monkeypatch):

@@ -83,20 +83,30 @@ def test_only_what_the_guarantee_covers_is_published(train, data, messages, tmp_
     assert re.fullmatch(r"the ?\S+ of it", filled)
 
 
-def test_a_model_that_takes_anothers_alias_says_so(train, tmp_path):
-    def moved(**options):
-        return [each for each in train({"steps": 2}, **options)["warnings"] if "now names this model" in each]
-
-    moved()
+def test_a_model_has_its_datasets_name_and_takes_anothers_alias_only_when_told(
+    train, messages_csv, data, tmp_path
+):
+    options = {"public": False, "user_column": "author", "seq_len": 12, "tokenizer": data}
+    api.prepare(messages_csv, tmp_path / "messages", name="Our inbox", **options)
     client = connect(Workspace(tmp_path))
-    earlier = client.get_model_version_by_alias("private-model", "current")
-    assert moved() == moved(register="own") == []
-    (warning,) = moved(again=True)
-    assert f"no longer models:/private-model/{earlier.version}, trained on 'messages'" in warning
-    assert moved(register="own") == []  # a new version of the same dataset's model
-    client.set_model_version_tag("own", "1", "dataset", "letters")
-    client.set_registered_model_alias("own", "current", "1")
-    assert "trained on 'letters'" in moved(register="own")[0]
+
+    def holder():
+        version = client.get_model_version_by_alias("Our-inbox", "current")
+        return version.run_id and client.get_run(version.run_id).info.run_name
+
+    first = train({"steps": 2})
+    assert (first["model_uri"], holder()) == ("models:/Our-inbox@current", first["run"])
+    second = train({"steps": 2}, again=True)
+    assert holder() == second["run"]
+    assert not [each for each in second["warnings"] if "models:/" in each]
+
+    unrelated = client.create_model_version("Our-inbox", str(tmp_path / "another model"))
+    client.set_registered_model_alias("Our-inbox", "current", unrelated.version)
+    assert train({"steps": 2})["model_uri"] == "models:/Our-inbox/2"
+    assert not holder()
+    told = train({"steps": 2}, register="Our-inbox")
+    assert holder() == second["run"]
+    assert "no longer models:/Our-inbox/3" in " ".join(told["warnings"])
 
 
 def numbers_in(value):
@@ -135,11 +145,11 @@ def test_a_budget_refuses_the_run_that_would_pass_it(train, spec, messages, tmp_
     largest = float(re.search(r"still fits is ([\d.]+),", str(refusal.value))[1])
     with pytest.raises(api.InputError, match=f"still fits is {largest:g},"):
         train({"epsilon": 1.02 * largest}, dry_run=True)
-    with pytest.raises(api.InputError, match="not private"):
+    with pytest.raises(api.InputError, match="without privacy"):
         api.sweep(spec, {"data": messages["path"]}, allow_sensitive=True, workspace=home)
     assert len(list(home.glob("private/*"))) == 1
     assert not (home / "runs").exists()
-    assert train({"epsilon": largest})["epsilon"] == pytest.approx(largest, rel=0.002)
+    assert train({"epsilon": largest}, again=True)["epsilon"] == pytest.approx(largest, rel=0.002)
 
 
 def files_in(folder):
@@ -221,9 +231,9 @@ def test_a_run_that_diverged_gets_its_statement_and_no_alias(train, data, messag
     good = train(register="kept")
     # One is told by its public loss alone, one by its weights' size, and one by weights that are not finite.
     for rate, public, step in ((1.5, data, 30), (100, None, 30), (1e38, None, 10)):
-        for _ in range(2):
+        for again in (True, False):
             with pytest.raises(api.RunError, match=f"had diverged at step {step}") as failure:
-                train({"learning_rate": rate}, eval_data=public, register="kept")
+                train({"learning_rate": rate}, eval_data=public, register="kept", again=again)
         statement = Path(re.search(r"statement is (\S+)\. ", str(failure.value))[1])
         assert api.account(statement=statement)["epsilon"] == good["epsilon"]
         assert "This run diverged" in statement.with_name("README.md").read_text()
@@ -261,13 +271,15 @@ def test_a_budget_follows_its_dataset_to_any_workspace(train, messages, messages
 def test_the_sensitive_text_cannot_pose_as_its_own_public_text(train, messages_csv, data, tmp_path):
     own = api.prepare(messages_csv, tmp_path / "own", public=True, vocab_size=200)["path"]
     for tokenizer in (own, f"{own}/tokenizer"):
-        with pytest.raises(api.InputError, match="learned from this very text"):
-            api.prepare(messages_csv, tmp_path / "out", public=False, tokenizer=tokenizer)
+        with pytest.raises(api.InputError, match="learned from some of this very text"):
+            api.prepare(
+                messages_csv, tmp_path / "out", public=False, user_column="author", tokenizer=tokenizer
+            )
     copy = api.prepare(messages_csv, tmp_path / "copy", public=True, tokenizer=data, seq_len=12)["path"]
     with pytest.raises(api.InputError, match="holds sensitive text"):
         train(eval_data=copy)
     part = api.prepare(messages_csv, tmp_path / "part", public=True, tokenizer=data, max_tokens=3000)
-    with pytest.raises(api.InputError, match="shares much of its text"):
+    with pytest.raises(api.InputError, match="shares text with the data to train on"):
         train(eval_data=part)
 
 
@@ -290,9 +302,8 @@ def test_overlapping_text_trains_only_as_other_people(train, messages, messages_
 
 def test_the_same_lines_as_paragraphs_are_another_unit(messages_csv, data, tmp_path):
     def prepared(record):
-        return api.prepare(
-            messages_csv, tmp_path / record, public=False, format="text", tokenizer=data, record=record
-        )["path"]
+        options = {"format": "text", "tokenizer": data, "record": record, "one_record_each": True}
+        return api.prepare(messages_csv, tmp_path / record, public=False, **options)["path"]
 
     api.ledger(prepared("line"), epsilon=1, delta=1e-9, workspace=tmp_path)
     with pytest.raises(api.InputError, match="unit 'record:paragraph'"):

@@ -34,11 +34,13 @@ def restore(backup, place):
 def test_each_witness_of_a_rollback_stops_the_run(train, messages, tmp_path, monkeypatch):
     home, out, record = tmp_path / "workspace", tmp_path / "model", Ledger.record
     pointer = Path(messages["path"], "ledger-address.json")
+    state = Path(os.environ["XDG_STATE_HOME"])
 
     def backing_up(book, run, *, after, upto):
         if after == 2:
             shutil.copytree(home, tmp_path / "backup")
             shutil.copy(pointer, tmp_path)
+            shutil.copytree(state, tmp_path / "state")
         record(book, run, after=after, upto=upto)
 
     with monkeypatch.context() as patch:
@@ -52,12 +54,17 @@ def test_each_witness_of_a_rollback_stops_the_run(train, messages, tmp_path, mon
         with pytest.raises(api.InputError, match=f"By {witness}.* released 6 steps.* has only 2"):
             train(QUICK, **options)
 
-    refused("the dataset's folder")
+    shutil.copytree(state, tmp_path / "newest state")
+    restore(tmp_path / "state", state)
+    refused("the pointers")  # the one in the dataset's folder
+    restore(tmp_path / "newest state", state)
     shutil.copy(tmp_path / pointer.name, pointer)
+    refused("the pointers")  # the one in the machine's index
+    restore(tmp_path / "state", state)
     refused("the statement in", out=out)
     refused("MLflow")
     shutil.rmtree(home / "private" / first["run"])
-    second = train(QUICK)
+    second = train(QUICK, again=True)
     assert second["composed_epsilon"] > 1.3 * second["epsilon"]
 
     for left in ("private", "models"):  # The ledger alone is restored, from before the second run.
@@ -65,6 +72,7 @@ def test_each_witness_of_a_rollback_stops_the_run(train, messages, tmp_path, mon
         restore(tmp_path / "backup/ledger", tmp_path / left / "ledger")
         shutil.rmtree(tmp_path / left / ({"private", "models"} - {left}).pop())
         pointer.unlink(missing_ok=True)
+        shutil.rmtree(state)
         foreseen = train(QUICK | {"epsilon": 1}, dry_run=True, workspace=tmp_path / left)
         assert [each["run"] for each in foreseen["ledger"]["runs"]][:2] == [first["run"], second["run"]]
     with pytest.raises(api.InputError, match="restored from a backup"):
@@ -78,12 +86,14 @@ def test_training_on_from_a_private_model_composes_with_it_in_any_workspace(
     monkeypatch.setattr(randomgen, "ChaCha", lambda **given: keys.append(given["key"]) or chacha(**given))
     monkeypatch.setattr("dp_sweeps.private.preflight._rehearse", lambda *_: None)  # It has a key of its own.
     Path(messages["path"], "ledger-address.json").unlink()
-    further = QUICK | {"model": {"pretrained": first["model"]}, "generator": "cryptographic"}
-    second = train(further, workspace=tmp_path / "other")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another machine"))
+    further = QUICK | {"model": {"pretrained": first["model"]}}
+    second = train(further, workspace=tmp_path / "other", again=True)
     statement = json.loads(Path(second["statement"]).read_text())
     both = certify_together((Mechanism(**statement["mechanism"]),) * 2, 1e-5).epsilon
     assert (second["epsilon"], second["composed_epsilon"]) == (first["epsilon"], both)
-    assert f"**ε = {both}, δ = 1e-05**" in Path(second["model"], "README.md").read_text()
+    assert (headline := second["headline"]["epsilon"]) > both
+    assert f"**ε = {headline}, δ = 1e-05**" in Path(second["model"], "README.md").read_text()
     assert (statement["generator"], statement["clip_norm"]) == ("cryptographic", 1)
     assert len(set(keys)) >= QUICK["steps"]
     assert statement["trained"]["model"] == "BertForMaskedLM"

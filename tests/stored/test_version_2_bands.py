@@ -17,7 +17,7 @@ COEFFICIENTS = [0.8543114, 0.4312139, 0.2901802]
 def test_a_banded_statement_still_recomputes():
     checked = api.account(statement=BANDED / "privacy-statement.json")
     assert (checked["epsilon"], checked["coefficients"]) == (pytest.approx(2.9982, rel=1e-4), COEFFICIENTS)
-    assert not any("not the text" in warning for warning in checked["warnings"])
+    assert checked["headline"]["epsilon"] == checked["ledger"]["budgets"][0]["epsilon"]
 
 
 def test_a_stored_key_still_gives_the_same_groups():

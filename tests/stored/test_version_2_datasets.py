@@ -35,7 +35,7 @@ def test_what_a_classifier_learns():
 
 def test_plain_text_has_the_fingerprint_that_version_1_gave_it(tmp_path):
     options = {"public": False, "user_column": "who", "tokenizer": V2 / "text", "seq_len": 8}
-    result = api.prepare(V2 / "records.jsonl", tmp_path / "again", **options)
+    result = api.prepare(V2 / "records.jsonl", tmp_path / "again", **options, public_tokenizer=True)
     assert result["fingerprint"] == "652887239a16f655ed72c15be42974aa"
 
 

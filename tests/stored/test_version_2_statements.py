@@ -19,7 +19,10 @@ def test_a_statement_with_a_headline_and_files_still_recomputes():
     figures = [checked[name] for name in ("epsilon", "composed_epsilon", "replace_one_epsilon")]
     assert figures == pytest.approx([7.9958, 10.733, 9.3408], rel=1e-4)
     assert (checked["trained"]["lora"]["rank"], len(checked["files"])) == (2, 5)
-    assert not any("not the text" in warning for warning in checked["warnings"])
+    assert checked["headline"]["epsilon"] == checked["composed_epsilon"]  # as it was stated
+    adaptive = checked["ledger"]["odometer"]["epsilon"]
+    assert adaptive > checked["composed_epsilon"]
+    assert f"ε = {adaptive:g}" in " ".join(checked["warnings"])
 
 
 def test_a_pointer_with_released_steps_and_a_run_with_its_generator_open(tmp_path):
