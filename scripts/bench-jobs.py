@@ -79,9 +79,8 @@ def with_dp_sweeps(given: Namespace, folder: Path, columns: Figures, **weights: 
     spec["model"] = {"pretrained": given.model, "lora": given.rank and {"rank": given.rank}, **weights}
     (folder / "spec.yaml").write_text(yaml.safe_dump(spec))
     elapsed = stopwatch()
-    data = api.prepare(
-        given.train, folder / "data", public=False, tokenizer=given.model, seq_len=given.seq_len, **columns
-    )
+    options = {"public": False, "one_record_each": True, "tokenizer": given.model, "seq_len": given.seq_len}
+    data = api.prepare(given.train, folder / "data", **options, **columns)
     trained = api.train(folder / "spec.yaml", data, out=folder / "model", workspace=folder / "workspace")
     return {**elapsed(), "noise_multiplier": trained["noise_multiplier"]}
 
@@ -202,7 +201,7 @@ def load_classifier(given: Namespace, table: pd.DataFrame, tokenizer: Any) -> tu
 
 
 def accuracy_of(given: Namespace, folder: Path) -> Figures:
-    options = {"public": False, "label_column": given.label_column, "max_examples": 100_000}
+    options = {"allow_sensitive": True, "label_column": given.label_column, "max_examples": 100_000}
     result = api.evaluate(folder / "model", given.test, **options)
     return {"accuracy": result["accuracy"], "macro_f1": result["macro_f1"]}
 
@@ -255,14 +254,19 @@ def chat(given: Namespace, side: str, folder: Path) -> Figures:
         prompts = pd.DataFrame({"prompt": [messages[0]["content"] for messages in held_out]})
         prompts.to_csv(folder / "prompts.csv", index=False)
         replies = api.generate(
-            folder / "model", len(prompts), folder / "replies.jsonl", prompts=folder / "prompts.csv", seed=0
+            folder / "model",
+            len(prompts),
+            folder / "replies.jsonl",
+            prompts=folder / "prompts.csv",
+            public=True,
+            seed=0,
         )
         figures["replies_that_stop"] = 1 - replies["cut_short"] / replies["count"]
     elif side != "untuned":
         figures = with_pytorch(partial(load_chat_model, given), given, folder, private=side == "opacus")
     model = given.model if side == "untuned" else folder / "model"
     options = {"messages_column": "messages", "seq_len": given.seq_len, "max_examples": given.held_out}
-    return figures | {"loss": api.evaluate(model, given.test, public=False, **options)["loss"]}
+    return figures | {"loss": api.evaluate(model, given.test, allow_sensitive=True, **options)["loss"]}
 
 
 def synthetic(given: Namespace, side: str, folder: Path) -> Figures:
@@ -297,6 +301,8 @@ def run_once(given: Namespace, side: str, seed: int) -> Figures:
     kept = given.keep and nullcontext(Path(given.keep, f"{given.job.__name__}-{side}-{seed}"))
     with kept or tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         Path(folder).mkdir(parents=True, exist_ok=True)
+        # The text only stands for sensitive text, so each run starts a ledger that goes with its folder.
+        os.environ.update(XDG_STATE_HOME=f"{folder}/state", DP_SWEEPS_WORKSPACE=f"{folder}/workspace")
         return {"side": side, "seed": seed, **given.job(given, side, Path(folder))}
 
 

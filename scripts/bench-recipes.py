@@ -13,6 +13,7 @@ so --seeds counts repetitions. With the same --keep folder, finished runs are re
 
 import argparse
 import json
+import os
 from itertools import islice, product
 from pathlib import Path
 from statistics import fmean
@@ -52,16 +53,19 @@ def prepare(corpus: Path, folder: Path) -> None:
     for name, own in records.items():
         if not (folder / name).exists():
             pd.DataFrame({"text": own}).to_parquet(file := folder / f"{name}.parquet")
-            api.prepare(file, folder / name, public=False, seq_len=16, tokenizer=public)
+            api.prepare(file, folder / name, public=False, one_record_each=True, seq_len=16, tokenizer=public)
 
 
 def loss_of(plan: PlanResult, folder: Path, name: str) -> float:
     if not (stored := folder / f"{name}.json").exists():
         settings = {"log_every": plan["steps"], "execution.microbatch": 128}
-        # The smaller dataset is part of the larger, so each has a workspace of its own.
+        # The smaller dataset is part of the larger, so each has its own workspace and state folder.
         data, workspace = folder / str(plan["individuals"]), folder / f"workspace-{plan['individuals']}"
+        os.environ["XDG_STATE_HOME"] = str(workspace / "state")
         trained = api.train(plan, data, settings, again=True, workspace=workspace)
-        scored = api.evaluate(trained, folder / "held-out", max_examples=20_000)
+        os.environ["XDG_STATE_HOME"] = str(folder / "state")
+        options = {"allow_sensitive": True, "max_examples": 20_000, "workspace": folder / "workspace"}
+        scored = api.evaluate(trained, folder / "held-out", **options)
         stored.write_text(json.dumps({"loss": scored["loss"], "epsilon": trained["epsilon"]}))
     return float(json.loads(stored.read_text())["loss"])
 
@@ -85,6 +89,7 @@ def main() -> None:
     parser.add_argument("--sweep", nargs="+", default=[None], metavar="COST")
     given = parser.parse_args()
     given.keep.mkdir(parents=True, exist_ok=True)
+    os.environ["XDG_STATE_HOME"] = str(given.keep / "state")  # The corpus only stands for sensitive text.
     prepare(given.corpus, given.keep)
     for cost, name in product(given.sweep, given.plans):
         law, epsilon, individuals, flops = PLANS[name]

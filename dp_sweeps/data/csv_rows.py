@@ -1,6 +1,7 @@
 """Rows of a table that are not what they seem: another export's header, or several rows inside quotes."""
 
 import re
+from collections import Counter
 
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.store.files import Location
@@ -16,6 +17,10 @@ _MOST_KEPT = 1000  # forms of ids, and records of several lines that may be rows
 _LINES_JUDGED = 50  # of one record
 _MOST_LINES = 0.75  # as a share of a record's
 _SEVERAL_LINES = 4  # So many lines that look like rows are no accident.
+_STOCK_WORD = 3  # A key that so many records hold, and no row has, is a word such as "Thanks".
+_UNIQUE_ID = re.compile(r"\S+@\S+|\{?[\da-fA-F-]{32,}\}?")  # an e-mail address, a UUID or a hash
+_UNIQUE_FORM = "unique"
+_AMOUNT = re.compile(r"(?<![\w,.-])\d{1,3}(?:,\d{3})+(?![\w-]|,\S)")  # as in 12,000
 
 
 def _name(cell: str) -> str:
@@ -29,7 +34,8 @@ def _form(cell: str) -> str:
     def kind(word: re.Match[str]) -> str:
         return "9" if word[0].isdigit() else "a" if word[0].isalpha() else "x"
 
-    return re.sub(r"[^\W_]+", kind, cell.strip()[:_LONGEST_NAME])
+    value = cell.strip()[:_LONGEST_NAME]
+    return _UNIQUE_FORM if _UNIQUE_ID.fullmatch(value) else re.sub(r"[^\W_]+", kind, value)
 
 
 class RowCheck:
@@ -45,8 +51,11 @@ class RowCheck:
         others = [place for place, name in enumerate(table.columns) if name and place != text_at]
         self._key_at = user_at if user_at != text_at else next(iter(others), None)
         self._forms: set[str] = set()  # of that column's values
+        self._keys: set[str] = set()  # that column's values, in the rows that are `_suspects`
+        # In prose a space follows a comma, and between cells none does unless the header has one.
+        self._between_cells = re.compile(re.escape(table.separator) + ("" if table.spaced else r"\S"))
         self._rows = self._multi_line = 0
-        self._suspects: dict[int, list[str | None]] = {}  # by line number: the form of each line's key
+        self._suspects: dict[int, list[str | None]] = {}  # by line number: each line's key
         self._is_first = True
         self._values: set[tuple[int, str]] = set()  # names that are also data, as a `type` of "text" is
 
@@ -84,7 +93,7 @@ class RowCheck:
         sampled = self._rows <= _MOST_KEPT or self._rows % 64 == 0
         if self._key_at is not None and sampled and len(self._forms) < _MOST_KEPT:
             self._forms.add(_form(cells[self._key_at]))
-        if "\n" not in (row := self._table.separator.join(cells)):
+        if not any("\n" in cell for cell in cells):
             return
         if self._table.separator == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
             raise InputError(
@@ -92,13 +101,17 @@ class RowCheck:
                 "several people's rows. Double any quote that is part of the text, or save the table as CSV."
             )
         self._multi_line += 1
+        row = self._table.separator.join(_AMOUNT.sub("0", cell) for cell in cells)
         lines = list(filter(str.strip, row.split("\n")))[:_LINES_JUDGED]
+        if self._key_at is None or not any(map(self._between_cells.search, lines[1:])):
+            return
         keys = [self._key_of(line) for line in lines]
-        if len(keys) > 1 and self._are_rows(keys) and len(self._suspects) < _MOST_KEPT:
+        if self._are_rows(keys) and len(self._suspects) < _MOST_KEPT:
             self._suspects[number] = keys
+            self._keys.add(cells[self._key_at].strip()[:_LONGEST_NAME])
 
     def _key_of(self, line: str) -> str | None:
-        """The form of the key that this line would have as a row, or `None` if it could not be one."""
+        """The key that this line would have as a row, or `None` if it could not be one."""
         cells = line.split(self._table.separator)
         width = len(self._table.columns)
         if self._key_at is None or len(cells) < len(self._names):
@@ -107,7 +120,7 @@ class RowCheck:
         surplus = max(len(cells) - width, 0) if self._key_at > self._text_at else 0
         key = "".join(cells[self._key_at + surplus : self._key_at + surplus + 1])
         is_prose = key.startswith(" ") and not self._table.spaced  # There, a space follows a comma.
-        return None if is_prose or not key else _form(key)
+        return None if is_prose or not key else key.strip()[:_LONGEST_NAME]
 
     @staticmethod
     def _are_rows(keys: list[str | None]) -> bool:
@@ -115,13 +128,22 @@ class RowCheck:
 
     def doubts(self) -> list[str]:
         """In a file whose texts often have several lines, one or two lines can look like rows by chance."""
-        suspects = {
-            number: len(keys)
-            for number, keys in self._suspects.items()
-            if self._are_rows([key if key in self._forms else None for key in keys])
-        }
+        held_by = Counter(key for keys in self._suspects.values() for key in set(keys))
+
+        def form_as_key(key: str | None) -> str | None:
+            if key is None or (form := _form(key)) not in self._forms:
+                return None
+            is_stock = key.isalpha() and held_by[key] >= _STOCK_WORD and key not in self._keys
+            return None if is_stock else form
+
+        judged = {number: list(map(form_as_key, keys)) for number, keys in self._suspects.items()}
+        suspects = {number: forms for number, forms in judged.items() if self._are_rows(forms)}
         are_usual = 2 * len(suspects) < self._multi_line
-        numbers = [number for number, lines in suspects.items() if lines >= _SEVERAL_LINES or not are_usual]
+        numbers = [
+            number
+            for number, forms in suspects.items()
+            if len(forms) >= _SEVERAL_LINES or forms.count(_UNIQUE_FORM) > 1 or not are_usual
+        ]
         if not numbers:
             return []
         first, *others = numbers[: _LINES_NAMED + 1]

@@ -5,13 +5,21 @@ import os
 import shutil
 from pathlib import Path
 
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from typer.testing import CliRunner
 
 from dp_sweeps import api
 from dp_sweeps.api import results
+from dp_sweeps.api.auto_design import Calls
 from dp_sweeps.api.auto_job import Job
 from dp_sweeps.cli.main import app
+from dp_sweeps.data.dataset import Dataset
+from dp_sweeps.spec.run import Schedule
+from dp_sweeps.spec.shape import shape_named
+from dp_sweeps.store.curves import CURVES, Provenance
 from tests.api.shapes import check
 from tests.command import cli_error
 from tests.private.conftest import AUTHORS, messages_csv, mlflow_uri  # noqa: F401
@@ -52,7 +60,7 @@ def test_it_asks_first_and_a_rerun_resumes_the_plan_that_was_timed(asked, monkey
 
     def kill_while_training(update):
         updates.append(update)
-        if update["stage"] == "train" and "update" in update:
+        if update["stage"] == "train" and update.get("update", {}).get("points"):
             raise Killed
 
     def confirm(design):
@@ -60,7 +68,7 @@ def test_it_asks_first_and_a_rerun_resumes_the_plan_that_was_timed(asked, monkey
         designs.append(check(design, results.AutoDesign))
         return True
 
-    monkeypatch.setattr("dp_sweeps.private.driver.every", lambda *_: pytest.MonkeyPatch.context())
+    monkeypatch.setattr("dp_sweeps.private.execute.every", lambda *_: pytest.MonkeyPatch.context())
     with pytest.raises(Killed):
         api.auto("messages.csv", **asked, confirm=confirm, progress=kill_while_training)
     (design,), (run,) = designs, spent()
@@ -116,11 +124,127 @@ def test_it_asks_before_a_laws_plan_although_the_rules_plan_is_trained(asked, da
     assert len(designs[0]["train"]["ledger"]["runs"]) == 2
 
 
-def test_doubts_about_individuals_reach_the_operator_and_no_result(asked, caplog):
+@pytest.fixture
+def with_law(asked, data, monkeypatch):
+    """Arguments for `auto` with public text. The sweep trains nothing, and leaves curves with a known loss.
+
+    `gain` is how far below the loss of word frequencies its runs get, and `harm` is what noise takes from that.
+    """
+    manifest = Dataset.open(data).manifest
+    shapes = {
+        name: shape_named(name, variant="rotary", vocab_size=manifest.vocab_size, seq_len=12)
+        for name in ("1x8", "1x16")
+    }
+
+    def with_law(gain, harm=0.0):
+        def sweep(calls, flops, dry_run=False, **_):
+            result = dry_sweep(calls, flops, dry_run=True)
+            if not dry_run:
+                write_known_curves(Path(result["curves"]), data, shapes, gain, harm)
+            return result
+
+        monkeypatch.setattr(Calls, "sweep", sweep)
+        return asked | {"public_text": data, "models": list(shapes), "variant": "rotary", "tokenizer": None}
+
+    dry_sweep = Calls.sweep
+    monkeypatch.setattr("dp_sweeps.sweep.timing.sweep_seconds", lambda *_: 1.0)
+    # Reports and the registry take many seconds, and have tests of their own.
+    monkeypatch.setattr(
+        "dp_sweeps.api.automatic.fit", lambda swept, law, register, **rest: api.fit(swept, law, **rest)
+    )
+    monkeypatch.setattr("dp_sweeps.report.export.export", lambda *_: ([], [], []))
+    monkeypatch.setattr("dp_sweeps.api.automatic.report_on_plan", lambda *_: {"warnings": []})
+    return with_law
+
+
+def write_known_curves(path, data, shapes, gain, harm):
+    manifest = Dataset.open(data).manifest
+    axes = {"model": list(shapes), "noise_batch_ratio": [0, 2**-8, 2**-5, 2**-2], "step": range(2, 201, 2)}
+    table = pd.MultiIndex.from_product(axes.values(), names=list(axes)).to_frame(index=False)
+    table["params"] = [shapes[name].params for name in table["model"]]
+    learned = gain * (1 - table["step"] ** -0.3) - harm * table["noise_batch_ratio"] ** 0.2
+    table = table.assign(
+        loss=manifest.unigram_loss - learned, seq_len=12, batch_size=16, seed=0, learning_rate=0.01
+    )
+    provenance = Provenance(
+        sweep="known",
+        shapes=shapes,
+        schedule=Schedule(warmup_steps=2, decay_steps=200),
+        tokenizer=manifest.tokenizer,
+        fingerprint=manifest.fingerprint,
+        unigram_loss=manifest.unigram_loss,
+        train_sequences=manifest.train.sequences,
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    metadata = {"dp_sweeps": CURVES.dumps(provenance.model_dump())}
+    pq.write_table(pa.Table.from_pandas(table).replace_schema_metadata(metadata), path)
+
+
+def slowing_after_the_sweep(monkeypatch, times):
+    """A `progress` that makes the law's plan slower than the stand-in was, and ends `auto` before it trains."""
+
+    def progress(update):
+        if update["stage"] == "sweep":
+            set_pace(monkeypatch, 0.01 * times)
+        if update["stage"] == "train":
+            raise Killed
+
+    return progress
+
+
+def planned_seconds(pace):
+    plan = json.loads(Path("workspace/auto/messages/plan.json").read_text())
+    return pace * plan["steps"] * plan["batch_size"]
+
+
+@pytest.mark.parametrize(("gain", "harm"), [(0, 0), (1, 5)], ids=["nothing learns", "noise undoes it"])
+def test_it_stops_before_it_trains_a_useless_plan(with_law, gain, harm):
+    asked = with_law(gain, harm) | {"flops": 1e9, "yes": True}
+    for _ in range(2):  # Repeating the command does not get past the check.
+        with pytest.raises(api.InputError, match="word frequencies"):
+            api.auto("messages.csv", **asked)
+    assert spent() == []
+    assert not Path("workspace/private").exists()
+
+
+def test_hours_bound_the_laws_plan(with_law, monkeypatch):
+    designs, slower = [], slowing_after_the_sweep(monkeypatch, times=5)
+    with pytest.raises(Killed):
+        api.auto(
+            "messages.csv",
+            **with_law(gain=2),
+            hours=20 / 3600,
+            confirm=lambda design: not designs.append(design),
+            progress=slower,
+        )
+    (agreed,) = designs
+    assert agreed["seconds"] > 10
+    assert 5 < planned_seconds(0.05) <= 20
+
+
+@pytest.mark.parametrize("times", [1, 20])
+def test_it_asks_again_only_if_the_laws_plan_is_much_slower(with_law, monkeypatch, times):
+    designs, slower = [], slowing_after_the_sweep(monkeypatch, times)
+
+    def agree_once(design):
+        designs.append(design)
+        return len(designs) == 1
+
+    with pytest.raises(Killed if times == 1 else api.InputError):
+        api.auto("messages.csv", **with_law(gain=2), flops=3e8, confirm=agree_once, progress=slower)
+    assert [design["provisional"] for design in designs] == ([True] if times == 1 else [True, False])
+    assert times == 1 or designs[1]["seconds"] == pytest.approx(planned_seconds(0.01 * times))
+    assert spent() == []
+
+
+def test_doubts_about_individuals_reach_the_operator_and_no_result(asked):
     shutil.copy("messages.csv", "twice.csv")
-    design = api.auto(["messages.csv", "twice.csv"], **asked | {"user_column": None}, flops=1e8, dry_run=True)
-    assert "as if a file were given twice" in caplog.text
+    asked = asked | {"user_column": None, "one_record_each": True, "flops": 1e8}
+    with pytest.raises(api.InputError, match="as if a file were given twice"):
+        api.auto(["messages.csv", "twice.csv"], **asked, yes=True)
+    design = api.auto(["messages.csv", "twice.csv"], **asked, accept_doubts=True, dry_run=True)
     assert "given twice" not in json.dumps(design)
+    assert spent() == []
 
 
 def _preparation(asked):
@@ -159,7 +283,7 @@ def test_the_sweep_is_designed_from_public_text_and_n(asked, text):
         ({"hours": 1}, "give one of `flops`"),
         ({"models": ["1x16", "1x24"]}, "Give one `model`, or `public_text`"),
         ({"tokenizer": None}, "would reveal its words"),
-        ({"public_text": "messages.csv"}, "learned from this very text"),
+        ({"public_text": "messages.csv"}, "shares text with the sensitive text"),
         ({"flops": None, "hours": 1e-6}, r"The shortest that was timed needs `hours=0\.000"),
         ({"overrides": {"epsilon": 9}}, "cannot set epsilon"),
         ({"name": "../up"}, "cannot be the `name`"),
@@ -180,7 +304,7 @@ def test_a_prepared_dataset_keeps_its_kind_and_its_individuals(asked, data):
     with Path("messages.csv").open("a") as file:
         file.write("user-1;one more message\r\n")
     copy = api.prepare("messages.csv", "copy", public=True, **_preparation(asked))
-    with pytest.raises(api.InputError, match="The public text is the sensitive text"):
+    with pytest.raises(api.InputError, match="The public text shares text with the sensitive"):
         api.auto(ready, **budget, public_text=copy)
 
 

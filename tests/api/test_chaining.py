@@ -36,7 +36,7 @@ def public(home):
 
 @pytest.fixture(scope="module")
 def sensitive(home, public):
-    return prepared(home, "sensitive", 30, public=False, tokenizer=public)
+    return prepared(home, "sensitive", 30, public=False, one_record_each=True, tokenizer=public)
 
 
 @pytest.fixture(scope="module")

@@ -34,33 +34,40 @@ def test_version():
     assert typed("--version").stdout == f"dp-sweeps {version('dp-sweeps')}\n"
 
 
-def test_a_repeated_option_is_never_dropped_in_silence():
-    done = typed(f"{ACCOUNT} --steps=4")
-    assert "--steps is given 2 times, and only the last counts: 4" in done.stderr
-    assert re.search(r"Steps +4 ", done.stdout)
-    assert typed(f"{ACCOUNT} --json --json").stderr == ""
-    assert (
-        "--set steps is given 2 times" in typed("sweep demo --dry-run --set steps=80 --set steps=400").stderr
-    )
-
-
 @pytest.mark.parametrize(
-    ("line", "message"),
+    ("line", "named"),
     [
-        ("prepare a.csv --public --out b --text-column c --text-column d", "--text-column names 2 columns"),
-        ("ledger a --epsilon 1 --delta 1e-6 --epsilon 8", "a budget cannot be taken back"),
+        (f"{ACCOUNT} --steps=4", "--steps"),
+        (f"{ACCOUNT} --steps 1", "--steps"),
+        ("prepare a.csv --public --out b --text-column c --text-column d", "--text-column"),
+        ("prepare a.csv --sensitive --out b --user-column c --user-column d", "--user-column"),
+        ("ledger a --epsilon 1 --delta 1e-6 --epsilon 8", "--epsilon"),
+        ("auto a.csv --epsilon 1 --flops 1e8 --epsilon 80 --yes", "--epsilon"),
+        ("sweep demo --dry-run --set steps=80 --set steps=400", "steps"),
+        ("train a.yaml --data b --set epsilon=1 --set epsilon=80", "epsilon"),
+        ("train a.yaml --data b --set batch_size=1 --set Batch-Size=80", "batch_size"),
     ],
 )
-def test_a_repeat_that_would_do_harm_is_refused(line, message):
+def test_a_repeated_option_is_refused_by_name_before_any_work(line, named, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     done = typed(line)
-    assert done.exit_code == 2
-    assert message in done.stderr
+    assert (done.exit_code, done.stdout) == (2, "")
+    assert re.search(rf"{named} is (given 2 times|set twice)", done.stderr)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_repeat_that_cannot_conflict_is_accepted(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert typed(f"{ACCOUNT} --json --json").stdout == typed(f"{ACCOUNT} --json").stdout
+    done = typed("sweep demo --dry-run --set steps=400 --set steps=400 --set name=twice")
+    assert done.exit_code == 0, done.stderr
 
 
 def test_the_next_steps_lead_from_text_to_a_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("my text.txt").write_text("".join(f"one two {number}\n" for number in range(200)))
-    line = f"prepare 'my text.txt' --sensitive --seq-len 8 --tokenizer {V1 / 'public'} --out 'my data'"
+    line = "prepare 'my text.txt' --sensitive --one-record-each --seq-len 8 --out 'my data'"
+    line += f" --tokenizer {V1 / 'public'}"
     followed = []
     while "dp-sweeps train command without --dry-run" not in line:
         followed.append(line.split()[0])

@@ -22,7 +22,7 @@ MISTAKES = {
     "analysis": (lambda: api.analysis("best_loss", "models:/a@b"), "Pass the `workspace` that"),
     "auto": (lambda: api.auto("table.csv", epsilon=1, models="1x16"), "give one of `flops`, for"),
     "demo": (lambda: api.demo("table.csv"), "with `text_column`"),
-    "evaluate": (lambda: api.evaluate("model", "table.csv"), "`public=True` logs the result"),
+    "evaluate": (lambda: api.evaluate("model", "table.csv"), "`public=True` or `public=False`"),
     "generate": (lambda: api.generate("model", 1, "table.csv"), "`out` must be a file"),
     "ledger": (lambda: api.ledger("secret", epsilon=1), "both `epsilon` and `delta`"),
     "load_law": (lambda: api.load_law("models:/a@b"), "Pass the `workspace` that"),
@@ -54,7 +54,7 @@ def said(message, text=""):
 def test_each_function_names_its_arguments(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("table.csv").write_text("id,words\n1,one two\n2,three\n")
-    api.prepare("table.csv", "secret", public=False, text_column="words", tokenizer=PUBLIC)
+    api.prepare("table.csv", "secret", public=False, user_column="id", text_column="words", tokenizer=PUBLIC)
     call, expected = MISTAKES[name]
     with pytest.raises(api.InputError) as error:
         call()
@@ -69,7 +69,16 @@ def test_every_function_passes_the_boundary():
 
 def test_every_flag_in_a_message_has_a_name_in_python():
     """The files left out write commands for a shell, and text that is stored."""
-    commands = {"cli", "kubeflow", "ui.py", "reports.py", "analyses_law.py", "card.py", "flags.py"}
+    commands = {
+        "cli",
+        "kubeflow",
+        "ui.py",
+        "reports.py",
+        "analyses_law.py",
+        "card.py",
+        "flags.py",
+        "publish.py",
+    }
     left, seen = set(), 0
     for file in Path(dp_sweeps.__file__).parent.rglob("*.py"):
         if not commands & {file.name, file.parent.name}:

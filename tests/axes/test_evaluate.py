@@ -45,6 +45,12 @@ def table():
     return pd.DataFrame(rows, columns=["text", "label"]).assign(coin=draws.choices([True, False], k=100))
 
 
+@pytest.fixture(autouse=True)
+def _own_workspace(tmp_path_factory, monkeypatch):
+    """A figure of sensitive text is entered in the workspace's ledger."""
+    monkeypatch.setenv("DP_SWEEPS_WORKSPACE", str(tmp_path_factory.mktemp("workspace")))
+
+
 @pytest.fixture
 def file(table, tmp_path):
     table.to_csv(tmp_path / "labelled.csv", index=False)
@@ -60,7 +66,7 @@ def test_a_decoders_loss_is_hugging_faces_own(exported, tmp_path):
         ids = torch.tensor([[model.config.bos_token_id, *tokenizer.encode(line, add_special_tokens=False)]])
         total += model(ids, labels=ids).loss.item() * (ids.shape[1] - 1)
         count += ids.shape[1] - 1
-    result = api.evaluate(exported["decoder"], tmp_path / "lines.txt", public=False)
+    result = api.evaluate(exported["decoder"], tmp_path / "lines.txt", allow_sensitive=True)
     assert (result["objective"], result["tokens"], result["accuracy"]) == ("causal", count, None)
     assert result["loss"] == pytest.approx(total / count, rel=1e-5)
     assert result["perplexity"] == pytest.approx(math.exp(total / count), rel=1e-4)
@@ -68,10 +74,10 @@ def test_a_decoders_loss_is_hugging_faces_own(exported, tmp_path):
 
 @pytest.mark.parametrize("variant", ["rotary", "decoder"])
 def test_a_probe_finds_what_is_in_the_text_and_nothing_else(exported, file, variant):
-    found = api.evaluate(exported[variant], file, public=False)
+    found = api.evaluate(exported[variant], file, allow_sensitive=True)
     assert (found["examples"], found["classes"], found["majority_accuracy"]) == (100, 2, 0.6)
     assert found["accuracy_low"] > 0.9
-    chance = api.evaluate(exported[variant], file, public=False, label_column="coin", seq_len=6)
+    chance = api.evaluate(exported[variant], file, allow_sensitive=True, label_column="coin", seq_len=6)
     assert chance["accuracy_low"] < 0.55
     assert chance["tokens"] == found["tokens"]
 
@@ -88,28 +94,74 @@ def test_public_results_are_logged(exported, file, tmp_path, mlflow_uri, monkeyp
 
 
 def test_sensitive_results_are_only_returned(exported, file, data, messages, tmp_path, monkeypatch):
-    def everything():
-        return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
-
-    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
-    before = everything()
-    for source, public in ((file, False), (messages["path"], None), (data, False)):
-        result = api.evaluate(exported["rotary"], source, public=public, max_examples=50)
+    home = tmp_path / "workspace"
+    for source, public in ((file, False), (file, None), (messages["path"], None), (data, False)):
+        result = api.evaluate(
+            exported["rotary"], source, public=public, allow_sensitive=True, max_examples=50, workspace=home
+        )
         assert (result["public"], result["mlflow_run"]) == (False, None)
-        assert "unprotected" in result["warnings"][0]
-    assert everything() == before
+        assert "no privacy guarantee" in result["warnings"][0]
+    assert not (tmp_path / "mlflow.db").exists()
+    assert [path.name for path in home.iterdir()] == ["ledger"]
     with pytest.raises(api.InputError, match="prepared as sensitive"):
         api.evaluate(exported["rotary"], messages["path"], public=True)
     assert "--public" in cli_error("evaluate", exported["rotary"], "--data", file)
+
+
+def test_an_exact_figure_needs_a_flag_and_ends_the_guarantee(exported, messages, messages_csv):
+    for source in (messages, messages_csv):
+        with pytest.raises(api.InputError, match="allow_sensitive"):
+            api.evaluate(exported["rotary"], source, public=False)
+    with pytest.raises(api.InputError, match="allow_sensitive"):
+        api.evaluate(exported["rotary"], messages)
+    with pytest.raises(api.InputError, match="no model"):
+        api.evaluate(messages_csv.parent / "absent", messages, allow_sensitive=True)
+    assert api.ledger(messages)["sweeps"] == []
+
+    api.evaluate(exported["rotary"], messages, allow_sensitive=True, max_examples=8)
+    ledger = api.ledger(messages, delta=1e-5)
+    assert (ledger["sweeps"], ledger["total"]["epsilon"]) == (["evaluate"], None)
+
+
+@pytest.fixture(params=["whole", "part"])
+def training_file(request, messages_csv, tmp_path):
+    """The file that `messages` was prepared from, or a tenth of its rows."""
+    rows = pd.read_csv(messages_csv, sep=";", skiprows=2, keep_default_na=False)
+    rows[:: 1 if request.param == "whole" else 10].to_csv(tmp_path / "copy.csv", index=False)
+    return tmp_path / "copy.csv"
+
+
+def test_a_figure_of_the_training_file_enters_its_ledger(exported, messages, training_file, train, tmp_path):
+    train({"steps": 1})
+    elsewhere = tmp_path / "elsewhere"
+    api.evaluate(exported["rotary"], training_file, allow_sensitive=True, max_examples=8, workspace=elsewhere)
+    ledger = api.ledger(messages)
+    assert (ledger["sweeps"], ledger["total"]["epsilon"]) == (["evaluate"], None)
+
+
+def test_no_exact_figure_is_given_under_a_lifetime_budget(exported, messages, training_file, tmp_path):
+    before = api.ledger(messages, epsilon=4, delta=1e-5)
+    for source in (messages, training_file):
+        with pytest.raises(api.InputError, match="lifetime budget"):
+            api.evaluate(exported["rotary"], source, allow_sensitive=True, workspace=tmp_path / "elsewhere")
+    assert api.ledger(messages) == before
+
+
+def test_sensitive_text_cannot_be_declared_public(exported, messages, training_file, data, tmp_path):
+    copy = api.prepare(training_file, tmp_path / "copy", public=True, tokenizer=data, seq_len=12)
+    for source in (training_file, copy):
+        with pytest.raises(api.InputError, match="sensitive data 'messages'"):
+            api.evaluate(exported["rotary"], source, public=True, workspace=tmp_path / "elsewhere")
+    assert not (tmp_path / "elsewhere").exists()
 
 
 def test_a_model_and_its_data_may_lie_on_s3(exported, file, bucket):  # noqa: F811
     for path in exported["decoder"].iterdir():
         (bucket / "model" / path.name).upload(path)
     (bucket / file.name).upload(file)
-    here = api.evaluate(exported["decoder"], file, public=False)
-    there = api.evaluate(str(bucket / "model"), str(bucket / file.name), public=False)
+    here = api.evaluate(exported["decoder"], file, allow_sensitive=True)
+    there = api.evaluate(str(bucket / "model"), str(bucket / file.name), allow_sensitive=True)
     assert there == here | {"model": str(bucket / "model"), "data": str(bucket / file.name)}
 
 
@@ -139,7 +191,7 @@ def test_a_number_is_one_label_however_it_is_written(tmp_path):
 def test_rows_that_would_flatter_a_probe_are_left_out(exported, table, tmp_path):
     extra = pd.DataFrame({"text": ["if", "else"], "label": ["rare", None]})
     pd.concat([table, table[:7], extra]).to_csv(tmp_path / "untidy.csv", index=False)
-    result = api.evaluate(exported["rotary"], tmp_path / "untidy.csv", public=False)
+    result = api.evaluate(exported["rotary"], tmp_path / "untidy.csv", allow_sensitive=True)
     assert (result["examples"], result["sequences"]) == (100, 109)
     assert [warning.rpartition(" ")[2] for warning in result["warnings"][1:]] == ["1.", "7.", "1."]
 
@@ -147,7 +199,7 @@ def test_rows_that_would_flatter_a_probe_are_left_out(exported, table, tmp_path)
 def test_a_model_without_its_head_gets_no_loss(exported, file, data, tmp_path):
     shutil.copytree(exported["rotary"], tmp_path / "body")
     AutoModel.from_pretrained(exported["rotary"]).save_pretrained(tmp_path / "body")
-    result = api.evaluate(tmp_path / "body", file, public=False)
+    result = api.evaluate(tmp_path / "body", file, allow_sensitive=True)
     assert (result["loss"], result["classes"]) == (None, 2)
     with pytest.raises(api.InputError, match="no language-model head"):
         api.evaluate(tmp_path / "body", data)
@@ -165,7 +217,7 @@ def test_a_model_without_its_head_gets_no_loss(exported, file, data, tmp_path):
 )
 def test_a_mistake_is_named_without_the_files_contents(exported, file, options, message):
     with pytest.raises(api.InputError, match=message) as refusal:
-        api.evaluate(exported["rotary"], file, public=False, **options)
+        api.evaluate(exported["rotary"], file, allow_sensitive=True, **options)
     assert "prose" not in str(refusal.value)
 
 

@@ -22,5 +22,5 @@ def data(text):
 def sensitive(text, data):
     messages, out = text.parent / "messages.txt", text.parent / "sensitive"
     messages.write_text("".join(f"My appointment is in room {room}.\n" for room in range(50)))
-    api.prepare(messages, out, public=False, seq_len=12, tokenizer=data)
+    api.prepare(messages, out, public=False, one_record_each=True, seq_len=12, tokenizer=data)
     return out

@@ -17,11 +17,15 @@ def vocabulary(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def prepare(tmp_path_factory, vocabulary):
-    """Prepares inputs, by default as sensitive text, in a new folder. Returns the result and the dataset."""
+    """Prepares inputs, by default as sensitive text, in a new folder. Returns the result and the dataset.
+
+    Without a user column, each record is declared to be one person's.
+    """
     folder, numbers = tmp_path_factory.mktemp("datasets"), itertools.count()
 
     def run(inputs, **options):
         options = {"public": False, "tokenizer": vocabulary, "seq_len": 16, **options}
+        options.setdefault("one_record_each", not options.get("user_column"))
         result = api.prepare(inputs, folder / str(next(numbers)), **options)
         return result, Dataset.open(result["path"])
 

@@ -63,6 +63,7 @@ def model(tmp_path_factory):
 
     def folder(template=CHATML, **config):
         path = tmp_path_factory.mktemp("model")
+        write(path / "config.json", "{}")
         write(path / "tokenizer.json", backend.to_str())
         usual = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
         write(path / "tokenizer_config.json", json.dumps(usual | config))
@@ -316,7 +317,7 @@ def test_a_space_before_a_quote_cannot_split_a_person(model, tmp_path):
 
 def test_a_chat_is_its_own_unit_and_holds_no_date_of_today(model, tmp_path):
     (tmp_path / "a.jsonl").write_text(json.dumps({"messages": chat("hi", "there")}))
-    options = {"public": False, "messages_column": "messages"}
+    options = {"public": False, "one_record_each": True, "messages_column": "messages"}
     dated, fixed = (
         Dataset.open(
             api.prepare(

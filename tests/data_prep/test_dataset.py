@@ -180,8 +180,8 @@ def test_a_cut_or_missing_file_is_named(prepare, tmp_path, name):
 
 def test_a_newer_format_is_refused(prepare, tmp_path):
     file = prepare(write(tmp_path / "a.txt", "w1"))[1].path / "manifest.json"
-    file.write_text(json.dumps({**json.loads(file.read_text()), "version": 3}))
-    with pytest.raises(InputError, match="version 3"):
+    file.write_text(json.dumps({**json.loads(file.read_text()), "version": 4}))
+    with pytest.raises(InputError, match="version 4"):
         Dataset.open(file.parent)
 
 

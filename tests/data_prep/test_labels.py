@@ -27,6 +27,7 @@ def test_a_classifier_sees_what_the_saved_tokenizer_gives(labelled, vocabulary, 
     backend.post_processor = processors.TemplateProcessing(frame, special_tokens=[("[CLS]", 2), ("[SEP]", 3)])
     write(tmp_path / "model" / "tokenizer.json", backend.to_str())
     write(tmp_path / "model" / "tokenizer_config.json", "{}")
+    write(tmp_path / "model" / "config.json", "{}")
     result, dataset = labelled([" w10", "W20", "w10"], tokenizer=tmp_path / "model")
     tokenizer = AutoTokenizer.from_pretrained(dataset.tokenizer_path)
     for seq_len in (7, 4):

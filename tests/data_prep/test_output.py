@@ -35,10 +35,11 @@ def test_bad_input_or_an_interruption_changes_nothing(tmp_path, vocabulary):
     bad = write(tmp_path / "bad.jsonl", '{"text": "w2"}\n' * 20_000 + "{")
     api.prepare(good, tmp_path / "out", public=True)
     before = contents(tmp_path)
+    sensitive = {"public": False, "one_record_each": True, "tokenizer": vocabulary}
     with pytest.raises(InputError, match="line 20001"):
-        api.prepare(bad, tmp_path / "out", public=False, tokenizer=vocabulary)
+        api.prepare(bad, tmp_path / "out", **sensitive)
     with pytest.raises(KeyboardInterrupt):
-        api.prepare(good, tmp_path / "out", public=False, tokenizer=vocabulary, progress=interrupt)
+        api.prepare(good, tmp_path / "out", **sensitive, progress=interrupt)
     assert contents(tmp_path) == before
 
 

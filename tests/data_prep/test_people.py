@@ -3,6 +3,7 @@
 import base64
 import gzip
 import random
+from contextlib import nullcontext
 from decimal import Decimal
 from uuid import UUID
 
@@ -18,7 +19,7 @@ from tests.data_prep.samples import WORDS, by_individual, lines, write, write_js
 from tests.data_prep.test_reading import parquet
 
 ONE = UUID("0e3d4c5b-6a79-4f88-97a6-b5c4d3e2f100")
-LOW = UUID(int=7)  # Its bytes are valid UTF-8.
+LOW = UUID(int=15)  # Its bytes are valid UTF-8.
 LONG = [10**18 + random.Random(seed).getrandbits(55) for seed in range(5)]
 
 
@@ -30,9 +31,18 @@ def warned(result, about):
     return [warning for warning in result["warnings"] if about in warning]
 
 
+def doubts(prepare, inputs, **options):
+    """What is in doubt about sensitive text. It is checked that any doubt stops `prepare` until accepted."""
+    found = prepare(inputs, accept_doubts=True, **options)[0]["doubts"]
+    with pytest.raises(InputError, match="accept_doubts") if found else nullcontext():
+        prepare(inputs, **options)
+    return "\n".join(found)
+
+
 SPELLINGS = [
     [7, 7.0, "7", "7.0", "7,00", " +7", Decimal("7.000"), "7.000000000000000000e+00", '="7"', "'7", b"7"],
     [-7, "-7.0", "-7."],
+    [42, "042", "00042", '="0042"', "042.0"],
     [12_300_000, "1.23E7", "+12300000.0", "1,23,00,000"],
     [12_345_678, "1.2345678E7"],
     [100_000, "1e+05", "100,000", "100 000", "100\u202f000", "100'000", "100,000.00"],
@@ -41,7 +51,7 @@ SPELLINGS = [
     [ONE, ONE.bytes, ONE.hex, ONE.urn, f"{{{ONE}}}".upper(), f"0x{ONE.hex}", f"\\x{ONE.hex}", str(ONE.bytes)],
     [LOW, repr(LOW), LOW.bytes, str(LOW).encode(), base64.b64encode(LOW.bytes).decode()],
     ["sixteen-letters!", b"sixteen-letters!"],
-    ["1e5"], ["12e45678"], ["7.5"], ["7.50"], ["007"], ["b'ob"],
+    ["1e5"], ["12e45678"], ["7.5"], ["7.50"], ["a007"], ["a7"], ["b'ob"],
 ]  # fmt: skip
 
 
@@ -85,19 +95,19 @@ def test_long_ids_that_were_rounded_and_written_in_full(prepare, tmp_path, round
         write(tmp_path / "b.csv", table(map(rounded, LONG))),
     )
     assert not prepare(exact, user_column="author")[0]["warnings"]
-    assert warned(prepare(spoiled, user_column="author")[0], "has rounded")
+    assert "has rounded" in doubts(prepare, spoiled, user_column="author")
     with pytest.raises(
         InputError, match=r"a\.csv, line 2, .* all its digits, and .*b\.csv, line 2, .* rounded"
     ):
         prepare([exact, spoiled], user_column="author")
     joined = write(tmp_path / "c.csv", table(LONG) + table(map(rounded, LONG)))
-    assert warned(prepare(joined, user_column="author")[0], "line 8, has an id that a spreadsheet")
+    assert "line 8, has an id that a spreadsheet" in doubts(prepare, joined, user_column="author")
 
 
 @pytest.mark.parametrize(
     ("ids", "about"),
     [
-        (["ann", "007", "7"], "line 3, has an id with leading zeros"),
+        (["ann", "007", "7"], None),
         (["ann", "NULL"], "line 3, has an id such as NULL"),
         (["#DIV/0!"], "line 2, has an id such as NULL"),
         (["ann", "what I said to my doctor last week was"], "line 3, has an id that reads like a text"),
@@ -107,8 +117,8 @@ def test_long_ids_that_were_rounded_and_written_in_full(prepare, tmp_path, round
     ],
 )
 def test_doubtful_ids_are_named(prepare, tmp_path, ids, about):
-    result, _ = prepare(write(tmp_path / "a.csv", table(ids)), user_column="author")
-    assert [about in warning for warning in result["warnings"]] == ([True] if about else [])
+    found = doubts(prepare, write(tmp_path / "a.csv", table(ids)), user_column="author")
+    assert [about in doubt for doubt in found.splitlines()] == ([True] if about else [])
 
 
 @pytest.mark.parametrize(
@@ -147,8 +157,8 @@ def test_cells_that_spell_a_columns_name_are_no_header(prepare, tmp_path):
     ],
 )
 def test_quotes_around_other_peoples_rows(prepare, tmp_path, content, doubtful):
-    result, _ = prepare(write(tmp_path / "a.csv", content), user_column="author")
-    assert bool(warned(result, "line 2, has quotes around lines that look like rows")) == doubtful
+    found = doubts(prepare, write(tmp_path / "a.csv", content), user_column="author")
+    assert ("line 2, has quotes around lines that look like rows" in found) == doubtful
 
 
 @pytest.mark.parametrize("most_sampled", [50, 10_000])
@@ -162,8 +172,8 @@ def test_a_file_that_is_given_twice(prepare, tmp_path, monkeypatch, most_sampled
         write(tmp_path / "later.txt", "\n".join(texts[100:] + lines(1, 50))),
     ]
     for twin in twins:
-        assert warned(prepare([plain, twin])[0], f"{twin} repeats many of the records of {plain}")
-    assert warned(prepare(write(tmp_path / "cat.csv", plain.read_text() * 2))[0], "given twice")
+        assert f"{twin} repeats many of the records of {plain}" in doubts(prepare, [plain, twin])
+    assert "given twice" in doubts(prepare, write(tmp_path / "cat.csv", plain.read_text() * 2))
     other = write(tmp_path / "other.txt", "\n".join(lines(1, 200) + texts[:5] + ["w1 w2"] * 900))
     assert not warned(prepare([plain, other])[0], "given twice")
 

@@ -45,7 +45,7 @@ def local(bucket, tmp_path):
         gzip.compress(b'\xef\xbb\xbfauthor;text\r\n007;"two\r\nlines"\r\n7;more\r\n')
     )
     (folder / "2026/b.jsonl").write_text(
-        '{"author": "NA", "text": "a class"}\n{"author": "007", "text": "it"}\n'
+        '{"author": "Ann", "text": "a class"}\n{"author": "007", "text": "it"}\n'
     )
     pq.write_table(pa.table({"author": ["x"], "text": ["the value"]}), folder / "2026/c.parquet")
     (folder / ".hidden.csv").write_text("author,text\nnobody,nothing\n")
@@ -109,7 +109,7 @@ def test_a_dataset_on_s3_has_the_files_of_one_on_a_disk(prepare, bucket, tmp_pat
 def test_a_file_is_fetched_when_it_is_needed_and_once(prepare, bucket, local, tmp_path, downloads):
     prepare(local), prepare(local, bucket / "out")
     dataset = Dataset.open(bucket / "out")
-    assert (dataset.manifest.train.individuals, downloads) == (4, [])
+    assert (dataset.manifest.train.individuals, downloads) == (3, [])
     assert (dataset.tokenizer_path / "tokenizer.json").is_file()
     assert downloads == ["tokenizer.json", "tokenizer_config.json"]
     dataset.verify()
@@ -166,7 +166,7 @@ def test_a_corrupt_or_missing_shard_is_refused_until_it_is_prepared_again(prepar
     with pytest.raises(InputError, match=r"tokens-00000\.bin is missing"):
         Dataset.open(out).train.gather([0])
     prepare(local, out)
-    assert len(by_individual(Dataset.open(out))) == 4
+    assert len(by_individual(Dataset.open(out))) == 3
 
 
 def test_a_replaced_dataset_leaves_nothing_on_s3_or_in_the_cache_to_be_read(bucket, tmp_path):
@@ -208,7 +208,7 @@ def test_a_cut_upload_does_not_open_and_repeating_it_keeps_the_ledger(
     with pytest.raises(InputError, match="is not whole"):
         Dataset.open(out)
     prepare(local, out)
-    assert len(by_individual(Dataset.open(out))) == 4
+    assert len(by_individual(Dataset.open(out))) == 3
     ledger = api.ledger(out, workspace=bucket / "second")
     assert (ledger["path"], ledger["budgets"][0]["epsilon"]) == (f"{bucket}/first/ledger", 3)
 
@@ -224,7 +224,7 @@ def test_a_tokenizer_on_s3(prepare, bucket, local):
     public = prepare(local / "2026", bucket / "public", public=True, tokenizer=None)
     for address in (f"{bucket}/public", f"{bucket}/public/tokenizer"):
         assert prepare(local, tokenizer=address)["vocab_size"] == public["vocab_size"]
-        with pytest.raises(InputError, match="learned from this very text"):
+        with pytest.raises(InputError, match="some of this very text"):
             prepare(local / "2026", tokenizer=address)
     with pytest.raises(InputError, match="is neither"):
         prepare(local, tokenizer=f"{bucket}/absent")

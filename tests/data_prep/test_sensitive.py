@@ -15,8 +15,9 @@ from tests.data_prep.samples import WORDS, by_individual, write, write_jsonl
         (["Straße", "STRASSE"], 1),
         (["ann lee", "ann  lee"], 1),
         ([7, "7", 7.0], 1),
-        (["007", "7"], 2),
-        (["NA", "null", "nan", "None", 0], 5),
+        (["007", "7", "00007"], 1),
+        (["0", "000", "10", "100"], 3),
+        (["a07", "a7"], 2),
         ([2**63, 2**63 + 1], 2),
     ],
 )
@@ -24,6 +25,11 @@ def test_which_ids_are_one_person(prepare, tmp_path, ids, individuals):
     path = write_jsonl(tmp_path / "a.jsonl", [(user, "w1") for user in ids])
     result, dataset = prepare(path, user_column="author")
     assert result["individuals"] == dataset.train.individuals == individuals
+
+
+def test_accepted_ids_that_look_like_no_value_stay_apart(prepare, tmp_path):
+    path = write_jsonl(tmp_path / "a.jsonl", [(user, "w1") for user in ("NA", "null", "nan", "None", 0)])
+    assert prepare(path, user_column="author", accept_doubts=True)[0]["individuals"] == 5
 
 
 def test_a_person_is_one_individual_across_files(prepare, tmp_path):
@@ -61,9 +67,9 @@ def test_ids_do_not_reach_the_disk_while_it_runs(tmp_path, vocabulary):
 
 
 def test_without_a_user_column_the_unit_is_spelled_out(prepare, tmp_path):
-    result, _ = prepare(write(tmp_path / "a.txt", "w1\nw1\n"))
+    result, dataset = prepare(write(tmp_path / "a.txt", "w1\nw1\n"), one_record_each=True)
     assert (result["individuals"], result["unit"]) == (2, "record")
-    assert "each record counts as one individual" in result["warnings"][0]
+    assert dataset.manifest.declared.one_record_each
 
 
 @pytest.mark.parametrize(
@@ -74,6 +80,7 @@ def test_without_a_user_column_the_unit_is_spelled_out(prepare, tmp_path):
         ({"public": "no"}, "public"),
         ({"vocab_size": 200}, "not both"),
         ({"seq_len": 2}, "seq_len"),
+        ({"user_column": "author", "one_record_each": True}, "not both"),
         ({"user_column": ""}, "user_column"),
         ({"user_column": "Text"}, "same column"),
         ({"record": "page"}, "'line', 'paragraph' or 'file'"),

@@ -144,6 +144,7 @@ def word_level_folder(folder, words, special, config):
     tokenizer.add_special_tokens(special)
     tokenizer.enable_truncation(2)
     tokenizer.enable_padding(length=9)
+    write(folder / "config.json", "{}")
     write(folder / "tokenizer.json", tokenizer.to_str())
     write(
         folder / "tokenizer_config.json", json.dumps({"tokenizer_class": "PreTrainedTokenizerFast", **config})

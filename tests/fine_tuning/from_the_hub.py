@@ -69,7 +69,12 @@ def test_gpt2s_tokenizer_gives_hugging_faces_ids(tmp_path):
     line = "Don't  split “naïve” <|endoftext|> 東京"
     (tmp_path / "one.jsonl").write_text(json.dumps({"text": line}))
     prepared = api.prepare(
-        tmp_path / "one.jsonl", tmp_path / "data", public=False, tokenizer=GPT2, seq_len=32
+        tmp_path / "one.jsonl",
+        tmp_path / "data",
+        public=False,
+        one_record_each=True,
+        tokenizer=GPT2,
+        seq_len=32,
     )
     (row,) = Dataset.open(prepared["path"]).train.gather([0])
     wanted = AutoTokenizer.from_pretrained(GPT2)(line, split_special_tokens=True)["input_ids"]

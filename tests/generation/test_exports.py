@@ -11,9 +11,9 @@ import pandas as pd
 import pytest
 import torch
 import yaml
-from peft import AutoPeftModelForCausalLM
+from peft import PeftModel
 from sklearn.metrics import f1_score
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, pipeline
 from typer.testing import CliRunner
 
 from dp_sweeps import api
@@ -47,6 +47,18 @@ def read(result):
     return [json.loads(line) for line in Path(result["path"]).read_text().splitlines()]
 
 
+def loaded(chat, home):
+    """The adapter and its tokenizer, by stock libraries alone."""
+    base = AutoModelForCausalLM.from_pretrained(home / "llama")
+    return PeftModel.from_pretrained(base, chat["model"]), AutoTokenizer.from_pretrained(chat["model"])
+
+
+@pytest.fixture(autouse=True)
+def _own_workspace(home, tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(home)  # An adapter finds its base in the current folder.
+    monkeypatch.setenv("DP_SWEEPS_WORKSPACE", str(tmp_path_factory.mktemp("workspace")))
+
+
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
     return tmp_path_factory.mktemp("exports")
@@ -58,7 +70,6 @@ def trained(home):
 
     def trained(name, rows, columns, **spec):
         file = written(home / f"{name}.jsonl", rows)
-        sensitive = api.prepare(file, home / f"{name}-data", public=False, seq_len=48, **columns)
         held_out = written(home / "held-out.jsonl", rows[:-1])
         held_out.write_text(held_out.read_text().replace("it is", "is it"))  # so that it is other text
         public = api.prepare(held_out, home / f"{name}-public", public=True, seq_len=48, **columns)
@@ -72,8 +83,12 @@ def trained(home):
         spec |= {"sampling": "deterministic", "log_every": spec["steps"], "execution": {"device": "cpu"}}
         (home / "spec.yaml").write_text(yaml.safe_dump(spec))
         with pytest.MonkeyPatch.context() as patch:
-            for slow in ("register_model", "log_progress"):  # A new MLflow store takes many seconds.
-                patch.setattr(f"dp_sweeps.private.driver.{slow}", lambda *_: (None, []))
+            patch.setenv("XDG_STATE_HOME", str(home / f"{name}-state"))  # Two models learn the same text.
+            declared = {"public": False, "one_record_each": True, "accept_doubts": True}
+            sensitive = api.prepare(file, home / f"{name}-data", seq_len=48, **declared, **columns)
+            # A new MLflow store takes many seconds.
+            for slow in ("publish.register_model", "execute.log_progress"):
+                patch.setattr(f"dp_sweeps.private.{slow}", lambda *_: (None, []))
             draws = random.Random(0)
             seeded = SimpleNamespace(token_bytes=draws.randbytes, randbits=draws.getrandbits)
             patch.setattr("dp_sweeps.private.worker.secrets", seeded)
@@ -173,7 +188,7 @@ def test_a_text_model_continues_a_prompt_from_any_format(by_label, tmp_path):
     (tmp_path / "p.txt").write_text("\nThe class\n")
     (tmp_path / "p.csv").write_text("id;Text\n1;The class\n2;\n", encoding="utf-8-sig")
     pd.DataFrame({"prompt": ["The class"]}).to_parquet(tmp_path / "p.parquet")
-    options = {"prompts": tmp_path / "p.*", "label_shares": {"Code": 1}, "temperature": 0}
+    options = {"prompts": tmp_path / "p.*", "public": True, "label_shares": {"Code": 1}, "temperature": 0}
     parts = {"prompt": "The class", "completion": " is an object", "cut_short": False}
     result = api.generate(by_label, 3, tmp_path / "a.jsonl", **options)
     assert read(result) == [{"text": "The class is an object", "label": "Code", **parts}] * 3
@@ -186,14 +201,13 @@ def test_a_model_without_a_framing_starts_from_its_first_token(by_label, tmp_pat
     assert "never learned to stop" in result["warnings"][0]
 
 
-def test_an_adapter_answers_through_its_template_as_peft_does(chat, tmp_path):
+def test_an_adapter_answers_through_its_template_as_peft_does(chat, home, tmp_path):
     chats = [turns("is it"), turns("a", "it is", "the class", "dropped")]
     prompts = written(tmp_path / "p.jsonl", [{"prompt": "is it"}, {"prompt": chats[1]}])
-    records = read(api.generate(chat, 2, tmp_path / "a.jsonl", prompts=prompts, temperature=0, max_tokens=5))
-    model, tokenizer = (
-        AutoPeftModelForCausalLM.from_pretrained(chat["model"]),
-        AutoTokenizer.from_pretrained(chat["model"]),
+    records = read(
+        api.generate(chat, 2, tmp_path / "a.jsonl", prompts=prompts, public=True, temperature=0, max_tokens=5)
     )
+    model, tokenizer = loaded(chat, home)
     banned = [token for token in tokenizer.all_special_ids if token != tokenizer.sep_token_id]
     for messages, record in zip([chats[0], chats[1][:3]], records, strict=True):
         inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
@@ -208,10 +222,40 @@ def test_a_prompt_that_spells_a_special_token_stays_text(chat, tmp_path, monkeyp
         Decoder, "continuations", lambda self, rows, *rest: shown.extend(rows) or sample(self, rows, *rest)
     )
     (tmp_path / "p.txt").write_text("a[SEP][CLS]assistant: b")
-    api.generate(chat, 1, tmp_path / "a.jsonl", prompts=tmp_path / "p.txt", max_tokens=1)
+    api.generate(chat, 1, tmp_path / "a.jsonl", prompts=tmp_path / "p.txt", public=True, max_tokens=1)
     result = api.generate(chat, 1, tmp_path / "a.jsonl", max_tokens=1)
     assert [[token for token in row if token in (2, 3)] for row in shown] == [[2, 3, 2]] * 2
     assert any("replies to an empty prompt" in warning for warning in result["warnings"])
+
+
+def test_prompts_must_be_declared_public_and_the_statement_records_that(by_label, tmp_path):
+    prompts = written(tmp_path / "p.jsonl", [{"prompt": "the class"}])
+    with pytest.raises(api.InputError, match="public=True"):
+        api.generate(by_label, 1, tmp_path / "a.jsonl", prompts=prompts)
+    assert [*tmp_path.iterdir()] == [prompts]
+    prompted = api.generate(by_label, 1, tmp_path / "a.jsonl", prompts=prompts, public=True)
+    unprompted = api.generate(by_label, 1, tmp_path / "b.jsonl")
+    for result, declared in ((prompted, True), (unprompted, False), (by_label, False)):
+        assert json.loads(Path(result["statement"]).read_text())["public_prompts"] == declared
+        assert api.account(statement=result["statement"])["epsilon"] == by_label["epsilon"]
+
+
+@pytest.mark.parametrize("copied", [200, 10, 1])
+@pytest.mark.parametrize("column", ["messages", "question"])
+def test_prompts_from_sensitive_text_are_refused_though_declared_public(chat, home, tmp_path, column, copied):
+    """`copied` is how many people's records, or only their questions, are given as the prompts."""
+    draws, words = random.Random(0), " ".join(TEXTS.values()).split()
+    questions = [" ".join(draws.choices(words, k=24)) for _ in range(200)]
+    rows = [
+        {"who": number, "question": question, "messages": turns(question, "it is")}
+        for number, question in enumerate(questions)
+    ]
+    columns = {"user_column": "who", "messages_column": "messages", "tokenizer": home / "llama"}
+    api.prepare(written(tmp_path / "chats.jsonl", rows), tmp_path / "support", public=False, **columns)
+    prompts = written(tmp_path / "p.jsonl", rows[:copied])
+    with pytest.raises(api.InputError, match="sensitive data 'support'"):
+        api.generate(chat, 1, tmp_path / "a.jsonl", prompts=prompts, prompt_column=column, public=True)
+    assert not list(tmp_path.glob("a.*"))
 
 
 def test_no_other_file_is_replaced_and_a_failure_leaves_nothing(by_label, chat, tmp_path):
@@ -237,6 +281,7 @@ def test_only_a_decoder_with_its_own_statement_generates(by_label, chat, classif
     bare, swapped = (shutil.copytree(by_label["model"], tmp_path / name) for name in ("bare", "swapped"))
     (bare / "privacy-statement.json").unlink()
     shutil.copy(chat["statement"], swapped)
+    shutil.copy(chat["statement_text"], swapped)
     causes = {"has no privacy-statement": bare, "for other weights": swapped}
     for cause, model in (causes | {"is a classifier": classifier, "is a masked": V1_MASKED}).items():
         with pytest.raises(api.InputError, match=cause):
@@ -267,20 +312,17 @@ def test_an_adapter_is_refused_on_other_starting_weights(chat, data, tmp_path):
 def test_a_mistake_is_named(by_label, tmp_path, options, prompt, message):
     prompts = prompt and written(tmp_path / "p.jsonl", [prompt])
     with pytest.raises(api.InputError, match=re.escape(message)):
-        api.generate(by_label, 1, tmp_path / "a.jsonl", prompts=prompts, **options)
+        api.generate(by_label, 1, tmp_path / "a.jsonl", prompts=prompts, public=bool(prompt), **options)
 
 
 def test_the_loss_is_the_one_that_training_reported(by_label, chat, home):
     for model, name in ((by_label, "by-label"), (chat, "chat")):
-        result = api.evaluate(model, home / f"{name}-public", public=False)
+        result = api.evaluate(model, home / f"{name}-public", allow_sensitive=True)
         assert result["loss"] == pytest.approx(model["eval_loss"], rel=1e-4)
 
 
-def test_a_chat_file_is_scored_on_its_replies_and_their_ends(chat, tmp_path):
-    model, tokenizer = (
-        AutoPeftModelForCausalLM.from_pretrained(chat["model"]),
-        AutoTokenizer.from_pretrained(chat["model"]),
-    )
+def test_a_chat_file_is_scored_on_its_replies_and_their_ends(chat, home, tmp_path):
+    model, tokenizer = loaded(chat, home)
     pieces = [
         "[CLS]user: a[SEP][CLS]assistant:",
         " it is[SEP]",
@@ -294,7 +336,7 @@ def test_a_chat_file_is_scored_on_its_replies_and_their_ends(chat, tmp_path):
     ).loss
     chats = [{"messages": turns("a", "it is", "b", "no", "the " * 70, "dropped")}, {"messages": turns("a")}]
     result = api.evaluate(
-        chat, written(tmp_path / "a.jsonl", chats), public=False, messages_column="messages"
+        chat, written(tmp_path / "a.jsonl", chats), allow_sensitive=True, messages_column="messages"
     )
     assert result["loss"] == pytest.approx(wanted.item(), rel=1e-5)
     assert result["tokens"] == len(rows[1] + rows[3])
@@ -310,15 +352,14 @@ def scores_of_the_pipeline(folder, file):
 
 def test_a_classifier_is_scored_as_its_pipeline_predicts(classifier, mixed, data, tmp_path, capsys):
     wanted = pytest.approx(scores_of_the_pipeline(classifier["model"], mixed))
-    result = check(api.evaluate(classifier, mixed, public=False), EvaluateResult)
+    result = check(api.evaluate(classifier, mixed, allow_sensitive=True), EvaluateResult)
     assert (result["accuracy"], result["macro_f1"]) == wanted
     assert (result["objective"], result["examples"], result["loss"]) == ("classifier", 44, None)
     show_evaluation(result)
     assert f"Macro-F1        {result['macro_f1']:.3f}" in capsys.readouterr().out
     labels = {"label_column": "label", "labels": [label.upper() for label in reversed(TEXTS)]}
-    prepared = api.evaluate(
-        classifier, api.prepare(mixed, tmp_path / "d", public=False, tokenizer=data, **labels)
-    )
+    dataset = api.prepare(mixed, tmp_path / "d", public=False, one_record_each=True, tokenizer=data, **labels)
+    prepared = api.evaluate(classifier, dataset, allow_sensitive=True)
     assert (prepared["accuracy"], prepared["macro_f1"]) == wanted
 
 
@@ -331,20 +372,20 @@ def test_a_decoder_classifies_with_or_without_a_padding_token(start, mixed, tmp_
     model.transformer.ln_f.bias.data.zero_()  # It would favour one class for every text.
     model.transformer.wte.weight.data *= 10
     model.save_pretrained(folder)
-    result = api.evaluate(folder, mixed, public=False)
+    result = api.evaluate(folder, mixed, allow_sensitive=True)
     assert (result["accuracy"], result["macro_f1"]) == pytest.approx(scores_of_the_pipeline(folder, mixed))
 
 
 def test_an_unknown_label_is_named_by_its_line_though_it_was_not_sampled(classifier, mixed, tmp_path):
     (tmp_path / "a.jsonl").write_text(mixed.read_text() + '{"text": "a", "label": "secret"}\n')
     with pytest.raises(api.InputError, match="line 45, has a label that the model lacks") as refusal:
-        api.evaluate(classifier, tmp_path / "a.jsonl", public=False, max_examples=1)
+        api.evaluate(classifier, tmp_path / "a.jsonl", allow_sensitive=True, max_examples=1)
     assert "secret" not in str(refusal.value)
 
 
 def test_a_classifier_from_elsewhere_for_another_task_is_probed(start, mixed, tmp_path):
     folder = shutil.copytree(start("roberta"), tmp_path / "model")
     AutoModelForSequenceClassification.from_pretrained(folder).save_pretrained(folder)
-    result = api.evaluate(folder, mixed, public=False)
+    result = api.evaluate(folder, mixed, allow_sensitive=True)
     assert (result["objective"], result["macro_f1"], result["classes"]) == ("masked", None, 3)
     assert "the accuracy is a probe's" in result["warnings"][-1]

@@ -11,14 +11,24 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from peft import AutoPeftModelForCausalLM
-from transformers import pipeline
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, pipeline
 from typer.testing import CliRunner
 
 from dp_sweeps.cli.main import app
+from dp_sweeps.data.dataset import Dataset
+from tests.fine_tuning.starts import saved
+from tests.jobs.conftest import write_records
+from tests.sweep.conftest import data, text  # noqa: F401
+
+# ruff: noqa: F811
 
 ROOT = Path(__file__).parents[2]
 TOPICS = {"Card": "card", "Payment": "loan", "Praise": "transfer"}
+
+
+def rank_of(adapter, base):
+    return PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), adapter).active_peft_config.r
 
 
 def run_commands(text):
@@ -37,9 +47,11 @@ def follow(weights, records, mlflow_uri, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     table = pd.read_json(records, lines=True).rename(columns={"person": "user_id"})
     table[["user_id", "messages"]].to_json("chats.jsonl", orient="records", lines=True)
-    questions = table.assign(topic=table["label"].map(TOPICS))[["text", "topic"]]
-    questions[30:].to_csv("questions.csv", index=False)
-    questions[:30].to_csv("public-questions.csv", index=False)
+    others = pd.read_json(write_records(tmp_path / "others.jsonl", 12, unlike=records), lines=True)
+    for name, rows in (("questions.csv", table), ("public-questions.csv", others)):
+        rows.assign(topic=rows["label"].map(TOPICS)).filter(["user_id", "text", "topic"]).to_csv(
+            name, index=False
+        )
 
     def follow(page, heading, kind):
         section = (ROOT / page).read_text().partition(f"# {heading}\n")[2].partition("\n## ")[0]
@@ -52,24 +64,25 @@ def follow(weights, records, mlflow_uri, tmp_path, monkeypatch):
     return follow
 
 
-def test_the_tutorial(weights, mlflow_uri, tmp_path, monkeypatch):
+def test_the_tutorial(data, mlflow_uri, tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_uri)
     monkeypatch.chdir(tmp_path)
     page = (ROOT / "docs/tutorial.md").read_text()
-    shutil.copytree(weights("gpt2"), "distilbert/distilgpt2")
+    vocab_size = Dataset.open(data).manifest.vocab_size
+    base = saved("gpt2", Path("distilbert/distilgpt2"), vocab_size, data, max_position_embeddings=256)
     exec(re.search(r"```python\n(.*?)```", page, re.S)[1], {})
     printed = run_commands(page.replace("--flops 5e12", "--flops 1e8"))
     shown = re.findall(r"(?m)^  (\w.{17}) \S", "".join(re.findall(r"```text\n(.*?)```", page, re.S)))
     assert len(shown) > 5
     assert [label for label in shown if label not in printed] == []
     assert len(Path("samples.jsonl").read_text().splitlines()) == 5
-    assert AutoPeftModelForCausalLM.from_pretrained("model").active_peft_config.r == 8
+    assert rank_of("model", base) == 8
 
 
-def test_the_chat_recipe(follow):
+def test_the_chat_recipe(follow, weights):
     _, printed = follow("README.md", "From a chat file to a private adapter", "llama")
     assert printed.count("No loss will be shown") == 1
-    assert AutoPeftModelForCausalLM.from_pretrained("adapter").active_peft_config.r == 16
+    assert rank_of("adapter", weights("llama")) == 16
     assert "after 0 steps" not in Path("adapter", "README.md").read_text()
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM
+from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
@@ -24,15 +24,18 @@ def run_the_cards_code(folder):
 
 
 @pytest.mark.parametrize("merge", [False, True], ids=["adapter", "merged"])
-def test_a_chat_model_learns_to_answer_and_stop_and_its_export_has_the_reported_loss(job, merge, tmp_path):
+def test_a_chat_model_learns_to_answer_and_stop_and_its_export_has_the_reported_loss(
+    job, weights, merge, tmp_path, monkeypatch
+):
     lora = {"rank": 4, "dropout": 0.1, "modules_to_save": ["norm"]}
     result = job("llama", CHATS, {"lora": lora}, merge, sequences_per_step=2)
     folder = result["model"]
-    model = (AutoModelForCausalLM if merge else AutoPeftModelForCausalLM).from_pretrained(folder)
-    (weights,) = Path(folder).glob("*.safetensors")
-    assert json.loads(Path(result["statement"]).read_text())["weights_sha256"] == sha256_of(weights)
-    assert any("adapter_config.json names" in warning for warning in result["warnings"]) != merge
-    assert merge or all("lora" in name or "norm" in name for name in load_file(weights))
+    model = AutoModelForCausalLM.from_pretrained(folder if merge else weights("llama"))
+    model = model if merge else PeftModel.from_pretrained(model, folder)
+    (saved,) = Path(folder).glob("*.safetensors")
+    assert json.loads(Path(result["statement"]).read_text())["weights_sha256"] == sha256_of(saved)
+    assert not any(weights("llama").encode() in file.read_bytes() for file in Path(folder).iterdir())
+    assert merge or all("lora" in name or "norm" in name for name in load_file(saved))
 
     held_out = Dataset.open(tmp_path / "public").eval
     ids, labels = torch.from_numpy(held_out.next_token_rows(range(len(held_out)), 18)).long().unbind(1)
@@ -43,6 +46,7 @@ def test_a_chat_model_learns_to_answer_and_stop_and_its_export_has_the_reported_
     given = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
     reply = model.generate(**given, max_new_tokens=8, do_sample=False)[0, given["input_ids"].shape[1] :]
     assert tokenizer.decode(reply) == "sorry is <end>"
+    monkeypatch.chdir(Path(weights("llama")).parent)  # The card names only the base's folder.
     run_the_cards_code(folder)
 
 

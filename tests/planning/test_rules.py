@@ -33,7 +33,7 @@ def labelled(data, tmp_path_factory):  # noqa: F811
     rows = (f"the value of {number},{'ab'[number % 2]}" for number in range(300))
     (file := folder / "rows.csv").write_text("\n".join(["text,topic", *rows]))
     options = {"label_column": "topic", "labels": "a,b", "seq_len": 12, "tokenizer": data}
-    return api.prepare(file, folder / "data", public=False, **options)
+    return api.prepare(file, folder / "data", public=False, one_record_each=True, **options)
 
 
 @pytest.fixture(scope="module")

@@ -211,9 +211,8 @@ def test_an_adaptive_sweep_survives_a_kill_keeps_its_budget_and_goes_on_with_mor
 
 def test_data_that_a_sweep_must_not_use(spec, text, data, tmp_path):
     (tmp_path / "secret.txt").write_text(text.read_text()[:999][::-1])
-    secret = api.prepare(
-        tmp_path / "secret.txt", tmp_path / "secret", public=False, seq_len=12, tokenizer=data
-    )["path"]
+    options = {"public": False, "one_record_each": True, "seq_len": 12, "tokenizer": data}
+    secret = api.prepare(tmp_path / "secret.txt", tmp_path / "secret", **options)["path"]
     for overrides, message in [
         ({"data": secret}, "prepared as sensitive"),
         ({"data": str(tmp_path / "absent")}, "no prepared dataset"),
