@@ -19,7 +19,7 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from dp_sweeps.law.law import Law
-from dp_sweeps.planning.models import candidate_models
+from dp_sweeps.planning.candidates import candidate_models
 from dp_sweeps.privacy.accountant import ADJACENCY, dp_event
 from dp_sweeps.privacy.mechanism import Mechanism
 from tests.planning.brute_force import constant_compute, least_loss

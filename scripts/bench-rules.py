@@ -20,7 +20,7 @@ import numpy as np
 from dp_sweeps import api
 from dp_sweeps.law.law import Law
 from dp_sweeps.planning import rules
-from dp_sweeps.planning.models import candidate_models
+from dp_sweeps.planning.candidates import candidate_models
 from dp_sweeps.planning.request import Request
 from dp_sweeps.planning.search import PlanBudget, SettingRanker
 from dp_sweeps.privacy.mechanism import Mechanism

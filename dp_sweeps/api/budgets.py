@@ -233,8 +233,7 @@ def analysis(
     `doubling` and `membership` need no law. The others are `allocation`, `best_loss`, `saturation`,
     `tokens_per_param`, `baselines`, `noiseless`, `batch_sizes`, `batch_effect`, `lengths` and `explorer`.
     """
-    from dp_sweeps.planning.analyses import analysis_named
-    from dp_sweeps.planning.budget_grid import BudgetGrid
+    from dp_sweeps.planning.analyses import BudgetGrid, analysis_named
 
     compute = analysis_named(name)
     fitted = None if law is None else load_law(law, workspace, seq_len)

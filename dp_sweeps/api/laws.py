@@ -40,10 +40,9 @@ def fit(
     """
     from dp_sweeps.law.diagnostics import losses_by_batch_size, summary
     from dp_sweeps.law.fitting import fit_laws
-    from dp_sweeps.planning.budget_grid import BudgetGrid
-    from dp_sweeps.report.export import export
+    from dp_sweeps.planning.analyses import BudgetGrid
     from dp_sweeps.report.page import write_page
-    from dp_sweeps.report.sections import all_sections, fit_sections
+    from dp_sweeps.report.sections import all_sections, export, fit_sections
     from dp_sweeps.tracking.law_address import law_arguments
     from dp_sweeps.tracking.registry import add_to_version, name_and_alias, register_law
 

@@ -21,11 +21,19 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
-from dp_sweeps.law.intervals import LEVEL, UNTESTED, Score
-from dp_sweeps.law.mesh import Array, Floats, spread_over
+from dp_sweeps.law.backtest import LEVEL, UNTESTED, Score
+from dp_sweeps.law.numerics import (
+    Array,
+    Curve,
+    Floats,
+    from_z_scores,
+    local_line,
+    robust_map,
+    sample,
+    shared_steps,
+    spread_over,
+)
 from dp_sweeps.law.rates import vertices
-from dp_sweeps.law.samples import Curve, local_line, sample, shared_steps
-from dp_sweeps.law.solving import from_z_scores, robust_map
 from dp_sweeps.law.tidy import Variation
 from dp_sweeps.privacy.bands import best_error_factor
 from dp_sweeps.spec.optimizer import OptimizerSpec

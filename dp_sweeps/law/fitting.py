@@ -6,20 +6,16 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from dp_sweeps.law.backtest import FORMS, backtest
-from dp_sweeps.law.coverage import Coverage
+from dp_sweeps.law.backtest import UNTESTED, Coverage, IntervalModel, backtest, scores
 from dp_sweeps.law.effects import Effects
-from dp_sweeps.law.evidence import Evidence, measured_throughput, raw_curves
-from dp_sweeps.law.findings import Findings
-from dp_sweeps.law.inspection import all_flat, inspect
-from dp_sweeps.law.intervals import UNTESTED, IntervalModel, scores
+from dp_sweeps.law.evidence import Evidence, all_flat, inspect, measured_throughput, raw_curves
+from dp_sweeps.law.forms import FORMS, PerModelForms
 from dp_sweeps.law.law import Law
-from dp_sweeps.law.per_model import PerModelForms, PerModelRates
+from dp_sweeps.law.numerics import Curve
 from dp_sweeps.law.pooling import Pooled, is_scattered
-from dp_sweeps.law.rates import Rates
-from dp_sweeps.law.samples import Curve
+from dp_sweeps.law.rates import PerModelRates, Rates
 from dp_sweeps.law.table import Curves
-from dp_sweeps.law.tidy import tidy
+from dp_sweeps.law.tidy import Findings, tidy
 from dp_sweeps.spec.errors import InputError, suggestion
 from dp_sweeps.spec.numbers import show_power
 

@@ -9,15 +9,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import Field
 
-from dp_sweeps.law.backtest import Form, loss_at_depth
-from dp_sweeps.law.coverage import Coverage
+from dp_sweeps.law.backtest import Coverage, IntervalModel, Score
 from dp_sweeps.law.effects import Effects, Point
 from dp_sweeps.law.evidence import Evidence, Throughput
-from dp_sweeps.law.intervals import IntervalModel, Score
-from dp_sweeps.law.kriged import Kriged
-from dp_sweeps.law.mesh import Floats, Mask, broadcast
-from dp_sweeps.law.per_model import PerModelForms, PerModelRates
-from dp_sweeps.law.rates import Rates
+from dp_sweeps.law.forms import Form, Kriged, PerModelForms, loss_at_depth
+from dp_sweeps.law.numerics import Floats, Mask, broadcast
+from dp_sweeps.law.rates import PerModelRates, Rates
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.spec.errors import InputError, suggestion
 from dp_sweeps.spec.numbers import show_list

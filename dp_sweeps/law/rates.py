@@ -6,8 +6,19 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dp_sweeps.law.mesh import Array, Floats, Mask, Mesh, ratio_axis
-from dp_sweeps.law.samples import Curve, Samples, local_line, sample, shared_steps
+from dp_sweeps.law.numerics import (
+    Array,
+    Curve,
+    Floats,
+    Mask,
+    Mesh,
+    Samples,
+    by_nearest_model,
+    local_line,
+    ratio_axis,
+    sample,
+    shared_steps,
+)
 from dp_sweeps.spec.settings import Settings
 
 _BANDWIDTHS = (0.4, 0.7, 0.5)  # in log M, log σ̄ and log T
@@ -68,6 +79,23 @@ class Rates(Settings):
 
     def _mesh(self, values: Floats) -> Mesh:
         return Mesh(self.params, self.ratios, self.steps, values)
+
+
+class PerModelRates(Settings):
+    """The rates of pretrained models, each of which is fitted on its own."""
+
+    params: Array
+    rates: tuple[Rates, ...]
+
+    @property
+    def tested(self) -> tuple[float, float]:
+        return min(rates.tested[0] for rates in self.rates), max(rates.tested[1] for rates in self.rates)
+
+    def best(self, params: ArrayLike, steps: ArrayLike, ratio: ArrayLike) -> Floats:
+        return by_nearest_model(self.params, [rates.best for rates in self.rates], params, steps, ratio)
+
+    def at_edge(self, params: ArrayLike, steps: ArrayLike, ratio: ArrayLike) -> Mask:
+        return by_nearest_model(self.params, [rates.at_edge for rates in self.rates], params, steps, ratio)
 
 
 def vertices(samples: Samples, runs: Sequence[Curve]) -> Iterator[tuple[int, int, int, float, bool, float]]:

@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dp_sweeps.law.mesh import Floats
+from dp_sweeps.law.numerics import Floats
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.numbers import parse_number
 from dp_sweeps.spec.optimizer import PAPER_OPTIMIZER, OptimizerName, OptimizerSpec

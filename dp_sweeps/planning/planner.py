@@ -8,13 +8,20 @@ import numpy as np
 
 from dp_sweeps.law.evidence import Throughput
 from dp_sweeps.law.law import Law
-from dp_sweeps.planning import inverse
 from dp_sweeps.planning.advice import advise, advise_on_length
-from dp_sweeps.planning.choices import Choice, choices_of
-from dp_sweeps.planning.models import Model, candidate_models
+from dp_sweeps.planning.candidates import Choice, Model, candidate_models, choices_of
 from dp_sweeps.planning.plan import Alternative, Asked, AtLength, PaperRecipe, Plan, Swept
 from dp_sweeps.planning.request import RESOURCES, Request, Resource
-from dp_sweeps.planning.search import PlanBudget, Ranking, SettingRanker
+from dp_sweeps.planning.search import (
+    PlanBudget,
+    Ranking,
+    SettingRanker,
+    impossible,
+    least,
+    saturating_compute,
+    unreachable,
+    with_amount,
+)
 from dp_sweeps.planning.speed import Speed, speed_of
 from dp_sweeps.privacy.accountant import Guarantee
 from dp_sweeps.privacy.mechanism import Mechanism
@@ -106,7 +113,7 @@ def _certified_best(ranker: SettingRanker, budget: PlanBudget) -> _Winner:
     """Certify the best by estimate. If other step counts are estimated to beat it, certify those too."""
     ranking = ranker.rank(budget)
     if not ranking.loss.size:
-        raise inverse.impossible(ranker, budget)
+        raise impossible(ranker, budget)
     untried = np.ones(ranking.loss.size, bool)
     certified: list[_Winner] = []
     while len(certified) < _MAX_CERTIFIED and untried.any():
@@ -139,14 +146,14 @@ def _reach(
     """The least of `resource` whose certified plan, and not just its estimate, reaches the target."""
     aim = target * (1 - 2e-4)
     for _ in range(5):
-        if (amount := inverse.least(ranker, budget, resource, aim)) is None:
+        if (amount := least(ranker, budget, resource, aim)) is None:
             break
-        enough = inverse.with_amount(budget, resource, amount)
+        enough = with_amount(budget, resource, amount)
         winner = _certified_best(ranker, enough)
         if winner.loss <= target:
             return enough, winner
         aim = min(aim, ranker.least_loss(enough)) * (target / winner.loss) ** 1.5
-    raise inverse.unreachable(ranker, budget, resource, target)
+    raise unreachable(ranker, budget, resource, target)
 
 
 def _describe(
@@ -210,7 +217,7 @@ def _comparisons(ranker: SettingRanker, budget: PlanBudget, winner: _Winner) -> 
     ranges = ranking.near_optimal_ranges()
     doubled = {}
     for name in RESOURCES:  # the estimated gain is applied to the certified loss
-        more = inverse.with_amount(budget, name, 2 * getattr(budget, name))
+        more = with_amount(budget, name, 2 * getattr(budget, name))
         doubled[name] = winner.loss * min(1.0, ranker.least_loss(more) / float(ranking.loss.min()))
     best = min(doubled, key=doubled.__getitem__)
     return {
@@ -220,7 +227,7 @@ def _comparisons(ranker: SettingRanker, budget: PlanBudget, winner: _Winner) -> 
         "alternatives": [_alternative(ranker, ranking, winner, index) for index in np.unique(ranking.model)],
         "loss_if_doubled": doubled,
         "worth_doubling": best if doubled[best] < winner.loss * (1 - _WORTHWHILE) else None,
-        "saturating_compute": inverse.saturating_compute(ranker, budget),
+        "saturating_compute": saturating_compute(ranker, budget),
     }
 
 
@@ -241,7 +248,7 @@ def _against_the_paper(ranker: SettingRanker, budget: PlanBudget, winner: _Winne
         batch_size=int(ranking.batch_size[place]),
         steps=int(ranking.steps[place]),
         loss=loss,
-        matching_compute=inverse.least(paper, budget, "compute", winner.loss),
+        matching_compute=least(paper, budget, "compute", winner.loss),
     )
     return {"gain": 1 - winner.loss / loss, "paper_recipe": rival}
 

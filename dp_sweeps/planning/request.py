@@ -4,8 +4,8 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import model_validator
 
-from dp_sweeps.planning.cards import card_named
-from dp_sweeps.planning.models import DEFAULT_MEMORY
+from dp_sweeps.planning.candidates import DEFAULT_MEMORY
+from dp_sweeps.planning.speed import card_named
 from dp_sweeps.privacy import limits
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.optimizer import OptimizerSpec

@@ -8,8 +8,7 @@ import math
 from typing import NamedTuple
 
 from dp_sweeps.law.evidence import Throughput
-from dp_sweeps.planning.choices import Choice
-from dp_sweeps.planning.models import Model
+from dp_sweeps.planning.candidates import Choice, Model
 from dp_sweeps.planning.plan import Asked, Plan
 from dp_sweeps.planning.request import Request
 from dp_sweeps.planning.search import PlanBudget

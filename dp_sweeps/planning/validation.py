@@ -11,11 +11,10 @@ import numpy as np
 
 from dp_sweeps.data.manifest import Manifest
 from dp_sweeps.law.law import Law
-from dp_sweeps.law.samples import Curve, local_line
+from dp_sweeps.law.numerics import Curve, local_line
 from dp_sweeps.law.tidy import LEAST_LOSS
 from dp_sweeps.planning.advice import AXES
-from dp_sweeps.planning.choices import Choice, choices_of
-from dp_sweeps.planning.models import Model, candidate_models, width_step
+from dp_sweeps.planning.candidates import Choice, Model, candidate_models, choices_of, width_step
 from dp_sweeps.planning.plan import Plan
 from dp_sweeps.planning.search import PlanBudget, SettingRanker
 from dp_sweeps.privacy.accountant import Guarantee, certify

@@ -2,22 +2,176 @@
 
 import shlex
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from importlib.metadata import version
+from typing import Any
 
+import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from dp_sweeps.law.diagnostics import summary
-from dp_sweeps.law.findings import Findings
 from dp_sweeps.law.fitting import rate_warnings
 from dp_sweeps.law.law import Law
-from dp_sweeps.planning.budget_grid import BudgetGrid
+from dp_sweeps.law.tidy import Findings
+from dp_sweeps.planning.advice import advise_on_law
+from dp_sweeps.planning.analyses import BudgetGrid
 from dp_sweeps.planning.plan import Plan
-from dp_sweeps.report.explorer import ANSWERS, DETAILS, Explorer, loss_unit
+from dp_sweeps.planning.planner import make_plan
+from dp_sweeps.privacy.schemes import scheme_type
+from dp_sweeps.report.figures import show_scientific
 from dp_sweeps.report.sections import Section, csv_bytes
-from dp_sweeps.report.style import show_scientific
+from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.numbers import show_count, show_power
+from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.store.files import Location, write_bytes
+
+Row = Mapping[Any, Any]  # of the `explorer` analysis
+ANSWERS = {"model": "Train", "loss": "Expected loss", "guarantee": "Guarantee"}
+DETAILS = {
+    "params": "Parameters",
+    "batch_size": "Batch size",
+    "steps": "Steps",
+    "bands": "Bands",
+    "learning_rate": "Learning rate",
+    "noise_batch_ratio": "Noise-batch ratio",
+    "tokens_per_param": "Tokens per parameter",
+    "passes": "Passes over the data",
+}
+_SLIDERS = {
+    "epsilon": ("Privacy, ε", "{:g}".format),
+    "individuals": ("Individuals, N", show_count),
+    "flops": ("Compute, FLOPs", show_scientific),
+}
+_IMPOSSIBLE = {
+    "status": "no plan",
+    "fields": dict.fromkeys(ANSWERS | DETAILS, ("–", "")),
+    "warnings": [
+        "No setting that the law measured fits this budget. Raise ε, N or compute; the command names the "
+        "nearest budget that does."
+    ],
+}
+
+
+@dataclass(frozen=True)
+class Explorer:
+    first: dict[str, Any]  # the plan that the page opens on
+    sliders: list[dict[str, Any]]
+    plans: dict[str, dict[str, Any]]  # by the sliders' positions
+    warnings: list[str]  # that hold at every budget
+
+    @classmethod
+    def of_one(cls, plan: Plan, law: Law | None) -> "Explorer":
+        """Without a grid, as for a plan from rules of thumb."""
+        return cls(_certified(plan, law, plan.warnings), [], {}, [])
+
+    @classmethod
+    def of(cls, table: pd.DataFrame, scope: BudgetGrid, plan: Plan | None) -> "Explorer":
+        """It opens on the possible budget nearest the user's own, or the middle. `plan` is that budget's."""
+        law, rows = scope.law, table.to_dict("records")
+        values = {name: sorted(set(table[name])) for name in _SLIDERS}
+        places = pd.DataFrame({name: table[name].map(each.index) for name, each in values.items()})
+        wanted = [
+            each.index(own) if (own := getattr(scope.aim, name)) in each else (len(each) - 1) / 2
+            for name, each in values.items()
+        ]
+        start = int((places - wanted).abs().sum(axis=1)[table["possible"] | bool(plan)].idxmin())
+        with suppress(InputError):  # At the edge of the possible, the exact search may find nothing.
+            plan = plan or make_plan(law, scope.request(rows[start]))
+        general = advise_on_law(plan, law) if plan else list(law.warnings)
+        plans = [_estimated(row, scope) if row["possible"] else _IMPOSSIBLE for row in rows]
+        if plan:
+            plans[start] = _certified(plan, law, [each for each in plan.warnings if each not in general])
+        plans = [each | {"arguments": row["arguments"]} for each, row in zip(plans, rows, strict=True)]
+        sliders = [
+            {
+                "name": name,
+                "label": label,
+                "start": int(places[name][start]),
+                "values": [*map(show, values[name])],
+            }
+            for name, (label, show) in _SLIDERS.items()
+        ]
+        keys = [",".join(map(str, place)) for place in places.to_numpy()]
+        return cls(plans[start], sliders, dict(zip(keys, plans, strict=True)), general)
+
+
+def loss_unit(law: Law) -> str:
+    if not (made := law.provenance):
+        return "nats per token"
+    if made.classifies:
+        return "nats per example"
+    if not all(shape.causal for shape in made.shapes.values()):
+        return "nats per masked token"
+    return "nats per token of a reply" if made.measured_on.kind == "chat" else "nats per token"
+
+
+def _estimated(row: Row, scope: BudgetGrid) -> dict[str, Any]:
+    guarantee = (
+        f"ε ≤ {row['epsilon']:g}, δ = {row['delta']:g}",
+        f"For each of {row['individuals']:,} individuals, once the command below has certified the plan.",
+    )
+    fields = _fields(row, scope.models[row["model"]].shape, scope.law) | {"guarantee": guarantee}
+    return {"status": "approximate", "fields": fields, "warnings": row["warnings"].splitlines()}
+
+
+def _certified(plan: Plan, law: Law | None, warnings: list[str]) -> dict[str, Any]:
+    row = plan.as_json() | {"optimizer": plan.optimizer.label}
+    for name, (low, high) in plan.near_optimal.items():
+        row |= {f"{name}_low": low, f"{name}_high": high}
+    guarantee = (
+        f"ε = {plan.epsilon}, δ = {plan.delta}",
+        f"Differential privacy for each of {plan.individuals:,} individuals. A lower ε is more private.",
+    )
+    fields = _fields(row, plan.shape, law) | {"guarantee": guarantee}
+    return {"status": "certified", "fields": fields, "warnings": warnings}
+
+
+def _fields(row: Row, shape: ModelSpec | None, law: Law | None) -> dict[str, tuple[str, str]]:
+    """Each field's value, and a remark on it."""
+
+    def near(name: str) -> str:
+        low, high = (show_count(row.get(f"{name}_{end}", 0)) for end in ("low", "high"))
+        return "" if low == high else f"{low} to {high} are within 1%"
+
+    batch_size, steps, bands = (f"{row[name]:,.0f}" for name in ("batch_size", "steps", "bands"))
+    correlated = row["bands"] > 1
+    run = f"{steps} steps at batch size {batch_size}" + (
+        f", with noise in {bands} bands" if correlated else ""
+    )
+    return {
+        "model": (row["model"], f"{_described(shape, row['params'])}; {run}."),
+        "loss": _loss(row, law)
+        if law
+        else ("unknown", "This plan is from rules of thumb. A sweep would tell."),
+        "params": (show_count(row["params"]), near("params")),
+        "batch_size": (batch_size, near("batch_size")),
+        "steps": (steps, near("steps")),
+        "bands": (bands, "of correlated noise" if correlated else "independent noise"),
+        "learning_rate": (f"{row['learning_rate']:.3g}", f"with {row['optimizer']}"),
+        "noise_batch_ratio": (f"{row['noise_batch_ratio']:.2g}", scheme_type(row["sampling"]).title),
+        "tokens_per_param": (show_count(row["tokens_per_param"]), ""),
+        "passes": (show_count(row["passes"]), ""),
+    }
+
+
+def _described(shape: ModelSpec | None, params: int) -> str:
+    size = f"{show_count(params)} parameters"
+    if shape is None:
+        return size
+    if shape.pretrained:
+        trained = f"{show_count(shape.trained_params)} of its {size} trained"
+        return f"Pretrained, with {trained}" + (f", by an adapter of rank {shape.rank}" if shape.rank else "")
+    layers = "1 layer" if shape.layers == 1 else f"{shape.layers} layers"
+    return f"{'A decoder' if shape.causal else 'An encoder'} of {layers}, {shape.width:,} wide, with {size}"
+
+
+def _loss(row: Row, law: Law) -> tuple[str, str]:
+    remark = f"In {loss_unit(law)}; 90% interval {row['low']:.3f} to {row['high']:.3f}."
+    if (made := law.provenance) and made.plateau:
+        remark += f" {made.frequencies.capitalize()} alone give {made.plateau:.2f}."
+    return f"{row['loss']:.3f}", remark
 
 
 def write_page(

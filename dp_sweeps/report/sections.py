@@ -1,16 +1,121 @@
 """The report's sections: each analysis's table, figure and caption."""
 
+import hashlib
+import textwrap
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from io import BytesIO
+from typing import Any, NamedTuple
 
 import pandas as pd
+from matplotlib import font_manager, rc_context
+from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
+from matplotlib.figure import Figure
+from matplotlib.text import Text
+from matplotlib.transforms import Bbox
 
 from dp_sweeps.law import diagnostics
 from dp_sweeps.law.law import Law
-from dp_sweeps.planning.analyses import ANALYSES
-from dp_sweeps.planning.budget_grid import BudgetGrid, Unavailable
-from dp_sweeps.report import budget_figures, law_figures
-from dp_sweeps.report.images import Images, render
+from dp_sweeps.planning.analyses import ANALYSES, BudgetGrid, Unavailable
+from dp_sweeps.report import figures
+from dp_sweeps.report.figures import SETTINGS, room_of
+from dp_sweeps.store.files import Format, Location, names_in, write_bytes
+
+_DOTS_PER_INCH = 150
+_TITLE_WIDTH = 38  # characters
+_LINE_STYLES: dict[object, str] = {":": "dotted", "--": "dashed"}
+
+
+class Panel(NamedTuple):
+    svg: bytes
+    description: str
+
+
+class LegendEntry(NamedTuple):
+    label: str
+    colour: str
+    line: str  # as CSS names it
+
+
+@dataclass(frozen=True)
+class Images:
+    panels: list[Panel]
+    legend_title: str
+    legend: list[LegendEntry]
+    png: bytes
+    undrawn: set[str]  # the characters that are boxes in the PNG
+
+
+def render(draw: Callable[[], Figure]) -> Images:
+    with rc_context(SETTINGS), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")  # `undrawn` reports them
+        figure = draw()
+        for panel in figure.axes:
+            panel.title.set_text(textwrap.fill(panel.get_title(), _TITLE_WIDTH, max_lines=2, placeholder="…"))
+        undrawn = _add_fonts(figure)
+        whole = Bbox.union([figure.bbox, *(each.get_window_extent().padded(8) for each in figure.legends)])
+        inches = whole.transformed(figure.dpi_scale_trans.inverted())
+        png = _saved(
+            figure, format="png", dpi=_DOTS_PER_INCH, bbox_inches=inches, metadata={"Software": None}
+        )
+        title, entries = _take_legend(figure)
+        return Images([_alone(panel, figure) for panel in figure.axes], title, entries, png, undrawn)
+
+
+def _take_legend(figure: Figure) -> tuple[str, list[LegendEntry]]:
+    """The page sets it as text, which wraps."""
+    if not figure.legends:
+        return "", []
+    legend = figure.legends.pop()
+    entries = [
+        LegendEntry(
+            text.get_text(), to_hex(line.get_color()), _LINE_STYLES.get(line.get_linestyle(), "solid")
+        )
+        for text, line in zip(legend.get_texts(), legend.get_lines(), strict=True)
+    ]
+    return legend.get_title().get_text(), entries
+
+
+def _alone(panel: Axes, figure: Figure) -> Panel:
+    for other in figure.axes:
+        other.set_visible(other is panel)
+    unstamped = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+    svg = _saved(
+        figure, format="svg", bbox_inches=room_of(panel, figure), transparent=True, metadata=unstamped
+    )
+    axes = f"{panel.get_ylabel()} against {panel.get_xlabel()}"
+    return Panel(svg, f"{panel.get_title()}: {axes}" if panel.get_title() else axes)
+
+
+def _saved(figure: Figure, **options: Any) -> bytes:
+    with BytesIO() as image:
+        figure.savefig(image, **options)
+        return image.getvalue()
+
+
+def _add_fonts(figure: Figure) -> set[str]:
+    """Use this machine's fonts for the characters that matplotlib's lacks. Returns those that none has."""
+    texts = [text for text in figure.findobj(Text) if not text.get_text().isascii()]
+    characters = {character for text in texts for character in text.get_text() if not character.isspace()}
+    missing = _missing(characters, font_manager.findfont(font_manager.FontProperties()))
+    for file in sorted(font_manager.findSystemFonts()) if missing else ():
+        with suppress(OSError, RuntimeError):  # It is a font of bitmaps, or damaged.
+            if (rest := _missing(missing, file)) != missing:
+                font_manager.fontManager.addfont(file)
+                for text in texts:
+                    text.set_fontfamily([*text.get_fontfamily(), font_manager.get_font(file).family_name])
+                missing = rest
+    return missing
+
+
+def _missing(characters: set[str], file: str) -> set[str]:
+    font = font_manager.get_font(file)
+    return {character for character in characters if not font.get_char_index(ord(character))}
+
 
 TEXTS = {
     "explorer": (
@@ -121,7 +226,7 @@ def fit_sections(law: Law) -> list[Section]:
         if (table := getattr(diagnostics, name)(law)).empty:
             sections.append(Section(name, missing="There are too few runs for this."))
         else:
-            sections.append(Section(name, table, render(partial(getattr(law_figures, name), table, law))))
+            sections.append(Section(name, table, render(partial(getattr(figures, name), table, law))))
     return sections
 
 
@@ -141,7 +246,7 @@ def _analysis(name: str, law: Law | None, scope: BudgetGrid) -> Section:
         return Section(name, missing=str(reason))
     if name == "explorer":
         return Section(name, table)
-    draw = getattr(budget_figures, name, None) or getattr(law_figures, name)
+    draw = getattr(figures, name)
     return Section(name, table, render(partial(draw, table)))
 
 
@@ -153,3 +258,57 @@ def csv_bytes(table: pd.DataFrame) -> bytes:
         if pd.api.types.infer_dtype(table[name]) == "string"
     }
     return table.assign(**texts).to_csv(index=False, float_format="%.10g", lineterminator="\n").encode()
+
+
+_EXPORT = Format("export", 1)
+_RECORD = ".dp-sweeps-export.json"  # each written file's hash, which tells it from a user's of that name
+
+
+class Exported(NamedTuple):
+    tables: list[Location]
+    figures: list[Location]
+    warnings: list[str]
+
+
+def export(sections: Sequence[Section], folder: Location) -> Exported:
+    """Write the files, and remove those that an earlier export wrote and this one does not."""
+    tables = {f"{each.name}.csv": csv_bytes(each.table) for each in sections if each.table is not None}
+    figures = {f"{each.name}.png": each.images.png for each in sections if each.images}
+    files = tables | figures
+    warnings = _make_room(folder, files)
+    for name, content in files.items():
+        write_bytes(folder / name, content)
+    _EXPORT.write(folder / _RECORD, {name: _hash(content) for name, content in files.items()})
+    if undrawn := set().union(*(each.images.undrawn for each in sections if each.images)):
+        warnings.append(
+            f"No font on this machine has {''.join(sorted(undrawn))[:20]}, so the PNG files show boxes. "
+            "Install one that does, such as Noto Sans CJK. The report's page is not affected."
+        )
+    return Exported([folder / name for name in tables], [folder / name for name in figures], warnings)
+
+
+def _make_room(folder: Location, files: dict[str, bytes]) -> list[str]:
+    """Remove what an earlier export left, and copy aside any other file that `files` will replace."""
+    present = names_in(folder)
+    written = _EXPORT.read(folder / _RECORD) if _RECORD in present else {}
+    possible = {f"{name}.{suffix}" for name in TEXTS for suffix in ("csv", "png")}
+    kept, warnings = [], []
+    for name in sorted(possible.intersection(present)):
+        content = (folder / name).read_bytes()
+        ours = written.get(name) == _hash(content) or files.get(name) == content
+        if ours and name not in files:
+            (folder / name).unlink(missing_ok=True)
+        elif name not in files:
+            kept.append(name)
+        elif not ours:
+            copy = write_bytes(folder / name.replace(".", f".kept-{_hash(content)[:8]}."), content)
+            warnings.append(f"The export replaces {folder / name}. What it held is now in {copy.name}.")
+    if kept:
+        warnings.append(
+            f"These files in {folder} are not of this report, and were left alone: {', '.join(kept)}."
+        )
+    return warnings
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dp_sweeps.planning.models import Model
+from dp_sweeps.planning.candidates import Model
 from dp_sweeps.planning.request import Request
 from dp_sweeps.planning.rules import learning_rate, setting_by_rule
 from dp_sweeps.planning.search import PlanBudget

@@ -13,7 +13,7 @@ from dp_sweeps import api
 from dp_sweeps.api import load_law
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.split import NO_LABEL
-from dp_sweeps.planning.models import candidate_models
+from dp_sweeps.planning.candidates import candidate_models
 from dp_sweeps.planning.validation import rival_shape
 from dp_sweeps.spec.files import read_sweep
 from dp_sweeps.store.curves import Provenance, write_curves

@@ -4,7 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from dp_sweeps.law.backtest import FORMS, backtest
+from dp_sweeps.law.backtest import backtest
+from dp_sweeps.law.forms import FORMS
 from dp_sweeps.law.tidy import tidy
 from tests.law import known, real
 

@@ -5,10 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dp_sweeps.law.backtest import FORMS
-from dp_sweeps.law.parametric import Parametric
-from dp_sweeps.law.samples import Curve
-from dp_sweeps.law.semiparametric import SemiParametric
+from dp_sweeps.law.forms import FORMS, Parametric, SemiParametric
+from dp_sweeps.law.numerics import Curve
 from dp_sweeps.law.tidy import tidy
 from tests.law import known, real
 

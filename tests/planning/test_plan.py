@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from dp_sweeps import api
-from dp_sweeps.planning.models import candidate_models
+from dp_sweeps.planning.candidates import candidate_models
 from dp_sweeps.planning.plan import read_plan
 from dp_sweeps.privacy.accountant import certify
 from dp_sweeps.privacy.estimate import poisson_multiplier

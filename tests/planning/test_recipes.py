@@ -5,7 +5,7 @@ import math
 import pytest
 
 from dp_sweeps import api
-from dp_sweeps.planning.choices import choices_of
+from dp_sweeps.planning.candidates import choices_of
 from dp_sweeps.planning.plan import parse_plan
 from dp_sweeps.planning.search import PlanBudget, SettingRanker
 from dp_sweeps.planning.validation import paper_rival

@@ -9,12 +9,12 @@ from dp_sweeps import api
 from dp_sweeps.api.results import PlanResult
 from dp_sweeps.cli.main import app
 from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.planning.cards import card_named, is_called
-from dp_sweeps.planning.models import Model
+from dp_sweeps.planning.candidates import Model
 from dp_sweeps.planning.plan import parse_plan
 from dp_sweeps.planning.request import Request
 from dp_sweeps.planning.rules import setting_by_rule
 from dp_sweeps.planning.search import PlanBudget
+from dp_sweeps.planning.speed import card_named, is_called
 from dp_sweeps.private.request import resolve_training
 from dp_sweeps.spec.shape import shape_named
 from dp_sweeps.training.weights import resolve_weights

@@ -5,11 +5,10 @@ import re
 import pytest
 
 from dp_sweeps import api
-from dp_sweeps.planning.analyses import ANALYSES
-from dp_sweeps.planning.budget_grid import BudgetGrid
+from dp_sweeps.planning.analyses import ANALYSES, BudgetGrid
 from dp_sweeps.planning.planner import make_plan
 from dp_sweeps.planning.request import Request
-from dp_sweeps.report.explorer import Explorer
+from dp_sweeps.report.page import Explorer
 from dp_sweeps.spec.adaptive import Aim
 
 LAW = "starter-v1"

@@ -14,10 +14,8 @@ from matplotlib import font_manager
 
 from dp_sweeps import api
 from dp_sweeps.planning.analyses import ANALYSES
-from dp_sweeps.report.export import export
-from dp_sweeps.report.images import render
-from dp_sweeps.report.sections import Section, csv_bytes
-from dp_sweeps.report.style import panels
+from dp_sweeps.report.figures import panels
+from dp_sweeps.report.sections import Section, csv_bytes, export, render
 from tests.browser import fresh_tab
 from tests.command import DATA, cli_json
 from tests.law import known, real

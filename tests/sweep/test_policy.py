@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from dp_sweeps.law.surface import Grid, Surface
+from dp_sweeps.law.pooling import Grid, Surface
 from dp_sweeps.spec.adaptive import Adaptive
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.sweep.adaptive.focus import focus_of

@@ -12,8 +12,8 @@ from typing import Self
 
 import numpy as np
 
-from dp_sweeps.law.mesh import Floats, Indices, Mask, doublings
-from dp_sweeps.law.surface import MAX_RUNS, Surface
+from dp_sweeps.law.numerics import Floats, Indices, Mask, doublings
+from dp_sweeps.law.pooling import MAX_RUNS, Surface
 from dp_sweeps.spec.errors import InputError
 
 _DRAWS = 200

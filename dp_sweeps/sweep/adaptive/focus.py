@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dp_sweeps.law.mesh import Floats, ratio_axis
+from dp_sweeps.law.numerics import Floats, ratio_axis
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.estimate import least_multiplier
 from dp_sweeps.spec.adaptive import Adaptive

@@ -4,12 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dp_sweeps.law.findings import Findings
-from dp_sweeps.law.mesh import Floats, Mask
-from dp_sweeps.law.pooling import log_curve, not_diverged
-from dp_sweeps.law.samples import Curve
-from dp_sweeps.law.surface import Grid, Surface
-from dp_sweeps.law.tidy import usable_rows
+from dp_sweeps.law.numerics import Curve, Floats, Mask
+from dp_sweeps.law.pooling import Grid, Surface, log_curve, not_diverged
+from dp_sweeps.law.tidy import Findings, usable_rows
 from dp_sweeps.spec.adaptive import Adaptive
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.sweep.adaptive.acquisition import Candidates, Posterior, VarianceReduction

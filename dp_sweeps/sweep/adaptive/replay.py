@@ -8,14 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dp_sweeps.law.findings import Findings
 from dp_sweeps.law.fitting import fit_law
 from dp_sweeps.law.law import Law
-from dp_sweeps.law.mesh import Floats
-from dp_sweeps.law.samples import local_line, sample
+from dp_sweeps.law.numerics import Floats, local_line, sample
 from dp_sweeps.law.table import Curves
-from dp_sweeps.law.tidy import RUN_COLUMNS, tidy, warmup_end
-from dp_sweeps.planning.budget_grid import BudgetGrid, Unavailable
+from dp_sweeps.law.tidy import RUN_COLUMNS, Findings, tidy, warmup_end
+from dp_sweeps.planning.analyses import BudgetGrid, Unavailable
 from dp_sweeps.planning.search import Ranking
 from dp_sweeps.spec.adaptive import Adaptive
 from dp_sweeps.spec.errors import InputError

@@ -1,0 +1,426 @@
+"""One function for each figure of the report, and the look that they share."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator, PercentFormatter
+from matplotlib.transforms import Bbox
+
+from dp_sweeps.law.law import Law
+from dp_sweeps.law.numerics import spread_over
+from dp_sweeps.spec.numbers import show_count, show_power
+
+# In inches. A panel is as wide as a phone, and has its own labels, so that the page can show each alone.
+_PANEL_WIDTH, _PANEL_HEIGHT = 3.4, 2.8
+_LEFT, _RIGHT, _BOTTOM, _TOP = 0.78, 0.18, 0.48, 0.42
+LOSS = "loss (nats)"
+MUTED = "#6b7280"
+DISTINCT = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  # Okabe and Ito's palette
+_BETWEEN_POWERS = ((1, 1.5, 2, 3, 4, 5, 7), (1, 2, 5), (1, 3), (1,))
+# matplotlib reads these while drawing, so a figure is both made and saved under them.
+SETTINGS: dict[Any, Any] = {
+    "text.parse_math": False,  # a model's name may hold $
+    "svg.fonttype": "none",  # the reader's browser sets the text, in any script
+    "svg.hashsalt": "dp-sweeps",
+    "font.size": 9,
+    "axes.titlesize": 9.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#e5e7eb",
+    "axes.axisbelow": True,
+    "legend.frameon": False,
+}
+
+
+def panels(count: int, most_across: int = 3, **shared: Any) -> tuple[Figure, list[Axes]]:
+    down = -(-count // most_across)
+    across = -(-count // down)
+    width, height = across * _PANEL_WIDTH, down * _PANEL_HEIGHT
+    figure = Figure(figsize=(width, height))
+    figure.subplots_adjust(
+        left=_LEFT / width,
+        right=1 - _RIGHT / width,
+        bottom=_BOTTOM / height,
+        top=1 - _TOP / height,
+        wspace=(_LEFT + _RIGHT) / (_PANEL_WIDTH - _LEFT - _RIGHT),
+        hspace=(_BOTTOM + _TOP) / (_PANEL_HEIGHT - _BOTTOM - _TOP),
+    )
+    axes = list(figure.subplots(down, across, squeeze=False, **shared).flat)
+    for unused in axes[count:]:
+        unused.remove()
+    for panel in axes[:count]:
+        panel.tick_params(labelleft=True, labelbottom=True)
+    return figure, axes[:count]
+
+
+def room_of(panel: Axes, figure: Figure) -> Bbox:
+    """The panel with its margins, in inches."""
+    left, bottom = panel.get_position().p0 * figure.get_size_inches()
+    return Bbox.from_bounds(left - _LEFT, bottom - _BOTTOM, _PANEL_WIDTH, _PANEL_HEIGHT)
+
+
+def ordered_colours(count: int) -> list[Any]:
+    return list(colormaps["viridis"](np.linspace(0.05, 0.8, count)))
+
+
+def show_scientific(value: float) -> str:
+    """2e14, as it would be typed."""
+    digits, power = f"{value:.2e}".split("e")
+    return f"{float(digits):g}e{int(power)}"
+
+
+def log_scale(
+    axes: Axes,
+    which: str,
+    label: str,
+    show: Callable[[float], str] = show_count,
+    base: int = 10,
+    most: int = 6,
+) -> None:
+    """A logarithmic axis with up to `most` plain labels. Call it after plotting."""
+    getattr(axes, f"set_{which}scale")("log")
+    axes.autoscale_view()
+    low, high = getattr(axes, f"get_{which}lim")()
+    powers = float(base) ** np.arange(np.floor(np.emath.logn(base, low)), np.emath.logn(base, high) + 1)
+    for between in _BETWEEN_POWERS if base == 10 else [(1,)]:  # the finest that is not crowded
+        ticks = [tick for tick in np.outer(powers, between).flat if low <= tick <= high]
+        if len(ticks) <= most:
+            break
+    ticks = ticks[:: -(-len(ticks) // most)] if ticks else [np.sqrt(low * high)]
+    axis = getattr(axes, f"{which}axis")
+    axis.set_ticks(ticks, [show(tick) for tick in ticks])
+    axis.set_minor_locator(NullLocator())
+    axis.set_label_text(label)
+
+
+def legend(figure: Figure, axes: Sequence[Axes], title: str | None = None) -> None:
+    """One legend for all panels, with each label once."""
+    entries = {
+        label: handle
+        for panel in axes
+        for handle, label in zip(*panel.get_legend_handles_labels(), strict=True)
+    }
+    figure.legend(
+        entries.values(), entries, title=title, loc="upper left", bbox_to_anchor=(1, 1), alignment="left"
+    )
+
+
+_MOST_MODELS, _MOST_LEVELS, _MOST_TICKS = 9, 10, 4
+
+
+def curves(table: pd.DataFrame, law: Law) -> Figure:
+    table = table[table["best"] & (table["batch_size"] == law.batch_size)]
+    names, levels = _models(law), spread_over(list(law.coverage.ratios), _MOST_LEVELS)
+    figure, axes = panels(len(names), sharey=True)
+    for panel, name in zip(axes, names, strict=True):
+        own = table[table["model"] == name]
+        for level, colour in zip(levels, ordered_colours(len(levels)), strict=True):
+            rows = own[own["noise_batch_ratio"] == level].sort_values("steps")
+            panel.plot(rows["steps"], rows["loss"], ".", color=colour, markersize=3, alpha=0.55)
+            panel.plot(rows["steps"], rows["law"], color=colour, linewidth=1.2, label=show_power(level))
+        if (made := law.provenance) and made.plateau:
+            panel.axhline(made.plateau, color=MUTED, linestyle=":", label=f"{made.frequencies} alone")
+        panel.set(title=f"{name} ({show_count(law.models[name])} parameters)", ylabel=LOSS)
+        log_scale(panel, "x", "steps", most=5)
+    legend(figure, axes, "noise-batch ratio")
+    return figure
+
+
+def noise_response(table: pd.DataFrame, law: Law) -> Figure:
+    names = _models(law)
+    figure, [panel] = panels(1)
+    for name, colour in zip(names, ordered_colours(len(names)), strict=True):
+        rows = table[table["model"] == name]
+        place = _ratio_axis(panel, law, rows["noise_batch_ratio"])
+        panel.fill_between(place, rows["low"], rows["high"], color=colour, alpha=0.15, linewidth=0)
+        panel.plot(place, rows["loss"], color=colour, label=f"{name} ({show_count(law.models[name])})")
+        panel.plot(place, rows["measured"], "o", color=colour, markersize=4)
+    panel.set_ylabel(f"{LOSS} after {law.steps_range[1]:,} steps")
+    legend(figure, [panel], "model")
+    return figure
+
+
+def held_out(table: pd.DataFrame, law: Law) -> Figure:
+    kinds = dict(iter(table.groupby("held_out", sort=False)))
+    figure, axes = panels(len(kinds), sharey=True)
+    forms = sorted(law.backtest, key=lambda form: form == law.form.name)  # the chosen one on top
+    for panel, (kind, rows) in zip(axes, kinds.items(), strict=True):
+        for form, colour in zip(forms, (DISTINCT[4], DISTINCT[3], DISTINCT[0]), strict=True):
+            error = rows[form] / rows["measured"] - 1
+            label = f"{form} (chosen)" if form == law.form.name else form
+            panel.plot(rows["measured"], error, ".", color=colour, markersize=3, alpha=0.8, label=label)
+        panel.axhline(0, color=MUTED, linewidth=0.8)
+        panel.set(title=f"Held out: {kind}", xlabel=f"measured {LOSS}", ylabel="error of the prediction")
+        panel.yaxis.set_major_formatter(PercentFormatter(1))
+    legend(figure, axes, "form")
+    return figure
+
+
+def learning_rates(table: pd.DataFrame, law: Law) -> Figure:
+    names = _models(law)
+    figure, [panel] = panels(1)
+    for name, colour in zip(names, ordered_colours(len(names)), strict=True):
+        rows = table[table["model"] == name]
+        place = _ratio_axis(panel, law, rows["noise_batch_ratio"])
+        rate, edge = rows["learning_rate"], rows["at_edge"]
+        panel.plot(place, rate, "o-", color=colour, markersize=5, label=name)
+        panel.plot(place[edge], rate[edge], "o", color=colour, markerfacecolor="white", markersize=5)
+    for end in law.rates.tested:
+        panel.axhline(end, color=MUTED, linestyle=":", label="range tried")
+    log_scale(panel, "y", "best learning rate", show_power, base=2)
+    legend(figure, [panel], "model")
+    return figure
+
+
+def batch_sizes(table: pd.DataFrame) -> Figure:
+    settings = spread_over(list(table.groupby(["model", "noise_batch_ratio"])), 6)
+    sizes = sorted(set(table["batch_size"]))
+    colours = dict(zip(sizes, ordered_colours(len(sizes)), strict=True))
+    figure, axes = panels(len(settings))
+    for panel, ((name, ratio), rows) in zip(axes, settings, strict=True):
+        for size, run in rows.sort_values("steps").groupby("batch_size"):
+            panel.plot(run["steps"], run["smoothed"], color=colours[size], label=f"{size:,}")
+        panel.set(title=f"{name}, noise-batch ratio {show_power(ratio)}", ylabel=LOSS)
+        log_scale(panel, "x", "steps", most=5)
+    legend(figure, axes, "batch size")
+    return figure
+
+
+def batch_effect(table: pd.DataFrame) -> Figure:
+    models = spread_over(list(table.groupby(["params", "model"])), 3)
+    levels = spread_over(sorted(set(table["noise_batch_ratio"])), 8)
+    figure, axes = panels(2 * len(models), 2)
+    for ((_, name), rows), losses, excesses in zip(models, axes[::2], axes[1::2], strict=True):
+        for level, colour in zip(levels, ordered_colours(len(levels)), strict=True):
+            line = rows[rows["noise_batch_ratio"] == level]
+            style = {"color": colour, "markersize": 4, "label": show_power(level)}
+            losses.plot(line["batch_size"], line["loss"], "o-", **style)
+            excesses.plot(line["batch_size"], line["excess"], "o-", **style)
+        losses.set(title=name, ylabel=LOSS)
+        excesses.set(title=f"{name}, against the largest batch", ylabel="excess loss")
+        excesses.axhline(0, color=MUTED, linewidth=0.8)
+        excesses.yaxis.set_major_formatter(PercentFormatter(1))
+        for panel in (losses, excesses):
+            log_scale(panel, "x", "batch size")
+            sizes = spread_over(sorted(set(rows["batch_size"])), _MOST_TICKS)
+            panel.set_xticks(sizes, [f"{size:,}" for size in sizes])
+    legend(figure, axes, "noise-batch ratio")
+    return figure
+
+
+def _models(law: Law) -> list[str]:
+    return spread_over(list(law.models), _MOST_MODELS)
+
+
+def _ratio_axis(panel: Axes, law: Law, ratios: pd.Series) -> np.ndarray:
+    """Label the x axis with the measured levels, and place `ratios` on it, with 0 to the left of them all."""
+    noisy = law.coverage.ratios[law.coverage.ratios > 0]
+    zero = noisy[0] / 4 if noisy.size else 1.0
+    ticks = spread_over(list(law.coverage.ratios), _MOST_TICKS)
+    panel.set_xticks(np.log2(np.maximum(ticks, zero)), [show_power(tick) for tick in ticks])
+    panel.set_xlabel("noise-batch ratio")
+    return np.log2(np.maximum(ratios.to_numpy(), zero))
+
+
+_LABELS = {
+    "params": "parameters",
+    "batch_size": "batch size",
+    "steps": "steps",
+    "individuals": "individuals",
+    "epsilon": "ε",
+    "bands": "bands of noise",
+    "rank": "rank of the adapter",
+}
+_GAINS = (2, 2.5, 3, 3.5, 4)
+
+
+def lengths(table: pd.DataFrame) -> Figure:
+    populations = spread_over(sorted(set(table["individuals"])), 3)
+    epsilons = spread_over(sorted(set(table["epsilon"])), 2)
+    sizes = sorted(set(table["seq_len"]))
+    colours = dict(zip(sizes, ordered_colours(len(sizes)), strict=True))
+    shown = table[table["individuals"].isin(populations) & table["epsilon"].isin(epsilons)]
+    budgets = list((table if shown.empty else shown).groupby(["epsilon", "individuals"]))[:6]
+    figure, axes = panels(len(budgets), sharex=True)
+    for panel, ((epsilon, individuals), rows) in zip(axes, budgets, strict=True):
+        for length, line in rows.groupby("seq_len"):
+            best, colour = line[line["best"]], colours[length]
+            _band(panel, line, "low", "high", colour, alpha=0.15)
+            panel.plot(line["flops"], line["loss"], color=colour, label=f"{length:,}")
+            panel.plot(best["flops"], best["loss"], "o", color=colour, markersize=4)
+        panel.set(title=f"ε = {epsilon:g}, {show_count(individuals)} individuals", ylabel=f"best {LOSS}")
+    for panel in axes:
+        _compute_axis(panel)
+    legend(figure, axes, "tokens")
+    return figure
+
+
+def allocation(table: pd.DataFrame) -> Figure:
+    populations = spread_over(list(table.groupby("individuals")), 3)
+    choices = [name for name in ("rank", "bands") if table[name].nunique() > 1]
+    shown = list(product(["params", "batch_size", "steps", *choices], populations))
+    figure, axes = panels(len(shown), len(populations) if len(populations) > 1 else 3, sharex=True)
+    for panel, (name, (individuals, rows)) in zip(axes, shown, strict=True):
+        levels = sorted(set(table[name]))
+        for line, style in _by_epsilon(rows, table):
+            if name in choices:
+                panel.plot(line["flops"], np.searchsorted(levels, line[name]), **style)
+            else:
+                _band(panel, line, f"{name}_low", f"{name}_high", style["color"])
+                panel.plot(line["flops"], line[name], **style)
+        if name in choices:
+            panel.set_yticks(range(len(levels)), [str(level or "none") for level in levels])
+            panel.set(ylabel=_LABELS[name], ylim=(-0.3, len(levels) - 0.7))
+        else:
+            log_scale(panel, "y", _LABELS[name])
+        panel.set_title(f"{_LABELS[name].capitalize()}, {show_count(individuals)} individuals")
+    for panel in axes:
+        _compute_axis(panel)
+    legend(figure, axes, "ε")
+    return figure
+
+
+def best_loss(table: pd.DataFrame) -> Figure:
+    populations = spread_over(list(table.groupby("individuals")), 6)
+    figure, axes = panels(len(populations), sharex=True, sharey=True)
+    for panel, (individuals, rows) in zip(axes, populations, strict=True):
+        for line, style in _by_epsilon(rows, table):
+            _band(panel, line, "low", "high", style["color"])
+            panel.plot(line["flops"], line["loss"], **style)
+        panel.set(title=f"{show_count(individuals)} individuals", ylabel=f"best {LOSS}")
+    for panel in axes:
+        _compute_axis(panel)
+    legend(figure, axes, "ε")
+    return figure
+
+
+def saturation(table: pd.DataFrame) -> Figure:
+    figure, [compute, loss] = panels(2)
+    for line, style in _by_epsilon(table, table):
+        compute.plot(line["individuals"], line["flops"], **style)
+        loss.plot(line["individuals"], line["loss"], **style)
+    for panel in (compute, loss):
+        log_scale(panel, "x", "individuals")
+    log_scale(compute, "y", "FLOPs at saturation", show_scientific)
+    loss.set_ylabel(f"{LOSS} at saturation")
+    legend(figure, [compute], "ε")
+    return figure
+
+
+def tokens_per_param(table: pd.DataFrame) -> Figure:
+    populations = spread_over(list(table.groupby("individuals")), 3)
+    figure, axes = panels(len(populations), sharex=True, sharey=True)
+    for panel, (individuals, rows) in zip(axes, populations, strict=True):
+        for line, style in _by_epsilon(rows, table):
+            panel.plot(line["flops"], line["tokens_per_param"], **style)
+        panel.axhline(20, color=MUTED, linestyle=":")
+        panel.set_title(f"{show_count(individuals)} individuals")
+    for panel in axes:
+        _compute_axis(panel)
+        log_scale(panel, "y", "tokens per parameter")
+    legend(figure, axes, "ε")
+    return figure
+
+
+def baselines(table: pd.DataFrame) -> Figure:
+    figure, [loss, saving] = panels(2)
+    for (name, rows), colour in zip(table.groupby("baseline", sort=False), DISTINCT, strict=False):
+        label = f"{name}, {rows['steps'].iloc[0]:,} steps"
+        loss.plot(rows["epsilon"], rows["loss"], "o-", color=colour, markersize=4, label=label)
+        saving.plot(rows["epsilon"], rows["saving"], "o-", color=colour, markersize=4)
+    optimum = table.groupby("epsilon")["optimal_loss"].min()
+    loss.plot(optimum.index, optimum, "k.--", label="the optimum")
+    first = table.iloc[0]
+    loss.set_ylabel(LOSS)
+    loss.set_title(f"{show_scientific(first['flops'])} FLOPs, {show_count(first['individuals'])} individuals")
+    saving.set_title("At equal loss")
+    for panel in (loss, saving):
+        log_scale(panel, "x", "ε", base=2)
+    log_scale(saving, "y", "compute saved by the optimum", lambda factor: f"{show_count(factor)}×")
+    legend(figure, [loss])
+    return figure
+
+
+def noiseless(table: pd.DataFrame) -> Figure:
+    figure, axes = panels(3)
+    style: dict[str, Any] = {"color": DISTINCT[0], "marker": "o", "markersize": 4}
+    held_back = table[table["at_edge"]]
+    _band(axes[0], table, "params_low", "params_high", style["color"])
+    for panel, name in zip(axes, ("params", "tokens", "tokens_per_param"), strict=True):
+        panel.plot(table["flops"], table[name], **style)
+        panel.plot(held_back["flops"], held_back[name], linestyle="", markerfacecolor="white", **style)
+        _compute_axis(panel)
+        log_scale(panel, "y", {"params": "parameters", "tokens": "tokens"}.get(name, "tokens per parameter"))
+    return figure
+
+
+def doubling(table: pd.DataFrame) -> Figure:
+    """Three slices through (ε, N, B). An arrow's parts are the gains from doubling along each axis."""
+    figure, axes = panels(3)
+    slices = (
+        ("batch_size", "epsilon", "individuals"),
+        ("batch_size", "individuals", "epsilon"),
+        ("individuals", "epsilon", "batch_size"),
+    )
+    shown = table["gain_together"]
+    colours = ScalarMappable(Normalize(min(2, shown.min()), 1.1 * max(4, shown.max())), "plasma")
+    for panel, (across, up, fixed) in zip(axes, slices, strict=True):
+        values = sorted(set(table[fixed]))
+        rows = table[table[fixed] == values[len(values) // 2]]
+        panel.quiver(
+            *(np.log2(rows[name]) for name in (across, up)),
+            *(np.log2(rows[f"gain_{name}"]) for name in (across, up)),
+            color=colours.to_rgba(rows["gain_together"].to_numpy()),
+            scale=9,
+            width=0.009,
+        )
+        for axis, name in ((panel.xaxis, across), (panel.yaxis, up)):
+            ticks = sorted(set(rows[name]))
+            ticks = ticks[:: 1 + len(ticks) // 4] if name == across else spread_over(ticks, 8)
+            axis.set_ticks(np.log2(ticks), [show_count(tick) for tick in ticks])
+            axis.set_label_text(_LABELS[name])
+        panel.margins(0.14)
+        panel.set_title(f"{_LABELS[fixed]} = {show_count(rows[fixed].iloc[0])}")
+    for gain, colour in zip(_GAINS, colours.to_rgba(np.array(_GAINS)), strict=True):
+        axes[0].plot([], [], color=colour, label=f"{gain:g}×")
+    legend(figure, axes, "doubling all three")
+    return figure
+
+
+def membership(table: pd.DataFrame) -> Figure:
+    populations = spread_over(list(table.groupby("individuals")), 3)
+    figure, axes = panels(len(populations), sharey=True)
+    for panel, (individuals, rows) in zip(axes, populations, strict=True):
+        for line, style in _by_epsilon(rows, table):
+            panel.plot(line["batch_size"], line["membership_advantage"], **style)
+        panel.set_title(f"{show_count(individuals)} individuals, δ = {rows['delta'].iloc[0]:g}")
+        log_scale(panel, "x", "batch size")
+        panel.set(ylabel="membership advantage", ylim=(0, 1.02))
+    legend(figure, axes, "ε")
+    return figure
+
+
+def _by_epsilon(rows: pd.DataFrame, whole: pd.DataFrame) -> Iterator[tuple[pd.DataFrame, dict[str, Any]]]:
+    """Each ε's rows and line style. An ε keeps its colour in every panel."""
+    epsilons = spread_over(sorted(set(whole["epsilon"])), 8)
+    for epsilon, colour in zip(epsilons, ordered_colours(len(epsilons)), strict=True):
+        style = {"color": colour, "label": f"{epsilon:g}", "marker": "o", "markersize": 2.5, "linewidth": 1.3}
+        yield rows[rows["epsilon"] == epsilon], style
+
+
+def _band(panel: Axes, line: pd.DataFrame, low: str, high: str, colour: Any, alpha: float = 0.13) -> None:
+    panel.fill_between(line["flops"], line[low], line[high], color=colour, alpha=alpha, linewidth=0)
+
+
+def _compute_axis(panel: Axes) -> None:
+    log_scale(panel, "x", "FLOPs", show_scientific, most=4)
