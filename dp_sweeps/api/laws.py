@@ -167,7 +167,7 @@ def predict(
         )
     if layers is not None and not fitted.depths:
         warnings.append("The law knows no effect of depth, so it goes by the parameter count alone.")
-    if fitted.other_lengths and seq_len is None:
+    if fitted.has_several_lengths and seq_len is None:
         others = " or ".join(str(length) for length in fitted.lengths if length != fitted.seq_len)
         warnings.append(f"This is for {fitted.seq_len:,} tokens. The law also takes --seq-len {others}.")
     low, high = fitted.rates.tested

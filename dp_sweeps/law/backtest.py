@@ -1,4 +1,4 @@
-"""Fit each form without some of the raw runs, and compare its predictions with them."""
+"""How wrong a law is. Each form is fitted without some runs, and its errors on them give the intervals."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,10 +13,20 @@ from dp_sweeps.law.numerics import Array, Curve, Floats, broadcast, doublings, s
 from dp_sweeps.law.pooling import Pooled
 from dp_sweeps.spec.settings import Settings
 
+LEVEL = 0.9  # The share of losses that an interval should hold.
+UNTESTED = 0.1  # The half-width in log loss that is assumed where nothing could be held out.
+DIRECTIONS = ("between sizes", "larger", "smaller", "more noise", "less noise", "later", "earlier")
+_NARROWEST = 0.002
+# A few sizes can line up by luck, so an interval grows with size by at least this, divided by their number.
+_SIZE_QUIRK = 0.06
+_MOST_FOLDS = 8  # along one axis, so that a larger grid costs no more fits
+_COLUMNS = ["held_out", "params", "noise_batch_ratio", "steps", "measured", *DIRECTIONS, *FORMS]
 _ROUNDING = 1e-9
 
 
 class Coverage(Settings):
+    """The part of (M, T, σ̄) that the runs cover."""
+
     params: Array
     ratios: Array
     first_step: float
@@ -32,18 +42,19 @@ class Coverage(Settings):
         return cls(params=params, ratios=ratios, first_step=first_step, last_step=last_step)
 
     def distances(self, params: ArrayLike, steps: ArrayLike, ratio: ArrayLike) -> dict[str, Floats]:
-        """Doublings from the measurements in each direction; 0 where there is no such step to take.
+        """How many doublings each point lies from the measurements, in each of `DIRECTIONS`.
 
         A point between two sizes or noise levels is covered only as far as both of them are.
         """
         params, steps, ratio = broadcast(params, steps, ratio)
         measured = self.last_step > 0
-        # Size keys can lie closer together than the rounding that is allowed for.
+        # The sizes of two pretrained models can differ by less than `_ROUNDING`, so match them exactly.
         exact = np.isin(params, self.params)
         below, above = np.where(exact, np.searchsorted(self.params, params), _neighbours(self.params, params))
         lowest = self.ratios[measured.argmax(axis=1)]
+        lowest = np.maximum(lowest[below], lowest[above])
         highest = self.ratios[::-1][measured[:, ::-1].argmax(axis=1)]
-        lowest, highest = np.maximum(lowest[below], lowest[above]), np.minimum(highest[below], highest[above])
+        highest = np.minimum(highest[below], highest[above])
         places = np.arange(len(self.ratios))
         reach = np.array([np.interp(places, places[row > 0], row[row > 0]) for row in self.last_step])
         levels = _neighbours(self.ratios, ratio)
@@ -71,16 +82,11 @@ def _neighbours(nodes: Floats, value: Floats) -> tuple[np.ndarray, np.ndarray]:
     return np.clip(below, 0, len(nodes) - 1), np.clip(above, 0, len(nodes) - 1)
 
 
-DIRECTIONS = ("between sizes", "larger", "smaller", "more noise", "less noise", "later", "earlier")
-_MOST_FOLDS = 8  # along one axis, so that a larger grid costs no more fits
-_COLUMNS = ["held_out", "params", "noise_batch_ratio", "steps", "measured", *DIRECTIONS, *FORMS]
-
-
 def backtest(runs: Sequence[Curve], pooled: Pooled | None = None) -> pd.DataFrame:
     """A row for each held-out measurement: how far it lay from the rest, and what each form predicted.
 
-    Everything, smoothing included, is redone from the remaining raw rows. Scattered runs come with
-    their `pooled` completion, which each fold redoes too.
+    Each fold starts again from the remaining raw rows, so that not even smoothing sees the held-out ones.
+    Pass `pooled` if the runs are scattered. Each fold then completes its own runs.
     """
     frames = []
     for held_out, kept, truth in _folds(runs, pooled.tuned(runs) if pooled else runs):
@@ -99,17 +105,19 @@ def backtest(runs: Sequence[Curve], pooled: Pooled | None = None) -> pd.DataFram
 def _folds(
     runs: Sequence[Curve], measured: Sequence[Curve]
 ) -> Iterator[tuple[str, list[Curve], pd.DataFrame]]:
-    first, last = min(run.steps[0] for run in runs), max(run.steps[-1] for run in runs)
+    """For each fold: what kind of thing is held out, the runs that are kept, and the held-out rows."""
+    first = min(run.steps[0] for run in runs)
+    last = max(run.steps[-1] for run in runs)
     truth = _measured(measured, doublings(first, last, 1.5, 12))
     for size in spread_over(sorted({run.params for run in runs}), _MOST_FOLDS):
         yield "model sizes", [run for run in runs if run.params != size], truth[truth["params"] == size]
-    # A noiseless run is never held out: where there is one, no prediction lies below it.
+    # A noiseless run is never held out, because a law that has one never extrapolates to less noise.
     for level in spread_over(sorted({run.ratio for run in runs if run.ratio}), _MOST_FOLDS):
         kept = [run for run in runs if run.ratio != level]
         if any(run.ratio for run in kept):
             yield "noise levels", kept, truth[truth["noise_batch_ratio"] == level]
     for cut in (last / 2, last / 4):
-        kept = [early for run in runs if len((early := run.until(cut)).steps)]
+        kept = [run.until(cut) for run in runs if run.steps[0] <= cut]
         if any(len(run.steps) >= 3 for run in kept):
             late = _measured(measured, np.geomspace(cut, last, 4)[1:])
             yield "late steps", kept, late[late["first_row"] > cut]
@@ -133,13 +141,6 @@ def _measured(runs: Sequence[Curve], steps: Floats) -> pd.DataFrame:
     ]
     columns = ["params", "noise_batch_ratio", "measured", "steps", "first_row"]
     return pd.DataFrame(table, columns=columns, dtype=float).drop_duplicates()
-
-
-LEVEL = 0.9
-UNTESTED = 0.1  # the half-width, in log loss, assumed where nothing could be held out
-_NARROWEST = 0.002
-# A few sizes can line up by luck, so growth in size is at least this, divided by their number.
-_SIZE_QUIRK = 0.06
 
 
 class Score(Settings):
@@ -166,9 +167,9 @@ def scores(tested: pd.DataFrame) -> dict[str, dict[str, Score]]:
 
 
 class IntervalModel(Settings):
-    """Half of the interval, in log loss: √(inside² + Σ (growth × distance)²).
+    """The half-width of an interval in log loss, which is √(inside² + Σ (growth × distance)²).
 
-    Distance is in doublings; below one its square root counts, as for a random walk.
+    Distance is in doublings. Below one doubling its square root is used, as for a random walk.
     """
 
     inside: float
@@ -195,7 +196,7 @@ class IntervalModel(Settings):
         inside = max(inside, at_least)
         needed = np.sqrt(np.maximum(error**2 - inside**2, 0)) / _stretch(np.maximum(furthest, 1e-9))
         growth = {name: bound(needed, name) for name in DIRECTIONS}
-        # One held-out size is a single draw of a model's quirks, so an edge borrows from the sizes within.
+        # Only one size can be held out at each edge, and it may be lucky. So the inner sizes count too.
         for edge in ("larger", "smaller"):
             growth[edge] = max(growth[edge], bound(needed, edge, "between sizes"))
         for name in ("between sizes", "larger", "smaller"):

@@ -1,4 +1,4 @@
-"""A law against its own curves, as tables: its fit, and how much of the loss the batch size explains."""
+"""Tables that compare a law with its own curves, and show how much of the loss the batch size explains."""
 
 from typing import Any
 
@@ -34,12 +34,14 @@ def curves(law: Law) -> pd.DataFrame:
 def noise_response(law: Law) -> pd.DataFrame:
     """Loss against the noise-batch ratio at the last step: the law, its interval, and what was measured."""
     law = law.given(bands=law.bands)
-    measured, last = law.coverage.ratios, law.steps_range[1]
+    measured = law.coverage.ratios
+    last = law.steps_range[1]
     noisy = measured[measured > 0]
     ratios = np.union1d(measured, np.geomspace(noisy[0] / 2, noisy[-1] * 2, 60) if noisy.size else [])
     table = _at_last_step(law, ratios)
     point = table["model"].map(law.sizes), last, table["noise_batch_ratio"]
-    table["loss"], (table["low"], table["high"]) = law.loss(*point), law.interval(*point)
+    table["loss"] = law.loss(*point)
+    table["low"], table["high"] = law.interval(*point)
     rows = curves(law).query("best and steps == @last and batch_size == @law.batch_size")
     ends = rows.groupby(_SETTING)["smoothed"].mean().rename("measured")
     return table.join(ends, on=_SETTING)
@@ -63,6 +65,8 @@ def learning_rates(law: Law) -> pd.DataFrame:
 
 def batch_sizes(law: Law) -> pd.DataFrame:
     """The best curves of settings that ran at several batch sizes."""
+    if len({curve.batch_size for curve in law.evidence.curves}) < 2:
+        return pd.DataFrame([], columns=_BATCH_COLUMNS)
     table = curves(law).query("best")
     several = table.groupby(_SETTING)["batch_size"].transform("nunique") > 1
     return table[several].drop(columns=["law", "best"]).reset_index(drop=True)
@@ -71,20 +75,19 @@ def batch_sizes(law: Law) -> pd.DataFrame:
 def losses_by_batch_size(law: Law) -> pd.DataFrame:
     """A row for each batch size of each setting that ran at several, at its best learning rate.
 
-    `loss` is the mean over the last quarter of the `steps` that all of them reached: a small batch's rows are
-    noisy. `excess` is over the largest batch's loss, and `seed_spread` the seeds' range, both as shares.
+    A small batch's rows are noisy, so `loss` is a mean over the last quarter of the steps that all reached.
+    `excess` is the share by which it exceeds the largest batch's. `seed_spread` is the seeds' relative range.
     """
-    if len({curve.batch_size for curve in law.evidence.curves}) < 2:
-        return pd.DataFrame([], columns=_BATCH_COLUMNS)
     rows = []
     for (params, model, ratio), curves in batch_sizes(law).groupby(_SETTING):
         spans = curves.groupby(["batch_size", "seed"])["steps"]
         first, last = spans.min().max(), spans.max().min()
         if first > last:
             continue
-        steps, found = np.linspace(max(first, 0.75 * last), last, 8), []
+        steps = np.linspace(max(first, 0.75 * last), last, 8)
+        found = []
         for batch_size, runs in curves.groupby("batch_size"):
-            rate = runs["learning_rate"].iloc[0]  # only one, should the best tie
+            rate = runs["learning_rate"].iloc[0]  # If two rates tie for best, take the first.
             by_seed = runs[runs["learning_rate"] == rate].groupby("seed")
             seeds = [np.interp(steps, run["steps"], run["smoothed"]).mean() for _, run in by_seed]
             spread = max(seeds) / min(seeds) - 1 if len(seeds) > 1 else np.nan
@@ -100,22 +103,24 @@ def losses_by_batch_size(law: Law) -> pd.DataFrame:
 def summary(table: pd.DataFrame) -> dict[str, Any] | None:
     """The analysis of variance of log loss in `losses_by_batch_size`, within each model and step count.
 
-    `explained` is the share that remains once the noise-batch ratio is known. It needs two ratios or more.
-    The spreads are the highest loss of a setting over its lowest.
+    `explained` is the share of variance that the batch size explains once the noise-batch ratio is known. It
+    needs two ratios or more. A setting's spread is the share by which its highest loss exceeds its lowest.
     """
     if table.empty:
         return None
-    log_loss, settings = np.log(table["loss"]), [table[key] for key in _SETTING]
-    models = [table["model"], table["steps"]]
-    within, total = (
-        ((log_loss - log_loss.groupby(by).transform("mean")) ** 2).sum() for by in (settings, models)
-    )
+    log_loss = np.log(table["loss"])
+
+    def variance_within(keys: list[str]) -> float:
+        means = log_loss.groupby([table[key] for key in keys]).transform("mean")
+        return ((log_loss - means) ** 2).sum()
+
+    total = variance_within(["model", "steps"])
     compared = table.groupby(["model", "steps"])["noise_batch_ratio"].nunique().max() > 1 and total > 0
     spreads = table.groupby(_SETTING)["loss"].agg(lambda losses: losses.max() / losses.min() - 1)
     return {
         "batch_sizes": sorted(set(table["batch_size"].tolist())),
         "settings": len(spreads),
-        "explained": float(within / total) if compared else None,
+        "explained": float(variance_within(_SETTING) / total) if compared else None,
         "mean_spread": float(spreads.mean()),
         "worst_spread": float(spreads.max()),
         "seed_spread": float(table["seed_spread"].mean()) if table["seed_spread"].notna().any() else None,
@@ -123,7 +128,7 @@ def summary(table: pd.DataFrame) -> dict[str, Any] | None:
 
 
 def _names(law: Law, sizes: pd.Series) -> pd.Series:
-    """A model that ran only at another batch size is not the law's, and is called by its size."""
+    """Each size's model name. A model that ran only in probes has none, and is called by its size."""
     return sizes.map({size: name for name, size in law.sizes.items()}).fillna(sizes.astype(int).astype(str))
 
 

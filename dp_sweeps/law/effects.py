@@ -10,8 +10,8 @@ the added noise over that of the sampling noise at B₀, so the batch size stops
 n is the added noise's share of one step's noise. s and c belong to the optimizer. a, u and c also follow
 log M and log T, and γ follows log T, since an optimizer forgets old noise where a running sum does not.
 
-A planner seeks out whatever a formula overrates. So a batch larger than any probe's gains nothing more, and
-the slopes in M and T stop where the probes do.
+The planner would pick any setting that this formula overrates, so the formula does not extrapolate. A batch
+larger than any probe's gains nothing more, and the slopes in M and T stop where the probes do.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -63,11 +63,11 @@ _RATE_ERROR = 0.4  # of one cell's best log rate
 _MOST_FOLDS = 16
 _LEAST_ERROR = 0.002  # of one cell's log loss
 
-Surface = Callable[[Floats, Floats, Floats], Floats]  # of M, T and σ̄, in the main grid's variation
+MainGrid = Callable[[Floats, Floats, Floats], Floats]  # The main grid's loss or best rate at (M, T, σ̄).
 
 
-class Point(NamedTuple):
-    """Where a law is read. All have one shape."""
+class RunPoint(NamedTuple):
+    """The settings of the runs to predict. All the arrays have the same shape."""
 
     params: Floats
     steps: Floats
@@ -82,14 +82,14 @@ class Effects(Settings):
     batch_size: int  # the main grid's, as are `bands` and the first of `optimizers`
     bands: int
     optimizers: tuple[OptimizerSpec, ...]
-    batch_sizes: tuple[int, int]  # the least and the most that were measured
-    bands_ranges: tuple[tuple[int, int], ...]  # the same, with each optimizer
-    trained: tuple[float, float]  # the same, of the probes alone
-    steps: tuple[float, float]
+    batch_sizes: tuple[int, int]  # the range that was measured
+    bands_ranges: tuple[tuple[int, int], ...]  # the range that was measured with each optimizer
+    trained: tuple[float, float]  # the range of the probes' trained parameters
+    steps: tuple[float, float]  # the range of the probes' steps
     constants: Array
     deviations: Array  # each row is one standard deviation of the constants' posterior, in its own direction
     rate_slopes: Array
-    spread: float  # in log loss: what 90% of the held-out probes lay within
+    spread: float  # 90% of the held-out probes had an error in log loss below this.
     score: Score | None  # on held-out probes
 
     @classmethod
@@ -97,8 +97,8 @@ class Effects(Settings):
         cls,
         main: Variation,
         probes: Mapping[Variation, Sequence[Curve]],
-        loss: Surface,
-        rate: Surface,
+        loss: MainGrid,
+        rate: MainGrid,
         trained: Callable[[Floats], Floats],
     ) -> Self:
         variations = [main, *probes]
@@ -136,31 +136,31 @@ class Effects(Settings):
         spread = np.quantile(abs(np.log(tested["predicted"] / tested["measured"])), LEVEL, method="higher")
         return fitted.model_copy(update={"spread": float(spread), "score": Score.of(tested, "predicted")})
 
-    def equivalent_ratio(self, point: Point) -> Floats:
-        """The noise-batch ratio that does as much harm in the main grid's variation."""
+    def equivalent_ratio(self, point: RunPoint) -> Floats:
+        """The noise-batch ratio that does as much harm with the main grid's bands and optimizer."""
         return self._ratio(self.constants, point)
 
-    def loss(self, point: Point, main: Surface) -> Floats:
+    def loss(self, point: RunPoint, main: MainGrid) -> Floats:
         return self._loss(self.constants, point, main)
 
-    def learning_rate(self, point: Point, main: Surface) -> Floats:
+    def learning_rate(self, point: RunPoint, main: MainGrid) -> Floats:
         rate = main(point.params, point.steps, self.equivalent_ratio(point))
         return rate * np.exp(self._rate_features(point) @ self.rate_slopes)
 
-    def half_width(self, point: Point, main: Surface) -> Floats:
-        """What the interval gains, in log loss: the held-out probes' error, and what they leave unsettled."""
+    def half_width(self, point: RunPoint, main: MainGrid) -> Floats:
+        """How much the interval widens in log loss, for the probes' errors and the constants' variance."""
         loss = self.loss(point, main)
         variance = sum(
             np.log(self._loss(self.constants + row, point, main) / loss) ** 2 for row in self.deviations
         )
         doublings = abs(np.log2(point.batch_size / self.batch_size)) + abs(np.log2(point.bands / self.bands))
         share = np.minimum(doublings + point.optimizer, 1)
-        ungained = self._batch_term(self.constants, point) - self._batch_term(
-            self.constants, self._capped(point)
-        )
+        # A batch above the probes' is predicted to gain nothing, but it may gain what the formula gives.
+        capped = self._capped(point)
+        ungained = self._batch_term(self.constants, point) - self._batch_term(self.constants, capped)
         return np.sqrt((self.spread * share) ** 2 + ndtri((1 + LEVEL) / 2) ** 2 * variance + ungained**2)
 
-    def _loss(self, constants: Floats, point: Point, main: Surface) -> Floats:
+    def _loss(self, constants: Floats, point: RunPoint, main: MainGrid) -> Floats:
         point = self._capped(point)
         size, time = self._slopes(point)
         _, c, by_size, by_steps = self._of_optimizer(constants, point)
@@ -168,83 +168,79 @@ class Effects(Settings):
         terms = terms + _named(constants)["d"] * _rate_boost(point)[0] * np.log(point.bands / self.bands)
         return main(point.params, point.steps, self._ratio(constants, point)) * np.exp(terms)
 
-    def _ratio(self, constants: Floats, point: Point) -> Floats:
-        of, shift = _named(constants), self._of_optimizer(constants, point)[0]
-        gamma = np.exp(of["log_gamma"] + of["gamma_by_steps"] * self._slopes(point)[1])
-        return point.ratio * np.exp(shift - gamma * self._bands_gain(point))
+    def _ratio(self, constants: Floats, point: RunPoint) -> Floats:
+        constant = _named(constants)
+        shift = self._of_optimizer(constants, point)[0]
+        gamma = np.exp(constant["log_gamma"] + constant["gamma_by_steps"] * self._slopes(point)[1])
+        main_error = _error_factor(np.full_like(point.steps, self.bands), point.steps)
+        bands_gain = np.log(main_error / _error_factor(point.bands, point.steps))
+        return point.ratio * np.exp(shift - gamma * bands_gain)
 
-    def _batch_term(self, constants: Floats, point: Point) -> Floats:
-        of = _named(constants)
-        (size, time), u, p = self._slopes(point), self._noise_energy(constants, point), np.exp(of["log_p"])
+    def _batch_term(self, constants: Floats, point: RunPoint) -> Floats:
+        constant = _named(constants)
+        size, time = self._slopes(point)
+        u = self._noise_energy(constants, point)
+        p = np.exp(constant["log_p"])
         rise = (u + self.batch_size / point.batch_size) ** p - (u + 1) ** p
-        by_steps = of["log_a_by_steps"] * time + of["log_a_curvature"] * time**2
-        a = of["a"] * np.exp(of["log_a_by_size"] * size + by_steps)
-        return a * rise + of["b"] * self._log_batch(point)
+        by_steps = constant["log_a_by_steps"] * time + constant["log_a_curvature"] * time**2
+        a = constant["a"] * np.exp(constant["log_a_by_size"] * size + by_steps)
+        return a * rise + constant["b"] * self._log_batch(point)
 
-    def _noise_energy(self, constants: Floats, point: Point) -> Floats:
-        """u. A mean of B clipped gradients has sampling noise of squared norm up to 1/B."""
-        of, (size, time) = _named(constants), self._slopes(point)
+    def _noise_energy(self, constants: Floats, point: RunPoint) -> Floats:
+        """The formula's u. A mean of B clipped gradients has sampling noise of squared norm up to 1/B."""
+        constant = _named(constants)
+        size, time = self._slopes(point)
         energy = (point.ratio * _error_factor(point.bands, point.steps)) ** 2 * point.trained
-        return (
-            energy
-            * self.batch_size
-            * np.exp(of["log_u"] + of["log_u_by_size"] * size + of["log_u_by_steps"] * time)
+        scale = np.exp(
+            constant["log_u"] + constant["log_u_by_size"] * size + constant["log_u_by_steps"] * time
         )
+        return energy * self.batch_size * scale
 
-    def _bands_gain(self, point: Point) -> Floats:
-        own = _error_factor(np.full_like(point.steps, self.bands), point.steps)
-        return np.log(own / _error_factor(point.bands, point.steps))
-
-    def _capped(self, point: Point) -> Point:
+    def _capped(self, point: RunPoint) -> RunPoint:
         return point._replace(batch_size=np.minimum(point.batch_size, self.batch_sizes[1]))
 
-    def _log_batch(self, point: Point) -> Floats:
+    def _log_batch(self, point: RunPoint) -> Floats:
         return np.log(np.clip(point.batch_size, *self.batch_sizes) / self.batch_size)
 
-    def _slopes(self, point: Point) -> tuple[Floats, Floats]:
+    def _slopes(self, point: RunPoint) -> tuple[Floats, Floats]:
+        """The centred log M and log T that the slopes multiply, clipped to the range of the probes."""
         size = np.log(np.clip(point.trained, *self.trained)) - np.log(self.trained).mean()
         return size, np.log(np.clip(point.steps, *self.steps) / self.steps[1])
 
-    def _of_optimizer(self, constants: Floats, point: Point) -> list[Any]:
+    def _of_optimizer(self, constants: Floats, point: RunPoint) -> list[Any]:
         """Each of `_OPTIMIZER_PRIOR`'s constants at each point. The main grid's optimizer has zeros."""
-        own, count = constants[len(_PRIOR) :], len(_OPTIMIZER_PRIOR)
+        own = constants[len(_PRIOR) :]
+        count = len(_OPTIMIZER_PRIOR)
         return [
             sum(value * (point.optimizer == place) for place, value in enumerate(own[kind::count], 1))
             for kind in range(count)
         ]
 
-    def _rate_features(self, point: Point) -> Floats:
+    def _rate_features(self, point: RunPoint) -> Floats:
         point = self._capped(point)
         same = np.ones_like(point.steps)
         main = point._replace(
             ratio=self.equivalent_ratio(point), batch_size=self.batch_size * same, bands=self.bands * same
         )
-        (noisy, boost), batch = _rate_boost(point), self._log_batch(point)
+        noisy, boost = _rate_boost(point)
+        batch = self._log_batch(point)
         quiet = 1 / (1 + self._noise_energy(self.constants, point))
         features = [*(boost - _rate_boost(main)[1]), quiet * batch, batch]
         for place in range(1, len(self.optimizers)):
             features += [point.optimizer == place, (point.optimizer == place) * (noisy - 0.5)]
         return np.stack(features, axis=-1)
 
-    def _with_constants(self, table: pd.DataFrame, main: Surface) -> Self:
+    def _with_constants(self, table: pd.DataFrame, main: MainGrid) -> Self:
         others = range(1, len(self.optimizers))
         prior = _PRIOR | {f"{name} {place}": of for place in others for name, of in _OPTIMIZER_PRIOR.items()}
-        point, measured = _point(table), table["measured"].to_numpy()
+        point = _point(table)
+        measured, weight = table[["measured", "weight"]].to_numpy().T
 
         def errors(z: Floats) -> Floats:
             return np.log(self._loss(from_z_scores(prior, z), point, main) / measured)
 
-        start, weight = np.zeros(len(prior)), table["weight"].to_numpy()
-        z = robust_map(
-            errors,
-            weight,
-            [start],
-            first_scale=0.005,
-            least_scale=_LEAST_ERROR,
-            cutoff=3,
-            rounds=1,
-            max_nfev=30,
-        )
+        starts = [np.zeros(len(prior))]
+        z = robust_map(errors, weight, starts, first_scale=0.005, least_scale=_LEAST_ERROR, max_nfev=30)
         # By Laplace's approximation, z has covariance (JᵀJ + I)⁻¹, where J is the scaled errors' Jacobian.
         error = errors(z[:, None])
         scale = max(np.sqrt(np.average(error**2, weights=weight**2)), _LEAST_ERROR)
@@ -253,33 +249,33 @@ class Effects(Settings):
         deviations = root * [deviation for _, deviation in prior.values()]
         return self.model_copy(update={"constants": from_z_scores(prior, z), "deviations": deviations})
 
-    def _with_rate_slopes(self, table: pd.DataFrame, main: Surface) -> Self:
+    def _with_rate_slopes(self, table: pd.DataFrame, main: MainGrid) -> Self:
         """A Bayesian linear regression, on the cells that compared several rates."""
         mean, deviation = np.array(_RATE_PRIOR + _OPTIMIZER_RATE_PRIOR * (len(self.optimizers) - 1)).T
         table = table[table["log_rate"].notna()]
-        point, weight = _point(table), table["weight"].to_numpy() / _RATE_ERROR
+        point = _point(table)
+        weight = table["weight"].to_numpy() / _RATE_ERROR
         shift = table["log_rate"].to_numpy() - np.log(main(*point[:2], self.equivalent_ratio(point)))
         features = self._rate_features(point)
-        design, target = features * deviation * weight[:, None], (shift - features @ mean) * weight
+        design = features * deviation * weight[:, None]
+        target = (shift - features @ mean) * weight
         z = np.linalg.solve(design.T @ design + np.eye(len(mean)), design.T @ target)
         return self.model_copy(update={"rate_slopes": mean + deviation * z})
 
 
 def _cells(variation: Variation, runs: Sequence[Curve], optimizer: int) -> pd.DataFrame:
     """The lowest loss and the best log rate of each model and noise level, at a few steps."""
-    ends = list(
-        {run.setting[:2]: run.steps[-1] for run in sorted(runs, key=lambda run: run.steps[-1])}.values()
-    )
-    samples = sample(runs, np.union1d(shared_steps(runs, 2), ends), local_line)
-    best, rates = samples.best(), samples.learning_rate
+    longest = {run.setting[:2]: run.steps[-1] for run in sorted(runs, key=lambda run: run.steps[-1])}
+    samples = sample(runs, np.union1d(shared_steps(runs, 2), list(longest.values())), local_line)
+    best = samples.best()
     rows = []
     for model, level, knot, log_rate, *_ in vertices(samples, runs):
-        compared = len(rates[(samples.model == model) & (samples.level == level)]) > 1
+        compared = ((samples.model == model) & (samples.level == level)).sum() > 1
         place = samples.params[model], samples.steps[knot], samples.ratios[level]
         rows.append((*place, best[model, level, knot], log_rate if compared else np.nan))
     table = pd.DataFrame(rows, columns=["params", "steps", "ratio", "measured", "log_rate"])
     # The errors along one curve are correlated, so it weighs as much as two independent points. Late steps
-    # count for more: they hold more rows, and plans are read there.
+    # count for more, because they average more rows and most plans end there.
     share = table["steps"] / table.groupby(["params", "ratio"])["steps"].transform("sum")
     weight = np.sqrt(np.minimum(2 * share, 1))
     return table.assign(
@@ -287,8 +283,8 @@ def _cells(variation: Variation, runs: Sequence[Curve], optimizer: int) -> pd.Da
     )
 
 
-def _rate_boost(point: Point) -> tuple[Floats, Floats]:
-    """n; and, times n, two ways in which the best log rate may rise with the bands."""
+def _rate_boost(point: RunPoint) -> tuple[Floats, Floats]:
+    """The formula's n, and two features by which the best log rate may rise with the bands."""
     energy = point.ratio**2 * point.trained * point.batch_size
     noisy = energy / (1 + energy)
     return noisy, noisy * np.stack([-np.log(_error_factor(point.bands, point.steps)), 1 - 1 / point.bands])
@@ -298,8 +294,8 @@ def _named(constants: Floats) -> dict[str, Any]:
     return dict(zip(_PRIOR, constants, strict=False))
 
 
-def _point(table: pd.DataFrame) -> Point:
-    return Point(*(table[name].to_numpy(dtype=float) for name in Point._fields))
+def _point(table: pd.DataFrame) -> RunPoint:
+    return RunPoint(*(table[name].to_numpy(dtype=float) for name in RunPoint._fields))
 
 
 def _error_factor(bands: Floats, steps: Floats) -> Floats:

@@ -1,4 +1,7 @@
-"""What a law keeps of its curves, so that its file alone is enough for a plan or a report."""
+"""What a law keeps of its curves: some raw rows, their speeds and their oddities.
+
+With these, the law's file alone is enough for a plan or a report.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,12 +12,13 @@ import pandas as pd
 
 from dp_sweeps.law.numerics import Array, Curve, Samples, local_line, sample, shared_steps
 from dp_sweeps.law.pooling import Pooled
-from dp_sweeps.law.tidy import Finding, Findings, Tidy, run_label
+from dp_sweeps.law.tidy import Finding, FindingList, Tidy, run_label
 from dp_sweeps.spec.numbers import show_power
 from dp_sweeps.spec.settings import Settings
 from dp_sweeps.store.curves import Provenance
 
-_ROWS_KEPT = 20_000  # in all, and between 8 and 48 of each run
+_ROWS_KEPT = 20_000  # in all, although each run keeps between 8 and 48
+_NOTICEABLE = 1.015  # Two losses differ noticeably if their ratio is above this.
 
 
 class Throughput(Settings):
@@ -49,7 +53,7 @@ class Evidence(Settings):
 
 
 def raw_curves(tidy: Tidy) -> tuple[RawCurve, ...]:
-    """Those of the main grid, and of the probes that change only its batch size."""
+    """The curves of the main grid, and of the probes that change only its batch size."""
     every = {tidy.main: tidy.runs} | tidy.probes
     by_batch_size = {each.batch_size: runs for each, runs in every.items() if each[1:] == tidy.main[1:]}
     most = min(max(_ROWS_KEPT // sum(map(len, by_batch_size.values())), 8), 48)
@@ -81,10 +85,9 @@ def measured_throughput(table: pd.DataFrame, tidy: Tidy) -> tuple[Throughput, ..
     fitted = (table["seq_len"] == tidy.seq_len) & table["params"].isin(list(tidy.names))
     rows = table.loc[timed & fitted].reindex(columns=["params", "device", "devices", "examples_per_s"])
     rows["devices"] = rows["devices"].where((rows["devices"] > 0) & np.isfinite(rows["devices"]), 1.0)
-    # Where a model ran on several numbers of devices, the commonest stands for it.
-    speeds = rows.groupby(["params", "device", "devices"], observed=True)["examples_per_s"].agg(
-        ["median", "size"]
-    )
+    grouped = rows.groupby(["params", "device", "devices"], observed=True)
+    speeds = grouped["examples_per_s"].agg(["median", "size"])
+    # If a model ran on several numbers of devices, keep the speed of the commonest.
     commonest = speeds.reset_index().sort_values("size").drop_duplicates(["params", "device"], keep="last")
     return tuple(
         Throughput(
@@ -99,12 +102,9 @@ def measured_throughput(table: pd.DataFrame, tidy: Tidy) -> tuple[Throughput, ..
     )
 
 
-_NOTICEABLE = 1.015  # a ratio of losses
-
-
-def inspect(runs: Sequence[Curve], tidy: Tidy, pooled: Pooled | None, made: Provenance | None) -> Findings:
-    """The oddities of some of `tidy`'s runs. If they were `pooled`, all their gaps are one finding."""
-    findings = Findings()
+def inspect(runs: Sequence[Curve], tidy: Tidy, pooled: Pooled | None, made: Provenance | None) -> FindingList:
+    """Find what smoothing would hide in these runs. The gaps of `pooled` runs are reported only once."""
+    findings = FindingList()
     last = max(run.steps[-1] for run in runs)
     seeds = defaultdict(list)
     for run in runs:
@@ -112,9 +112,8 @@ def inspect(runs: Sequence[Curve], tidy: Tidy, pooled: Pooled | None, made: Prov
         smooth = local_line(run, np.geomspace(run.steps[0], run.steps[-1], 24).clip(*run.steps[[0, -1]]))
         brief = pooled is not None and run.steps[-1] < last / 2
         if not run.diverged and not brief and _is_flat(run, made.plateau if made else None):
-            findings.add(
-                "chance" if made and made.classifies else "plateau", label, f"ends at {smooth[-1]:.2f}"
-            )
+            kind = "chance" if made and made.classifies else "plateau"
+            findings.add(kind, label, f"ends at {smooth[-1]:.2f}")
         elif not run.diverged and tidy.exceeds(smooth[-1], smooth.min(), _NOTICEABLE):
             findings.add("rising", label, f"from {smooth.min():.2f} to {smooth[-1]:.2f}")
         seeds[run.params, run.ratio, run.learning_rate, run.steps[-1]].append(smooth[-1])
@@ -132,7 +131,7 @@ def inspect(runs: Sequence[Curve], tidy: Tidy, pooled: Pooled | None, made: Prov
 
 
 def all_flat(runs: Sequence[Curve], plateau: float | None) -> bool:
-    """Whether no run gets clearly below the plateau or, if that is unknown, the flat runs' median."""
+    """Whether no run gets clearly below the plateau. If it is unknown, the flat runs' median is used."""
     ends = [_end(run) for run in runs if _is_flat(run, plateau)]
     if plateau is None and not ends:
         return False
@@ -145,20 +144,21 @@ def _end(run: Curve) -> float:
 
 
 def _is_flat(run: Curve, plateau: float | None) -> bool:
-    """Whether a run ends at the plateau or, where that is unknown, hardly falls in its last 7/8."""
+    """Whether a run ends at the plateau. If that is unknown, whether it hardly falls after its first 1/8."""
     if plateau is not None:
         return _end(run) * _NOTICEABLE > plateau
     early = local_line(run, np.maximum(run.steps[:1], run.steps[-1] / 8))[0]
     return bool(run.steps[-1] >= 2 * run.steps[0] and _end(run) * _NOTICEABLE > early)
 
 
-def _inspect_grid(tidy: Tidy, samples: Samples, findings: Findings) -> None:
+def _inspect_grid(tidy: Tidy, samples: Samples, findings: FindingList) -> None:
     best = samples.best()
     rates = np.zeros(best.shape[:2], dtype=int)
     np.add.at(rates, (samples.model, samples.level), 1)
     usual = np.median(rates[rates > 0])
     for model, level in product(*map(range, rates.shape)):
-        name, known = tidy.names[samples.params[model]], np.flatnonzero(np.isfinite(best[model, level]))
+        name = tidy.names[samples.params[model]]
+        known = np.flatnonzero(np.isfinite(best[model, level]))
         label = f"{name} noise={show_power(samples.ratios[level])}"
         if not known.size:
             findings.add("holes", label)

@@ -1,4 +1,4 @@
-"""Curves in, law out: tidy, backtest every form, keep the best, and say what not to trust."""
+"""Fit a law: tidy the curves, backtest every form, keep the best, and warn of what cannot be trusted."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,7 +15,7 @@ from dp_sweeps.law.numerics import Curve
 from dp_sweeps.law.pooling import Pooled, is_scattered
 from dp_sweeps.law.rates import PerModelRates, Rates
 from dp_sweeps.law.table import Curves
-from dp_sweeps.law.tidy import Findings, tidy
+from dp_sweeps.law.tidy import FindingList, Variation, lengths_by_coverage, tidy
 from dp_sweeps.spec.errors import InputError, suggestion
 from dp_sweeps.spec.numbers import show_power
 
@@ -33,25 +33,29 @@ _ON_UNKNOWN_TOKENS = (
 
 
 def fit_laws(curves: Curves, form: str | None = None) -> Law:
-    """The law of the length that covers most of the grid (the longest, in a tie), with `other_lengths`."""
-    table = curves.table
-    cells = table[["seq_len", "params", "noise_batch_ratio"]].drop_duplicates()["seq_len"].value_counts()
-    if len(cells) == 1:
+    """Fit a law to each sequence length. Return the best covered one, from which `at` gives the others."""
+    lengths = lengths_by_coverage(curves.table)
+    if len(lengths) == 1:
         return fit_law(curves, form)
-    if len(cells) > MAX_LENGTHS:
-        raise InputError(f"The curves hold {len(cells):,} sequence lengths; the limit is {MAX_LENGTHS}.")
-    held_out = _with_eval_loss(table)
-    caveats = [_ON_TRAINING_LOSS] if held_out is None else [] if curves.provenance else [_ON_UNKNOWN_TOKENS]
+    if len(lengths) > MAX_LENGTHS:
+        raise InputError(f"The curves hold {len(lengths):,} sequence lengths; the limit is {MAX_LENGTHS}.")
+    held_out = _with_eval_loss(curves.table)
+    if held_out is None:
+        measure = "loss"
+        caveats = [_ON_TRAINING_LOSS]
+    else:
+        measure = "eval_loss"
+        caveats = [] if curves.provenance else [_ON_UNKNOWN_TOKENS]
+        curves = replace(curves, table=held_out)
     laws, errors = [], {}
-    for length in sorted(map(int, cells.index), key=lambda length: (cells[length], length), reverse=True):
+    for length in lengths:
         try:
-            laws.append(fit_law(_of_length(curves, table if held_out is None else held_out, length), form))
-        except InputError as error:  # as where a sweep was interrupted in its first run of this length
+            laws.append(fit_law(_of_length(curves, length), form))
+        except InputError as error:  # The sweep may have been interrupted in its first run of this length.
             errors[length] = error
     if not laws:
         raise next(iter(errors.values()))
     caveats += [f"There is no law for {length:,} tokens. {error}" for length, error in errors.items()]
-    measure = "loss" if held_out is None else "eval_loss"
     first, *others = (
         law.model_copy(update={"measure": measure, "warnings": (*law.warnings, *caveats)}) for law in laws
     )
@@ -66,23 +70,26 @@ def _with_eval_loss(table: pd.DataFrame) -> pd.DataFrame | None:
     return rows.assign(loss=rows["eval_loss"])
 
 
-def _of_length(curves: Curves, table: pd.DataFrame, length: int) -> Curves:
+def _of_length(curves: Curves, length: int) -> Curves:
     provenance = curves.provenance
     if provenance:
         shapes = {
             name: shape.model_copy(update={"seq_len": length}) for name, shape in provenance.shapes.items()
         }
         provenance = provenance.model_copy(update={"shapes": shapes})
-    return replace(curves, table=table[table["seq_len"] == length], provenance=provenance)
+    return replace(curves, table=curves.table[curves.table["seq_len"] == length], provenance=provenance)
 
 
 def fit_law(curves: Curves, form: str | None = None) -> Law:
     """The law of one sequence length, in the `form` given or else in the one that backtests best."""
-    if form is not None and (form := form.strip().lower()) not in FORMS:
-        raise InputError(f"Unknown form {form!r}.{suggestion(form, FORMS)} Choose from {', '.join(FORMS)}.")
+    form = form and form.strip().lower()
+    if form is not None and form not in FORMS:
+        hint = suggestion(form, FORMS)
+        raise InputError(f"Unknown form {form!r}.{hint} Choose from {', '.join(FORMS)}.", field="form")
     tidied = tidy(curves)
     runs = tidied.runs
     sizes = np.unique([run.params for run in runs])
+    # Each pretrained model is fitted alone. Models that are trained from scratch are fitted together.
     groups = [[run for run in runs if run.params == size] for size in sizes] if curves.pretrained else [runs]
     pools = [(own, Pooled.of(own, tidied.diverged_early) if is_scattered(own) else None) for own in groups]
     tests = [backtest(own, pooled) for own, pooled in pools]
@@ -116,21 +123,27 @@ def fit_law(curves: Curves, form: str | None = None) -> Law:
             held_out=_thinned(tested),
         ),
     )
-    # A probe is compared with the main grid, so it must lie where that was measured.
-    probes = {each: own for each, runs in tidied.probes.items() if (own := _comparable(runs, law))}
+    probes = _comparable_probes(tidied.probes, law)
     effects = Effects.fit(tidied.main, probes, law.form.loss, law.rates.best, law.trained) if probes else None
     return law.model_copy(update={"effects": effects, "warnings": tuple(_law_warnings(law))})
 
 
-def _comparable(runs: list[Curve], law: Law) -> list[Curve]:
-    early = (run.until(law.steps_range[1]) for run in runs if run.params in law.coverage.params)
-    return [run for run in early if len(run.steps)]
+def _comparable_probes(probes: dict[Variation, list[Curve]], law: Law) -> dict[Variation, list[Curve]]:
+    """A probe is compared with the main grid, so keep only the sizes and steps that the grid measured."""
+    last = law.steps_range[1]
+    kept = {
+        variation: [
+            run.until(last) for run in runs if run.params in law.coverage.params and run.steps[0] <= last
+        ]
+        for variation, runs in probes.items()
+    }
+    return {variation: runs for variation, runs in kept.items() if runs}
 
 
 def all_warnings(law: Law) -> list[str]:
     """The law's own warnings, which go wherever it is used, then those about its curves."""
     implied = ("plateau", "chance") if law.flat else ()
-    hidden = Findings(found for found in law.evidence.findings if found.kind not in implied)
+    hidden = FindingList(found for found in law.evidence.findings if found.kind not in implied)
     return [*law.warnings, *rate_warnings(law), *hidden.warnings()]
 
 
@@ -159,7 +172,8 @@ def _law_warnings(law: Law) -> Iterator[str]:
         )
     if len(law.models) < 3 and not law.per_model:
         yield f"The curves cover {_counted(len(law.models), 'model size')}. A trend in size needs 3 or more."
-    if (levels := int(np.count_nonzero(law.coverage.ratios))) < 3:
+    levels = int(np.count_nonzero(law.coverage.ratios))
+    if levels < 3:
         yield f"The curves cover {_counted(levels, 'noise level')} above 0. A trend in noise needs 3 or more."
     if law.steps_range[0] == law.steps_range[1]:
         yield "The curves hold the loss at one step only, so they show no trend in steps."
@@ -174,7 +188,8 @@ def rate_warnings(law: Law) -> Iterator[str]:
     low, high = law.rates.tested
     model, level = np.nonzero(law.coverage.last_step)
     cells = law.coverage.params[model], law.coverage.last_step[model, level], law.coverage.ratios[level]
-    if low < high and (at_edge := int(law.rates.at_edge(*cells).sum())):
+    at_edge = int(law.rates.at_edge(*cells).sum())
+    if low < high and at_edge:
         yield (
             f"In {at_edge} of {_counted(len(model), 'setting')} the best learning rate lies at the edge of "
             f"those tried ({show_power(low)} to {show_power(high)}). A wider range might reach a lower loss."

@@ -1,4 +1,4 @@
-"""The three forms of the loss that can be fitted to a sweep's main grid."""
+"""The three forms of the loss that can be fitted to a sweep's main grid: ours, and the paper's two."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -34,8 +34,8 @@ from dp_sweeps.law.numerics import (
 )
 from dp_sweeps.spec.settings import Settings
 
-# The mean and standard deviation of each constant's normal prior. A sweep has too few sizes to settle α, so
-# its prior is narrow: left free, it would read each size's quirks as curvature.
+# The mean and standard deviation of the normal prior of each constant of `trend`. A sweep has too few sizes
+# to settle α, so its prior is narrow. Otherwise the fit would mistake each size's quirks for curvature.
 PRIOR = {
     "log_floor": (-0.3, 1.0),
     "log_size_scale": (-2.0, 2.0),
@@ -53,7 +53,7 @@ PRIOR = {
     "log_gamma": (0.0, 0.7),
 }
 
-# What a model loses for each factor of e in depth, at one parameter count. A sweep with one depth has none.
+# The same for `depth_cost`, which is fitted only if the models differ in depth.
 DEPTH_PRIOR = {
     "depth_cost": (0.0, 0.03),
     "depth_cost_by_steps": (0.0, 0.01),
@@ -68,21 +68,25 @@ def depth_cost(constants: Floats, time: Floats, level: Floats) -> Floats:
 
 
 def trend(constants: Floats, size: Floats, time: Floats, level: Floats) -> Floats:
-    """The loss at log M, log T and log σ̄, counted from the middle size, last step and heaviest noise."""
+    """A power law without noise, which a sigmoid blends into a ceiling under heavy noise.
+
+    `size`, `time` and `level` are log M, log T and log σ̄, from the middle size, last step and heaviest noise.
+    """
     floor, size_scale, alpha, steps_scale, beta, kappa, top, top_size, top_time, *sigmoid = constants
     centre, centre_size, centre_time, width, gamma = sigmoid
-    small, short = np.exp(-np.exp(alpha) * size), np.exp(steps_scale - np.exp(beta) * time)
+    small = np.exp(-np.exp(alpha) * size)
+    short = np.exp(steps_scale - np.exp(beta) * time)
     noiseless = np.exp(floor) + np.exp(size_scale) * small + short * np.maximum(1 + kappa * (1 - small), 0)
     ceiling = np.exp(top + top_size * size + top_time * time)
     past_centre = (level - centre - centre_size * size - centre_time * time) / np.exp(width)
     return noiseless + (ceiling - noiseless) * np.exp(np.exp(gamma) * log_expit(past_centre))
 
 
-_BEYOND = 64  # the factor past the measured range at which predictions stop changing
+_BEYOND = 64  # Predictions stop changing at this factor past the measured range.
 
 
 class Kriged(Settings):
-    """L = trend × exp(correction).
+    """Our own form: L = trend × exp(correction).
 
     The trend blends a noiseless loss E + A/M^α + (B − K/M^α)/T^β with a ceiling, the loss of a model that
     learns nothing, by a sigmoid in log σ̄ whose centre moves with M and T. Where the models differ in depth,
@@ -122,11 +126,11 @@ class Kriged(Settings):
         )
 
     def loss(self, params: ArrayLike, steps: ArrayLike, ratio: ArrayLike) -> Floats:
-        """At the depth of the measured models of about that size."""
+        """The loss of a model that is as deep as the measured models of about its size."""
         return np.exp(self._mesh.at(params, steps, ratio))
 
     def depth_factor(self, layers: ArrayLike, params: Floats, steps: Floats, ratio: Floats) -> Floats:
-        """The loss at that depth, over `loss`."""
+        """The factor by which `loss` changes if the model has that many layers instead."""
         assert self.layers is not None
         deeper = np.log(layers) - _log_depth(self, self.layers, params)
         return np.exp(deeper * depth_cost(self._constants, *_place(self, params, steps, ratio)[1:]))
@@ -139,10 +143,10 @@ class Kriged(Settings):
     def _mesh(self) -> Mesh:
         """The form tabulated finely, so that it can be made to fall in T and rise in σ̄ everywhere."""
         positive = self.ratios[self.ratios > 0] if self.ratios.any() else np.ones(1)
-        params, steps = _finer(self.params, 4), _finer(self.steps, 4)
+        params, steps = _finer(self.params), _finer(self.steps)
         if self.layers is not None:  # The depth has a corner at each measured size.
             params = np.union1d(params, self.params)
-        ratios = np.concatenate([[0], _finer(positive, 4)])
+        ratios = np.concatenate([[0], _finer(positive)])
         by_size, by_level = _kernels(self, self.kernel, params, ratios)
         at_knots = np.einsum("mi,rj,ijk->mrk", by_size, by_level, self.weights, optimize=True)
         spread = [np.interp(np.log(steps), np.log(self.steps), knot) for knot in np.eye(len(self.steps))]
@@ -152,8 +156,8 @@ class Kriged(Settings):
         return Mesh(params, ratios, steps, table)
 
 
-def _finer(nodes: Floats, per_doubling: int) -> Floats:
-    return doublings(nodes[0] / _BEYOND, nodes[-1] * _BEYOND, per_doubling, 160)
+def _finer(nodes: Floats) -> Floats:
+    return doublings(nodes[0] / _BEYOND, nodes[-1] * _BEYOND, per_doubling=4, most=160)
 
 
 def _rising(table: Floats, axis: int, nodes: Floats, measured: Floats) -> Floats:
@@ -172,7 +176,7 @@ def _rising(table: Floats, axis: int, nodes: Floats, measured: Floats) -> Floats
 
 
 def _place(grid: Samples | Kriged, params: Floats, steps: Floats, ratio: Floats) -> tuple[Floats, ...]:
-    """The trend's coordinates: log M, log T and log σ̄, from the middle size, last step and heaviest noise."""
+    """The `size`, `time` and `level` that `trend` takes."""
     size = np.log(params) - np.log(grid.params).mean()
     return size, np.log(steps / grid.steps[-1]), np.log(np.maximum(ratio / (grid.ratios[-1] or 1.0), 1e-300))
 
@@ -205,23 +209,22 @@ def _fit_trend(
         return np.log(_trend(from_z_scores(prior, z), *place) * unit / points.loss)
 
     starts = [shift * np.array([name == "centre" for name in prior]) for shift in (0, -0.5)]
-    z = robust_map(
-        errors, weight, starts, first_scale=0.005, least_scale=0.001, cutoff=3, rounds=2, max_nfev=60
-    )
+    z = robust_map(errors, weight, starts, first_scale=0.005, least_scale=0.001, max_nfev=60, rounds=2)
     return unit, from_z_scores(prior, z)
 
 
 def _kernels(grid: Samples | Kriged, kernel: Floats, params: Floats, ratios: Floats) -> tuple[Floats, Floats]:
     """Covariances with the measured sizes, and with the measured noise levels."""
     size_length, level_length, common = kernel
-    # Past the largest size the correction is held: a model twice as large is more like it than the trend.
-    sizes, levels = np.log(grid.params), ratio_axis(grid.ratios, grid.ratios)
+    sizes = np.log(grid.params)
+    levels = ratio_axis(grid.ratios, grid.ratios)
+    # A model outside the measured sizes keeps the nearest one's correction, which beats the bare trend.
     by_size = matern(np.clip(np.log(params), sizes[0], sizes[-1]), sizes, size_length, common)
     return by_size, matern(ratio_axis(ratios, grid.ratios), levels, level_length, 0.2)
 
 
 def _krige(samples: Samples, residuals: Floats) -> tuple[Floats, Floats]:
-    """The kernel K of highest marginal likelihood in a small family, and K⁻¹ · residuals at each step."""
+    """Choose the kernel K from a small family by marginal likelihood. Return it, and K⁻¹ · residuals."""
     residuals = residuals.reshape(-1, len(samples.steps))
     patterns, pattern_of = np.unique(np.isfinite(residuals), axis=1, return_inverse=True)
     groups = [(known, pattern_of == number) for number, known in enumerate(patterns.T) if known.any()]
@@ -232,7 +235,7 @@ def _krige(samples: Samples, residuals: Floats) -> tuple[Floats, Floats]:
         return by_size[np.ix_(model, model)] * by_level[np.ix_(level, level)] + kernel[3] * np.eye(len(model))
 
     known, knots = max(groups, key=lambda group: group[0].sum() * group[1].sum())
-    known = known & (np.cumsum(known) <= 300)  # enough to choose by, and the cost is cubic
+    known = known & (np.cumsum(known) <= 300)  # These cells are enough to choose by, and cost is cubic.
 
     def negative_log_likelihood(kernel: Floats) -> float:
         cholesky = np.linalg.cholesky(covariance(kernel, known))
@@ -251,13 +254,15 @@ def _krige(samples: Samples, residuals: Floats) -> tuple[Floats, Floats]:
 
 _SHAPE = ("alpha", "beta", "gamma", "alpha2", "centre", "width")
 _SCALES = ("E", "A", "B", "C")
-_STARTS, _REFINED = 96, 2
+_STARTS = 96  # The parametric fit tries this many random starting points,
+_REFINED = 2  # and refines this many of the best.
 _HUBER = 0.01  # in log loss
 
 
 class Parametric(Settings):
-    """L = E + A/m^α + B/t^β + C·s^γ/m^α₂, with s = sigmoid((ln σ̄ − centre) / width).
+    """The parametric form of arXiv 2501.18914, with the sigmoid's two constants fitted as well.
 
+    L = E + A/m^α + B/t^β + C·s^γ/m^α₂, with s = sigmoid((ln σ̄ − centre) / width).
     m and t are parameters and steps in units of the largest measured. The paper counts examples in place
     of steps, which at one batch size only rescales B.
     """
@@ -325,7 +330,7 @@ _STEPS_BEYOND = 256
 
 
 class SemiParametric(Settings):
-    """A table of log loss, interpolated linearly in (log M, log σ̄, log T).
+    """The semi-parametric form of arXiv 2501.18914: smooth, make monotone, interpolate, and extend in T.
 
     The paper gives no answer outside the measured M and σ̄. Here the outermost segment goes on for a
     factor of 8, so that the backtest can compare all forms on the same points.
@@ -360,7 +365,8 @@ class SemiParametric(Settings):
             params = np.concatenate([params[:1] / 8, params, params[-1:] * 8])
         if np.count_nonzero(ratios) > 1:
             above = _continued(table[:, -2], table[:, -1], ratios[-1] / ratios[-2])
-            table, ratios = np.concatenate([table, above[:, None]], 1), np.append(ratios, ratios[-1] * 8)
+            table = np.concatenate([table, above[:, None]], 1)
+            ratios = np.append(ratios, ratios[-1] * 8)
         table = np.maximum.accumulate(np.minimum.accumulate(table, axis=2), axis=1)
         return cls(params=params, ratios=ratios, steps=steps, log_loss=table.round(6))
 
@@ -379,8 +385,9 @@ def _falling_mean(run: Curve, steps: Floats) -> Floats:
     low = np.minimum(rows - width // 2, len(rows) - width)
     sums = np.concatenate([[0], np.cumsum(run.loss)])
     mean = (sums[low + width] - sums[low]) / width
-    if width[-1] > 1:  # the last rows share one window, and follow its slope: none of them counts alone
-        last, shared = rows[low[-1] :], low + width == len(rows)
+    if width[-1] > 1:  # The last rows all share one window, so they follow a line through it.
+        last = rows[low[-1] :]
+        shared = low + width == len(rows)
         mean[shared] = np.polyval(np.polyfit(last - last[0], run.loss[last], 1), rows[shared] - last[0])
     falling = isotonic_regression(mean.clip(run.loss.min()), increasing=False).x
     return np.interp(np.log(steps), np.log(run.steps), falling)
@@ -393,13 +400,14 @@ def _monotone(values: Floats, axis: int, increasing: bool) -> Floats:
     in_order = (np.diff(lines) * (1 if increasing else -1) >= 0).all(axis=-1)
     for index in np.argwhere(~in_order):
         line = lines[tuple(index)]
-        if (known := np.isfinite(line)).any():
+        known = np.isfinite(line)
+        if known.any():
             line[known] = isotonic_regression(line[known], increasing=increasing).x
     return result
 
 
 def _extended(measured: Floats, loss: Floats, steps: Floats) -> Floats:
-    """One curve at `steps`: L = E + A/T^α, fitted to its last 7/8, goes on from its last point."""
+    """One curve at `steps`. Past its end it follows L = E + A/T^α, fitted to its last seven eighths."""
     known = np.isfinite(loss)
     if not known.any():
         return np.full(len(steps), np.nan)
@@ -410,10 +418,11 @@ def _extended(measured: Floats, loss: Floats, steps: Floats) -> Floats:
         curve *= np.minimum(steps / measured[0], 1) ** max(slope, -0.3)
     tail = measured >= measured[-1] / 8
     if tail.sum() >= 3:
-        # The knots are even in log T and the paper's rows even in T, hence the weights.
+        # These steps are evenly spaced in log T. The weights imitate the paper, whose rows are even in T.
         weight = measured[tail] / measured[tail].sum()
         powers = (measured[tail] / measured[-1]) ** -_TAIL_EXPONENTS[:, None]
-        x, y = powers - (powers @ weight)[:, None], loss[tail] - loss[tail] @ weight
+        x = powers - (powers @ weight)[:, None]
+        y = loss[tail] - loss[tail] @ weight
         scale = np.clip((x * y) @ weight / ((x * x) @ weight), 0, 0.99 * loss[-1])  # keeps E above 0
         best = np.argmin((y - scale[:, None] * x) ** 2 @ weight)
         curve += scale[best] * (np.maximum(steps / measured[-1], 1) ** -_TAIL_EXPONENTS[best] - 1)
@@ -422,7 +431,8 @@ def _extended(measured: Floats, loss: Floats, steps: Floats) -> Floats:
 
 def _filled(table: Floats, log_params: Floats, levels: Floats) -> Floats:
     """Fill each hole from the nearest model that has that level, shifted by how the two differ nearby."""
-    known, filled = np.isfinite(table[:, :, 0]), table.copy()
+    known = np.isfinite(table[:, :, 0])
+    filled = table.copy()
     for model, level in np.argwhere(~known):
         donors = np.flatnonzero(known[:, level])
         donor = donors[np.argmin(abs(log_params[donors] - log_params[model]))]
@@ -435,7 +445,7 @@ def _filled(table: Floats, log_params: Floats, levels: Floats) -> Floats:
 
 
 def _continued(inner: Floats, edge: Floats, factor_between: float) -> Floats:
-    """The values a factor of 8 past `edge`. Close neighbours count as 1.5 apart: their slope is chance."""
+    """Extrapolate a factor of 8 past `edge`. Neighbours count as at least 1.5 apart, to damp chance."""
     return edge + (edge - inner) * np.log(8) / np.log(max(factor_between, 1.5))
 
 

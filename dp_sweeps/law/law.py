@@ -10,13 +10,13 @@ from numpy.typing import ArrayLike, NDArray
 from pydantic import Field
 
 from dp_sweeps.law.backtest import Coverage, IntervalModel, Score
-from dp_sweeps.law.effects import Effects, Point
+from dp_sweeps.law.effects import Effects, RunPoint
 from dp_sweeps.law.evidence import Evidence, Throughput
 from dp_sweeps.law.forms import Form, Kriged, PerModelForms, loss_at_depth
 from dp_sweeps.law.numerics import Floats, Mask, broadcast
 from dp_sweeps.law.rates import PerModelRates, Rates
 from dp_sweeps.privacy.mechanism import Mechanism
-from dp_sweeps.spec.errors import InputError, suggestion
+from dp_sweeps.spec.errors import InputError, flag, suggestion
 from dp_sweeps.spec.numbers import show_list
 from dp_sweeps.spec.optimizer import PAPER_OPTIMIZER, OptimizerSpec
 from dp_sweeps.spec.settings import Settings
@@ -25,11 +25,13 @@ from dp_sweeps.store.curves import Provenance, example_flops, size_keys
 from dp_sweeps.store.files import Format, Location, StrPath, locate
 
 LAW = Format("law", 2)
-_ROUNDING = 0.01
-_DEPTH_DOUBT = 0.02  # in log loss, for each doubling of depth past those measured
+_ROUNDING = 0.01  # A parameter count that is this close to a pretrained model's stands for that model.
+_DEPTH_DOUBT = 0.02  # An interval widens by this in log loss for each doubling past the measured depths.
 
 
 class _Given(NamedTuple):
+    """The arguments of `Law.given`."""
+
     batch_size: Any = None
     bands: Any = None
     optimizer: OptimizerSpec | None = None
@@ -62,27 +64,38 @@ class Law(Settings):
     rates: Rates | PerModelRates
     evidence: Evidence
     measure: Literal["loss", "eval_loss"] = "loss"  # the column of the curves that it predicts
-    other_lengths: tuple["Law", ...] = ()
+    other_lengths: tuple["Law", ...] = ()  # This is only how they are stored. Use `at` and `by_length`.
     address: str | None = Field(default=None, exclude=True)  # where `load_law` found it
-    version: str | None = Field(default=None, exclude=True)  # there, as models:/NAME/VERSION
+    version: str | None = Field(default=None, exclude=True)  # models:/NAME/VERSION, if it is registered
     conditions: _Given = Field(default=_Given(), exclude=True)
 
     @property
     def lengths(self) -> list[int]:
         return sorted(law.seq_len for law in (self, *self.other_lengths))
 
+    @property
+    def has_several_lengths(self) -> bool:
+        return bool(self.other_lengths)
+
+    def by_length(self) -> dict[int, "Law"]:
+        """The law of each sequence length, shortest first."""
+        return {length: self.at(length) for length in self.lengths}
+
     def at(self, seq_len: int | None) -> "Law":
-        """The law of that sequence length, with the rest as its `other_lengths`. `None` gives this one."""
+        """The law of that sequence length. `None` gives this one."""
         if seq_len in (None, self.seq_len):
             return self
         others = {law.seq_len: law for law in self.other_lengths}
         if seq_len not in others:
-            raise InputError(
+            message = (
                 f"The law was measured at {show_list(self.lengths)} tokens, and says nothing of {seq_len}."
             )
-        chosen, own = others.pop(seq_len), self.model_copy(update={"other_lengths": ()})
-        found = {"address": self.address, "version": self.version}
-        return chosen.model_copy(update={"other_lengths": (own, *others.values()), **found})
+            raise InputError(message, field="seq_len")
+        chosen = others.pop(seq_len)
+        rest = self.model_copy(update={"other_lengths": ()}), *others.values()
+        return chosen.model_copy(
+            update={"other_lengths": rest, "address": self.address, "version": self.version}
+        )
 
     @property
     def recipes(self) -> dict[OptimizerSpec, tuple[int, int]]:
@@ -93,12 +106,12 @@ class Law(Settings):
 
     @property
     def batch_sizes(self) -> tuple[int, int] | None:
-        """The range over which it knows the effect of the batch size, if it does."""
+        """The range of the measured batch sizes, or `None` if there was only one."""
         return self.effects.batch_sizes if self.effects and len({*self.effects.batch_sizes}) > 1 else None
 
     @property
     def depths(self) -> tuple[int, int] | None:
-        """The range over which it knows the effect of depth, if it does."""
+        """The range of the measured depths, or `None` if the law knows no effect of depth."""
         layers = self.form.layers if isinstance(self.form, Kriged) else None
         return None if layers is None else (int(layers.min()), int(layers.max()))
 
@@ -124,18 +137,18 @@ class Law(Settings):
         chosen = optimizer or self.optimizer
         if chosen not in self.recipes:
             known = " and ".join(each.label for each in self.recipes)
-            raise InputError(
-                f"The law was measured with {known}, not {chosen.label}. Sweep with a probe of it."
-            )
+            message = f"The law was measured with {known}, not {chosen.label}. Sweep with a probe of it."
+            raise InputError(message, field="optimizer")
         for name, value in (("batch_size", batch_size), ("layers", layers)):
             if value is not None and not np.all(np.asarray(value) >= 1):
-                raise InputError(f"{name} must be 1 or more.")
+                raise InputError(f"{name} must be 1 or more.", field=name)
         low, high = self.recipes[chosen]
         if bands is not None and not np.all((np.asarray(bands) >= low) & (np.asarray(bands) <= high)):
             span = f"{low} to {high} bands" if low < high else f"{low} band{'s' if low > 1 else ''}"
             raise InputError(
                 f"The law measured {chosen.label} with {span}. Other bands need other learning rates, so "
-                "sweep with `bands` to know them."
+                "sweep with `bands` to know them.",
+                field="bands",
             )
         given = _Given(
             batch_size if self.batch_sizes else None, bands, chosen, layers if self.depths else None
@@ -159,7 +172,7 @@ class Law(Settings):
 
     @property
     def sizes(self) -> dict[str, float]:
-        """The M of each measured model: its parameter count or, if it is pretrained, its size key."""
+        """The M of each measured model. It is the parameter count, or a pretrained model's `size_keys`."""
         keys = size_keys(self.provenance.shapes) if self.provenance else {}
         return {name: keys.get(name, params) for name, params in self.models.items()}
 
@@ -179,7 +192,7 @@ class Law(Settings):
         return None
 
     def variants(self, model: str) -> list[str]:
-        """The other measured models that a size does not tell from this one: its weights, or its size."""
+        """The other measured pretrained models that have this one's weights or parameter count."""
         shapes = self.provenance.shapes if self.provenance else {}
         weights = {name: shape.pretrained for name, shape in shapes.items() if name in self.models}
         own = weights.pop(model, None)
@@ -206,7 +219,7 @@ class Law(Settings):
 
     @property
     def noise_batch_ratio_range(self) -> tuple[float, float]:
-        """Of the main grid, with its own bands."""
+        """The range that the main grid measured. Other bands shift it, as `equivalent_ratio` says."""
         return float(self.coverage.ratios[0]), float(self.coverage.ratios[-1])
 
     def loss(self, params: ArrayLike, steps: ArrayLike, noise_batch_ratio: ArrayLike) -> Floats:
@@ -225,21 +238,19 @@ class Law(Settings):
         """The 90% prediction interval, calibrated on the backtest."""
         point = self._point(params, steps, noise_batch_ratio)
         half_width = self.spread.half_width(self.coverage.distances(*self._in_main_grid(point)))
-        half_width = np.hypot(
-            half_width, self.effects.half_width(point, self.form.loss) if self.effects else 0
-        )
+        if self.effects:
+            half_width = np.hypot(half_width, self.effects.half_width(point, self.form.loss))
         half_width = np.hypot(half_width, _DEPTH_DOUBT * _past(self.conditions.layers, self.depths))
-        loss, factor = self.loss(params, steps, noise_batch_ratio), np.exp(half_width)
+        loss = self.loss(params, steps, noise_batch_ratio)
+        factor = np.exp(half_width)
         return loss / factor, loss * factor
 
     def learning_rate(self, params: ArrayLike, steps: ArrayLike, noise_batch_ratio: ArrayLike) -> Floats:
         """The best peak rate, under the sweep's schedule."""
         point = self._point(params, steps, noise_batch_ratio)
-        return (
-            self.effects.learning_rate(point, self.rates.best)
-            if self.effects
-            else self.rates.best(*point[:3])
-        )
+        if self.effects:
+            return self.effects.learning_rate(point, self.rates.best)
+        return self.rates.best(*point[:3])
 
     def learning_rate_at_edge(
         self, params: ArrayLike, steps: ArrayLike, noise_batch_ratio: ArrayLike
@@ -258,12 +269,13 @@ class Law(Settings):
             "noise_batch_ratio": far["more noise"] + far["less noise"] > 0,
         }
         for name, measured in (("batch_size", self.batch_sizes), ("layers", self.depths)):
-            if (value := getattr(self.conditions, name)) is not None:
+            value = getattr(self.conditions, name)
+            if value is not None:
                 beyond[name] = np.broadcast_to(_past(value, measured) > 0, point.steps.shape)
         return beyond
 
     def predict(self, params: ArrayLike, steps: ArrayLike, noise_batch_ratio: ArrayLike) -> dict[str, Any]:
-        """All of the above, with `extrapolated` as a dictionary of its own."""
+        """The loss, its interval, the best learning rate, and where they are extrapolated."""
         point = self.models_named(params) if self.per_model else params, steps, noise_batch_ratio
         low, high = self.interval(*point)
         return {
@@ -291,7 +303,7 @@ class Law(Settings):
         return typed if typed in self.models else alike[0]
 
     def _of_size(self, params: float) -> str:
-        """A count may be rounded by 1%, unless it then fits several variants of one model."""
+        """The model with about that many parameters. It is an error if that fits several variants."""
         _checked(params, 1, 0)
         near = [name for name, count in self.models.items() if abs(params / count - 1) <= _ROUNDING]
         if not near:
@@ -300,14 +312,13 @@ class Law(Settings):
         near = [name for name in near if self.models[name] == params] or near
         nearest = min(near, key=lambda name: abs(self.models[name] - params))
         if rivals := [name for name in self.variants(nearest) if name in near]:
-            raise InputError(
-                f"{params:,.0f} parameters could mean {_quoted([nearest, *rivals], ' or ')}. "
-                "Name one with --model."
-            )
+            names = _quoted([nearest, *rivals], " or ")
+            raise InputError(f"{params:,.0f} parameters could mean {names}. Name one with {flag('model')}.")
         return nearest
 
-    def _point(self, params: ArrayLike, steps: ArrayLike, ratio: ArrayLike) -> Point:
-        if (given := np.asarray(params)).size and isinstance(given.flat[0], str):
+    def _point(self, params: ArrayLike, steps: ArrayLike, ratio: ArrayLike) -> RunPoint:
+        given = np.asarray(params)
+        if given.size and isinstance(given.flat[0], str):
             params = np.vectorize(self.sizes.__getitem__, otypes=[float])(self.models_named(params))
         place = _checked(params, steps, ratio)
         for name, size in self.sizes.items() if self.per_model else ():
@@ -320,16 +331,13 @@ class Law(Settings):
             self.recipes[optimizer][0] if bands is None else bands,
             list(self.recipes).index(optimizer),
         )
-        return Point(
-            *broadcast(*place, *variation, self.trained(place[0]), 1 if layers is None else layers)[:-1]
-        )
+        # The depth is no part of a point, but the point must broadcast with it.
+        *fields, _ = broadcast(*place, *variation, self.trained(place[0]), 1 if layers is None else layers)
+        return RunPoint(*fields)
 
-    def _in_main_grid(self, point: Point) -> tuple[Floats, Floats, Floats]:
-        return (
-            point.params,
-            point.steps,
-            self.effects.equivalent_ratio(point) if self.effects else point.ratio,
-        )
+    def _in_main_grid(self, point: RunPoint) -> tuple[Floats, Floats, Floats]:
+        ratio = self.effects.equivalent_ratio(point) if self.effects else point.ratio
+        return point.params, point.steps, ratio
 
     def save(self, path: StrPath) -> None:
         LAW.write(locate(path), self.model_dump(), indent=None)
@@ -339,7 +347,7 @@ class Law(Settings):
         body = LAW.read(path)
         try:
             law = cls.model_validate(body)
-            for each in map(law.at, law.lengths):  # its tables must agree with each other
+            for each in law.by_length().values():  # A prediction fails if its tables do not match.
                 each.predict(list(each.models)[-1], each.steps_range[1], 0)
         except (ValueError, LookupError):
             raise InputError(f"The law file {path} is damaged. Run `dp-sweeps fit` again.") from None
@@ -347,7 +355,7 @@ class Law(Settings):
 
 
 def _past(value: ArrayLike | None, measured: tuple[int, int] | None) -> Floats:
-    """How many doublings outside a range."""
+    """How many doublings `value` lies outside the measured range."""
     if value is None or measured is None:
         return np.zeros(())
     return abs(np.log2(np.divide(value, np.clip(value, *measured))))
@@ -364,5 +372,6 @@ def _checked(params: ArrayLike, steps: ArrayLike, ratio: ArrayLike) -> tuple[Flo
         fine = np.isfinite(values) & ((values >= 0) if may_be_zero else (values > 0))
         if not fine.all():
             bound = "0 or more" if may_be_zero else "above 0"
-            raise InputError(f"{name} must be a finite number {bound}, not {values[~fine].flat[0]:g}.")
+            message = f"{name} must be a finite number {bound}, not {values[~fine].flat[0]:g}."
+            raise InputError(message, field=name)
     return params, steps, ratio

@@ -15,6 +15,9 @@ from scipy.optimize import least_squares
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 Indices = NDArray[np.intp]
+_LINE_REACH = 1.35  # `local_line` uses the rows within this factor of a step.
+_MOST_POINTS = 1200  # A parametric form is fitted to a random sample of at most this many.
+_NUDGE = 1e-7  # The step of a finite difference.
 
 
 def _finite_array(given: Any) -> Floats:
@@ -35,7 +38,7 @@ def broadcast(*values: ArrayLike) -> tuple[Floats, ...]:
 
 
 def ratio_axis(ratio: ArrayLike, levels: Floats) -> Floats:
-    """log σ̄, counted from the lowest positive level. Below that level it is linear, so 0 lies at −1."""
+    """An axis for σ̄ that can hold 0. It is logarithmic above the lowest positive level, and linear below."""
     positive = levels[levels > 0]
     scaled = np.asarray(ratio, dtype=float) / (positive[0] if positive.size else 1.0)
     return np.log(np.maximum(scaled, 1)) + np.minimum(scaled, 1) - 1
@@ -53,14 +56,14 @@ def spread_over(values: Sequence[Any], most: int) -> list[Any]:
 
 
 def matern(a: Floats, b: Floats, length: float, common: float) -> Floats:
-    """The Matérn-3/2 kernel between each of `a` and each of `b`, with a share `common` of it constant."""
+    """The Matérn-3/2 kernel between each of `a` and each of `b`, plus a constant share `common`."""
     distance = np.sqrt(3) * abs(a[:, None] - b) / length
     return common + (1 - common) * (1 + distance) * np.exp(-distance)
 
 
 @dataclass(frozen=True)
 class Mesh:
-    """Interpolates linearly in (log M, log σ̄, log T), and holds the value at its edges."""
+    """A table that is interpolated linearly in (log M, log σ̄, log T), and is constant past its edges."""
 
     params: Floats
     ratios: Floats
@@ -120,15 +123,15 @@ Smoother = Callable[[Curve, Floats], Floats]
 
 @dataclass(frozen=True)
 class Samples:
-    """One row for each model, noise-batch ratio and learning rate: its mean over seeds, or NaN."""
+    """Smoothed losses at shared steps, averaged over seeds. There is a row for each cell and rate."""
 
     params: Floats
     ratios: Floats
     steps: Floats
     model: Indices  # each row's place in `params`
-    level: Indices  # and in `ratios`
+    level: Indices  # each row's place in `ratios`
     learning_rate: Floats
-    loss: Floats  # rows × steps
+    loss: Floats  # rows × steps; NaN at a step that the row's runs do not cover
 
     def best(self) -> Floats:
         """The loss at the best learning rate, as params × ratios × steps. NaN marks a hole."""
@@ -138,7 +141,7 @@ class Samples:
 
 
 def shared_steps(runs: Sequence[Curve], per_doubling: float) -> Floats:
-    """Steps spaced evenly in log T over all runs, and one for each run that would fall between two."""
+    """Steps spaced evenly in log T. A run so short that it would hold none of them adds its last step."""
     steps = doublings(min(run.steps[0] for run in runs), max(run.steps[-1] for run in runs), per_doubling, 64)
     for run in runs:
         if not ((steps >= run.steps[0]) & (steps <= run.steps[-1])).any():
@@ -166,15 +169,18 @@ def mean(rows: Sequence[Floats]) -> Floats:
         return np.nansum(rows, axis=0) / np.isfinite(rows).sum(axis=0)
 
 
-def local_line(run: Curve, steps: Floats, reach: float = 1.35) -> Floats:
-    """Local linear regression in (log T, log L), on the rows within a factor of `reach` of each step.
+def local_line(run: Curve, steps: Floats) -> Floats:
+    """The smoothed loss at `steps`, by local linear regression of log loss on log T.
 
     Unlike a rolling mean it has no lag at the end of a curve, which is where most plans read it.
     """
-    x, y, at = np.log(run.steps / run.steps[-1]), np.log(run.loss), np.log(steps / run.steps[-1])
+    x = np.log(run.steps / run.steps[-1])
+    y = np.log(run.loss)
+    at = np.log(steps / run.steps[-1])
+    reach = np.log(_LINE_REACH)
     # The rows on either side always count, so a sparse curve is interpolated.
-    low = np.minimum(np.searchsorted(x, at - np.log(reach)), np.searchsorted(x, at, side="right") - 1)
-    high = np.maximum(np.searchsorted(x, at + np.log(reach), side="right"), np.searchsorted(x, at) + 1)
+    low = np.minimum(np.searchsorted(x, at - reach), np.searchsorted(x, at, side="right") - 1)
+    high = np.maximum(np.searchsorted(x, at + reach, side="right"), np.searchsorted(x, at) + 1)
     high = np.minimum(high, len(x))
     sums = np.zeros((4, len(x) + 1))
     np.cumsum([x, y, x * x, x * y], axis=1, out=sums[:, 1:])
@@ -191,25 +197,22 @@ class Points:
     ratio: Floats
     steps: Floats
     loss: Floats
-    weight: Floats  # late steps count for more: they hold more rows, and plans are read there
+    weight: Floats  # Late steps count for more, because they average more rows and most plans end there.
 
     @classmethod
-    def of(cls, samples: Samples, most: int = 1200) -> "Points":
+    def of(cls, samples: Samples) -> "Points":
         best = samples.best()
         found = np.argwhere(np.isfinite(best))
-        if len(found) > most:
-            found = found[np.random.default_rng(0).choice(len(found), most, replace=False)]
+        if len(found) > _MOST_POINTS:
+            found = found[np.random.default_rng(0).choice(len(found), _MOST_POINTS, replace=False)]
         model, level, knot = found.T
         steps = samples.steps[knot]
         weight = np.maximum(steps / steps.max(), 1 / 64) ** 0.25
         return cls(samples.params[model], samples.ratios[level], steps, best[model, level, knot], weight)
 
 
-_NUDGE = 1e-7
-
-
 def solve(residuals: Callable[[Floats], Floats], start: Floats, **options: Any) -> tuple[float, Floats]:
-    """The lowest cost found from `start`, and its constants.
+    """Solve a non-linear least-squares problem from `start`. Return the cost and the constants.
 
     `residuals` maps constants × trials × 1 to trials × points, so one call gives the whole Jacobian by
     finite differences. A backtest solves hundreds of small problems, where calls cost more than arithmetic.
@@ -238,11 +241,11 @@ def robust_map(
     *,
     first_scale: float,
     least_scale: float,
-    cutoff: float,
-    rounds: int,
     max_nfev: int,
+    cutoff: float = 3,
+    rounds: int = 1,
 ) -> Floats:
-    """The z-scores of highest posterior density: the z that minimises ‖weight · errors(z) / s‖² + ‖z‖².
+    """A robust MAP estimate, as z-scores under the prior. It minimises ‖weight · errors(z) / s‖² + ‖z‖².
 
     The scale s begins at `first_scale`. Each round sets it to the errors' root mean square, so that an
     erratic sweep leans more on the prior, and gives Cauchy weights to errors beyond `cutoff` × s.

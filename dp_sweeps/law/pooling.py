@@ -1,6 +1,13 @@
-"""Completing scattered runs, so that every form can be fitted as it is to a full grid.
+"""Complete the scattered runs of an adaptive sweep, so that the forms can be fitted as to a full grid.
 
-Where a setting tried only one rate, or its best rate was paused, the lowest measured loss is too high.
+If a cell tried only one rate, or its best rate was paused, its lowest measured loss is too high. So a
+Bayesian linear regression over all runs predicts the missing losses. For run r, the vector of log losses is
+
+    y_r = m_r + Φ_r w + s_r ε_r,    w ~ N(0, I),    ε_r ~ N(0, K).
+
+Φ holds the Jacobian of a parametric mean (the trend plus the cost of a mistuned rate) at its MAP constants,
+and the leading eigenfunctions of a Gaussian process over size, noise, rate and steps. s_r ε_r is the run's
+own drift. There are only a few hundred weights, so a fit costs time linear in the number of runs.
 """
 
 from collections import defaultdict
@@ -44,7 +51,12 @@ _CENTRE = list(PRIOR).index("centre")
 _EIGENFUNCTIONS = 160
 _PROCESS_SCALES = (0.003, 0.006, 0.012, 0.025, 0.05, 0.1)  # candidate standard deviations, in log loss
 _DRIFT_SCALES = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.064)
-_MOST_POINTS = 600  # that the trend is fitted to
+_MOST_POINTS = 600  # The trend is fitted to at most this many losses.
+_MOST_RATES = 9  # At most this many rates are filled in for a cell, beside those that it tried.
+_NEARLY_BEST = 0.98  # A rate is nearly the best if the best rate's loss is above this share of its own.
+_OVERHANG = 1.12  # A curve is extrapolated by this factor, which is half the way between two shared steps.
+
+RunKey = tuple[float, float, float]  # parameters, noise-batch ratio and learning rate
 
 
 @dataclass(frozen=True)
@@ -75,9 +87,8 @@ class Grid:
             _spectrum(time, length=2.0, common=0.2),
         ]
         power = reduce(np.multiply.outer, [variance for variance, _ in axes])
-        leading = np.unravel_index(
-            np.argsort(-power, axis=None, kind="stable")[:_EIGENFUNCTIONS], power.shape
-        )
+        strongest = np.argsort(-power, axis=None, kind="stable")[:_EIGENFUNCTIONS]
+        leading = np.unravel_index(strongest, power.shape)
         *by_run, by_step = (values[:, kept] for (_, values), kept in zip(axes, leading, strict=True))
         return np.prod(by_run, axis=0)[:, None] * by_step
 
@@ -116,8 +127,9 @@ class Surface:
         rows = known.any(axis=1)
         whiten, predict = _conditioning(grid.drift, known[rows])
         residuals = np.where(known, log_loss - prior_mean, 0)[rows, :, None]
-        design, target = whiten @ features[rows], (whiten @ residuals)[..., 0]
-        for _ in range(2):  # the second pass weighs outlying runs down, as Student's t with 4 degrees does
+        design = whiten @ features[rows]
+        target = (whiten @ residuals)[..., 0]
+        for _ in range(2):  # The second pass weighs outliers down, as Student's t with 4 degrees would.
             drift, deviations, weights = _regress(
                 design / scale[rows, None, None], target / scale[rows, None]
             )
@@ -130,7 +142,9 @@ class Surface:
 
     def per_model(self, log_loss: Floats) -> "Surface":
         """Refit each measured size alone, as for pretrained models. The others keep the joint fit."""
-        grid, mean, scale, blocks = self.grid, self.mean.copy(), self.scale.copy(), []
+        grid = self.grid
+        mean, scale = self.mean.copy(), self.scale.copy()
+        blocks = []
         for size in np.unique(grid.params):
             rows = grid.params == size
             features = self.features[rows]
@@ -170,7 +184,7 @@ def _fit_constants(grid: Grid, log_loss: Floats, start: Floats | None) -> Floats
     found = np.argwhere(np.isfinite(log_loss))
     runs = len(np.unique(found[:, 0]))
     weight = np.maximum(grid.steps / grid.steps[-1], 1 / 64)[found[:, 1]] ** 0.25
-    if len(found) > _MOST_POINTS:  # favour costly points: they are rare, and alone show large, long runs
+    if len(found) > _MOST_POINTS:  # Favour the points of large, long runs, because they are rare.
         cost = (grid.params[found[:, 0]] * grid.steps[found[:, 1]]) ** 0.3
         kept = np.argsort(np.random.default_rng(0).exponential(size=len(found)) / cost)[:_MOST_POINTS]
         found, weight = found[kept], weight[kept]
@@ -183,9 +197,7 @@ def _fit_constants(grid: Grid, log_loss: Floats, start: Floats | None) -> Floats
 
     centre = np.arange(len(_PRIOR)) == _CENTRE
     starts = [0.0 * centre, -0.5 * centre] if start is None else [start, -0.25 * centre]
-    z = robust_map(
-        errors, weight, starts, first_scale=0.01, least_scale=0.004, cutoff=2, rounds=1, max_nfev=25
-    )
+    z = robust_map(errors, weight, starts, first_scale=0.01, least_scale=0.004, max_nfev=25, cutoff=2)
     return np.clip(z, -5.9, 5.9)
 
 
@@ -201,7 +213,8 @@ def _conditioning(drift: Floats, known: Mask) -> tuple[Floats, Floats]:
 
 def _regress(design: Floats, target: Floats) -> tuple[float, Floats, Floats]:
     """Empirical Bayes: the drift's scale, each weight's prior deviation, and the weights' posterior mean."""
-    runs, measured = len(design), design.any(axis=-1)
+    runs = len(design)
+    measured = design.any(axis=-1)
     design, target = design[measured], target[measured]
     gram, moment = design.T @ design, design.T @ target
     # One run's steps are smoothed from shared rows, so the likelihood is tempered to 4 points a run.
@@ -212,25 +225,18 @@ def _regress(design: Floats, target: Floats) -> tuple[float, Floats, Floats]:
         cholesky = cho_factor(gram + np.diag((drift / deviations) ** 2), check_finite=False)
         weights = cho_solve(cholesky, moment, check_finite=False)
         misfit = (target @ target - moment @ weights) / drift**2 / 2
-        log_determinant = np.log(np.diag(cholesky[0]) * deviations / drift).sum() + len(target) * np.log(
-            drift
-        )
+        log_determinant = np.log(np.diag(cholesky[0]) * deviations / drift).sum()
+        log_determinant += len(target) * np.log(drift)
         hyperprior = (np.log(process / 0.015) ** 2 + np.log(drift / 0.005) ** 2) / 2 / 0.7**2
         return temper * (misfit + log_determinant) + hyperprior, drift, deviations, weights
 
     return min((solved(*scales) for scales in product(_PROCESS_SCALES, _DRIFT_SCALES)), key=itemgetter(0))[1:]
 
 
-_MOST_RATES = 9  # that are filled in for a setting, beside those that it tried
-_NEARLY_BEST = 0.98  # a ratio of losses
-_OVERHANG = 1.12  # a curve is read this far past its end, which is half the way between two shared steps
-
-Setting = tuple[float, float, float]  # parameters, noise-batch ratio and learning rate
-
-
 def is_scattered(runs: Sequence[Curve]) -> bool:
     """Whether over a quarter of the measured cells have too few rates that reached half of the last step."""
-    last, offered = max(run.steps[-1] for run in runs), _rates_by_size(runs)
+    last = max(run.steps[-1] for run in runs)
+    offered = _rates_by_size(runs)
     compared: dict[tuple[float, float], set[float]] = {(run.params, run.ratio): set() for run in runs}
     for run in runs:
         if run.diverged or run.steps[-1] >= last / 2:
@@ -241,9 +247,9 @@ def is_scattered(runs: Sequence[Curve]) -> bool:
 
 @dataclass(frozen=True)
 class Pooled:
-    """Each size at each noise level and learning rate, to the last step of any run."""
+    """The completed grid: each cell at each learning rate, up to the last step of any run."""
 
-    settings: list[Setting]
+    settings: list[RunKey]
     steps: Floats
     loss: Floats  # settings × steps; NaN after a run has diverged, or is expected to have
     diverged_early: Sequence[Curve]  # runs that diverged before their first row
@@ -251,13 +257,15 @@ class Pooled:
     @classmethod
     def of(cls, runs: Sequence[Curve], diverged_early: Sequence[Curve] = ()) -> Self:
         lost = {run.setting for run in diverged_early}
-        settings, steps = _settings(runs), shared_steps(runs, 3)
+        settings = _settings(runs)
+        steps = shared_steps(runs, 3)
         params, ratio, rate = np.array(settings).T
         grid = Grid(params, ratio, rate, steps)
         seeds = defaultdict(list)
         for run in runs:
             seeds[run.setting].append(run)
-        measured, ends = np.full((len(settings), len(steps)), np.nan), np.full(len(settings), np.inf)
+        measured = np.full((len(settings), len(steps)), np.nan)
+        ends = np.full(len(settings), np.inf)
         for row, setting in enumerate(settings):
             if setting in seeds:
                 measured[row] = mean([log_curve(run, steps) for run in seeds[setting]])
@@ -270,23 +278,24 @@ class Pooled:
         return cls(settings, steps, loss, diverged_early)
 
     def runs(self) -> list[Curve]:
-        return [
-            Curve(*setting, "0", self.steps[known], loss[known], diverged=not known[-1])
-            for setting, loss in zip(self.settings, self.loss, strict=True)
-            if (known := np.isfinite(loss)).any()
-        ]
+        return self._curves(dict(zip(self.settings, self.loss, strict=True)))
 
     def best_runs(self) -> list[Curve]:
-        """One for each cell: the loss at whichever rate is best at each step."""
-        return [
-            Curve(*cell, 1.0, "0", self.steps[known], loss[known])
-            for cell, loss in self._best().items()
-            if (known := np.isfinite(loss)).any()
-        ]
+        """One curve for each cell, with the loss of whichever rate is best at each step."""
+        return self._curves({(*cell, 1.0): loss for cell, loss in self._best().items()})
+
+    def _curves(self, losses: dict[RunKey, Floats]) -> list[Curve]:
+        curves = []
+        for setting, loss in losses.items():
+            known = np.isfinite(loss)
+            if known.any():
+                curves.append(Curve(*setting, "0", self.steps[known], loss[known], diverged=not known[-1]))
+        return curves
 
     def tuned(self, runs: Sequence[Curve]) -> list[Curve]:
         """The raw rows of `runs` whose rate is nearly the best, scaled to the estimated loss at the best."""
-        best, own = self._best(), dict(zip(self.settings, self.loss, strict=True))
+        best = self._best()
+        own = dict(zip(self.settings, self.loss, strict=True))
 
         def tuned(run: Curve) -> Curve:
             gain = best[run.params, run.ratio] / own[run.setting]
@@ -308,15 +317,17 @@ def log_curve(run: Curve, steps: Floats) -> Floats:
     """The smoothed log loss at each of `steps` that the run covers, and NaN at the others."""
     sloped = not run.diverged and (run.steps > run.steps[-1] / _OVERHANG**1.5).sum() > 1
     last = run.steps[-1] * (_OVERHANG if sloped else 1)
-    covered, curve = (steps >= run.steps[0]) & (steps <= last), np.full(len(steps), np.nan)
+    covered = (steps >= run.steps[0]) & (steps <= last)
+    curve = np.full(len(steps), np.nan)
     curve[covered] = np.log(local_line(run, steps[covered]))
     return curve
 
 
 def not_diverged(grid: Grid, known: Mask, ends: Floats) -> Mask:
-    """Runs × steps: where divergence is neither seen nor expected. `ends` is each run's step of it, or ∞.
+    """Where divergence is neither seen nor expected, as runs × steps.
 
-    A run is expected to diverge no later than one of its cell with a lower rate, unless it was seen to go on.
+    `ends` is the step at which each run diverged, or ∞. If a run diverged, those of its cell with a higher
+    rate are expected to diverge no later, unless they were seen to go on.
     """
     until = ends.copy()
     for row in np.flatnonzero(np.isfinite(ends)):
@@ -335,7 +346,7 @@ def _rates_by_size(runs: Sequence[Curve]) -> dict[float, set[float]]:
     return {size: rates | compared for size, rates in tried.items()}
 
 
-def _settings(runs: Sequence[Curve]) -> list[Setting]:
+def _settings(runs: Sequence[Curve]) -> list[RunKey]:
     settings = {run.setting for run in runs}
     ratios = {run.ratio for run in runs}
     for size, rates in _rates_by_size(runs).items():

@@ -1,4 +1,4 @@
-"""The best learning rate: the vertex of a parabola in log rate, made smooth over the grid."""
+"""The best learning rate. A parabola in log rate finds it in each cell, and it is then smoothed."""
 
 from collections.abc import Iterator, Sequence
 from typing import Self
@@ -22,7 +22,7 @@ from dp_sweeps.law.numerics import (
 from dp_sweeps.spec.settings import Settings
 
 _BANDWIDTHS = (0.4, 0.7, 0.5)  # in log M, log σ̄ and log T
-_MARGIN = 0.05  # in log rate: this close to the end of the tested range is at its edge
+_MARGIN = 0.05  # A log rate this close to an end of the tested range is at its edge.
 
 
 class Rates(Settings):
@@ -31,7 +31,7 @@ class Rates(Settings):
     steps: Array
     log_rate: Array  # params × ratios × steps
     edge_share: Array  # the weighted share of nearby cells whose lowest loss is at an end of the rates tried
-    size_slope: float  # of log rate against log M, which carries on past the measured sizes
+    size_slope: float  # the slope of log rate against log M, for extrapolating past the measured sizes
     tested: tuple[float, float]
 
     @classmethod
@@ -73,7 +73,8 @@ class Rates(Settings):
 
     def at_edge(self, params: ArrayLike, steps: ArrayLike, ratio: ArrayLike) -> Mask:
         """Where a rate outside the tested range might do better."""
-        best, (low, high) = np.log(self.best(params, steps, ratio)), np.log(self.tested)
+        best = np.log(self.best(params, steps, ratio))
+        low, high = np.log(self.tested)
         outside = (best < low + _MARGIN) | (best > high - _MARGIN)
         return outside | (self._mesh(self.edge_share).at(params, steps, ratio) > 0.5)
 
@@ -99,11 +100,12 @@ class PerModelRates(Settings):
 
 
 def vertices(samples: Samples, runs: Sequence[Curve]) -> Iterator[tuple[int, int, int, float, bool, float]]:
-    """Each measured place in `Samples.best`, and its `vertex`."""
+    """For each measured cell and step, its three indices in `Samples.best`, then the result of `vertex`."""
     diverged = {run.setting for run in runs if run.diverged}
     for model, level in sorted(set(zip(samples.model, samples.level, strict=True))):
         rows = (samples.model == model) & (samples.level == level)
-        rates, cell = samples.learning_rate[rows], (samples.params[model], samples.ratios[level])
+        rates = samples.learning_rate[rows]
+        cell = samples.params[model], samples.ratios[level]
         blew_up = np.array([(*cell, rate) in diverged for rate in rates])
         for knot, loss in enumerate(samples.loss[rows].T):
             if np.isfinite(loss).any():
@@ -117,8 +119,10 @@ def vertex(log_rate: Floats, log_loss: Floats) -> tuple[float, bool, float]:
     The parabola goes through the lowest point and its neighbours, since loss rises much faster past the best
     rate than before it. NaN is a run that diverged.
     """
-    lowest, last = int(np.nanargmin(log_loss)), len(log_rate) - 1
-    best, weight = log_rate[lowest], np.clip(np.nanmax(log_loss) - log_loss[lowest], 0.001, 0.05)
+    lowest = int(np.nanargmin(log_loss))
+    last = len(log_rate) - 1
+    best = log_rate[lowest]
+    weight = np.clip(np.nanmax(log_loss) - log_loss[lowest], 0.001, 0.05)
     middle = min(max(lowest, 1), last - 1)
     near = (abs(np.arange(last + 1) - middle) <= 1) | (abs(log_rate - best) < 0.75)
     near &= np.isfinite(log_loss)

@@ -1,10 +1,9 @@
 """Reading curves: our table or the paper's `results.csv`, as Parquet or as a spreadsheet saved it."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 from typing import get_args
 
 import numpy as np
@@ -19,7 +18,7 @@ from dp_sweeps.spec.optimizer import PAPER_OPTIMIZER, OptimizerName, OptimizerSp
 from dp_sweeps.spec.shape import BERT_SEQ_LEN, shape_named
 from dp_sweeps.store.curves import REQUIRED_COLUMNS, Provenance, read_provenance, size_keys
 from dp_sweeps.store.files import Location, opened
-from dp_sweeps.store.text import Row, column_key, read_table
+from dp_sweeps.store.text import column_key, opened_text, read_table
 
 MAX_ROWS = 20_000_000
 _PAPER_NAMES = {"iterations": "step", "cross_entropy": "loss"}
@@ -31,6 +30,7 @@ _MAY_BE_EMPTY = ("loss", "eval_loss", "clip_norm", "examples_per_s", "devices", 
 _NUMBERS = (*_COUNTS, "learning_rate", "noise_batch_ratio", *_MAY_BE_EMPTY)
 _NO_VALUE = re.compile(r"|-|n/?a|[+-]?(nan|inf|infinity)|null|none|#[a-z/0]+[!?]?", re.IGNORECASE)
 _CHUNK_ROWS = 20_000
+_SPARE_COLUMNS = 16  # A row may end in this many empty cells that the header does not name.
 _LAYOUTS = (
     f"Curves need the columns {', '.join(REQUIRED_COLUMNS)}; or, in the paper's layout, "
     "Model, Learning Rate, Iterations, Noise Batch Ratio and Cross Entropy."
@@ -41,8 +41,8 @@ _LAYOUTS = (
 class Curves:
     """The long table of curves, with every required column, and what is known about it.
 
-    For pretrained models the column `params` holds their `size_keys`, as does all that is fitted to it.
-    Where weights were averaged, `loss` is that of the average.
+    Pretrained models can share a parameter count, so for them `params` holds `size_keys`, which tell them
+    apart. If the optimizer averaged the weights, `loss` is the loss of that average.
     """
 
     name: str
@@ -63,9 +63,9 @@ class Curves:
         return shape.layers if shape and not shape.pretrained else None
 
     def optimizer_of(self, label: str) -> OptimizerSpec | None:
-        """`None` for a word in the column `optimizer` that means nothing here."""
-        if known := self.provenance and self.provenance.optimizers.get(label):
-            return known
+        """The optimizer that a cell of the column `optimizer` names, or `None` if it is unknown."""
+        if self.provenance and label in self.provenance.optimizers:
+            return self.provenance.optimizers[label]
         name = label.lower() or PAPER_OPTIMIZER.name
         return OptimizerSpec.model_validate(name) if name in get_args(OptimizerName) else None
 
@@ -78,7 +78,7 @@ def read_curves(path: Location) -> Curves:
     if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
         raise InputError(f"{path} is a workbook. Save the sheet of curves as CSV.")
     if path.suffix.lower() not in (".parquet", ".pq"):
-        return curves_from(_read_text(path), str(path), path.name.split(".")[0])
+        return curves_from(_read_csv(path), str(path), path.name.split(".")[0])
     try:
         with opened(path) as file:
             _check_size(pq.read_metadata(file).num_rows, path)
@@ -103,7 +103,7 @@ def curves_from(table: pd.DataFrame, source: str, name: str, provenance: Provena
     defaults = (_PAPER_DEFAULTS if from_paper else {}) | {"seed": 0, "bands": 1}
     table = table.assign(**{key: value for key, value in defaults.items() if key not in table})
     if from_paper and "model" in table:
-        table["params"] = _paper_params(table["model"], source)
+        table["params"] = _parse_cells(table["model"], _params_of_model, source)
     if missing := [column for column in REQUIRED_COLUMNS if column not in table]:
         raise InputError(f"{source} has no column named {' or '.join(missing)}. {_LAYOUTS}")
     for column in _NUMBERS:
@@ -134,83 +134,84 @@ def _check_size(rows: int, path: Location) -> None:
         )
 
 
-def _paper_params(models: pd.Series, source: str) -> pd.Series:
-    params = {}
-    for place, name in models.drop_duplicates().items():
-        try:
-            params[name] = shape_named(str(name)).params
-        except InputError as error:
-            raise InputError(
-                f"{source}, {models.index.name} {place}: {error} Or add a params column."
-            ) from None
-    return models.map(params)
-
-
-def _read_text(path: Location) -> pd.DataFrame:
-    table = read_table(path, lambda cells: sum(map(_is_known, cells)) >= 3)
-    if table is None:
+def _read_csv(path: Location) -> pd.DataFrame:
+    """The known columns of a delimited file, indexed by line number."""
+    header = read_table(path, lambda cells: sum(map(_is_known, cells)) >= 3)
+    if header is None:
         raise InputError(f"{path} has no header line that names its columns. {_LAYOUTS}")
-    chunks, rows = [], 0
-    for chunk in _chunks(table.rows, table.columns):
-        rows += len(chunk)
-        _check_size(rows, path)
-        chunks.append(_parsed(chunk, table.columns, path))
-    return pd.concat(chunks) if chunks else pd.DataFrame()
+    chunks = []
+    try:
+        with opened_text(path) as text:
+            for _ in range(header.header_line - 1):  # Skip the titles above the header.
+                text.readline()
+            # Cells are read as text, because pandas would take the count 33.904 for a fraction.
+            for cells in pd.read_csv(
+                text,
+                sep=header.separator,
+                names=range(len(header.columns) + _SPARE_COLUMNS),
+                dtype=object,
+                na_filter=False,
+                skipinitialspace=True,
+                skip_blank_lines=False,
+                chunksize=_CHUNK_ROWS,
+            ):
+                cells.index = pd.Index(cells.index + header.header_line, name="line")
+                chunks.append(_parse_chunk(cells, header.columns, str(path)))
+                _check_size(sum(map(len, chunks)), path)
+    except pd.errors.ParserError as error:
+        raise InputError(f"{path} is not a readable table: {error}") from None
+    return pd.concat(chunks)
 
 
-def _chunks(rows: Iterable[Row], header: list[str]) -> Iterator[list[Row]]:
-    """Rows in batches, without the headers that repeat where files were joined."""
-    place = next(number for number, name in enumerate(header) if _is_known(name))
-    initial = header[place][0]  # tested first, for speed
+def _parse_chunk(cells: pd.DataFrame, header: list[str], source: str) -> pd.DataFrame:
+    filled = cells.to_numpy() != ""
+    too_wide = cells.index[filled[:, len(header) :].any(axis=1)]
+    if too_wide.size:
+        raise InputError(f"{source}, line {too_wide[0]}, has more cells than the header.")
+    # Skip blank rows and the header, which appears again wherever two files were joined.
+    first_known = next(place for place, name in enumerate(header) if _is_known(name))
+    spellings = [text for text in cells[first_known].unique() if column_key(text) == header[first_known]]
+    cells = cells[filled.any(axis=1) & ~cells[first_known].isin(spellings)]
 
-    def is_header(cell: str) -> bool:
-        return cell[:1].lower() == initial and column_key(cell) == header[place]
-
-    kept = (row for row in rows if not is_header(row[1][place]))
-    while chunk := list(islice(kept, _CHUNK_ROWS)):
-        yield chunk
-
-
-def _parsed(chunk: list[Row], header: list[str], path: Location) -> pd.DataFrame:
-    lines = pd.Index([line for line, _ in chunk], name="line")
-    cells = np.array([row for _, row in chunk], dtype=object)
     names = [_PAPER_NAMES.get(name, name) for name in header]
-    decimal_comma = "loss" in names and "," in "".join(cells[:, names.index("loss")])
+    decimal_comma = "loss" in names and "," in "".join(cells[names.index("loss")].to_numpy())
     columns = []
     for place, name in enumerate(names):
+        column = cells[place].rename(header[place])
         if name in _TEXT:
-            codes, texts = pd.factorize(cells[:, place])
-            values = pd.array([text.strip() for text in texts], dtype="str").take(codes)
+            columns.append(_parse_cells(column, str.strip, source))
         elif name in _NUMBERS:
-            values = _numbers(cells[:, place], name, decimal_comma, lines, path)
-        else:
-            continue
-        columns.append(pd.Series(values, lines, name=header[place]))
+            columns.append(_numbers(column, name in _COUNTS, decimal_comma, source))
     return pd.concat(columns, axis=1)
 
 
-def _numbers(
-    cells: np.ndarray, name: str, decimal_comma: bool, lines: Sequence[int], path: Location
-) -> Floats:
-    if not decimal_comma:
+def _parse_cells(column: pd.Series, parse: Callable[[str], object], source: str) -> pd.Series:
+    """Parse each distinct cell once. An error names the first place where its cell appears."""
+    parsed = {}
+    for place, text in column.drop_duplicates().items():
         try:
-            return cells.astype(float)
-        except ValueError:
-            pass
-    codes, texts = pd.factorize(cells)
-    numbers = np.empty(len(texts))
-    for code, text in enumerate(texts):
-        try:
-            numbers[code] = _number(text.strip(), name in _COUNTS, decimal_comma)
+            parsed[text] = parse(str(text))
         except InputError as error:
-            raise InputError(
-                f"{path}, line {lines[int(np.argmax(codes == code))]}, {name}: {error}"
-            ) from None
-    return numbers[codes]
+            raise InputError(f"{source}, {column.index.name} {place}, {column.name}: {error}") from None
+    return column.map(parsed)
+
+
+def _params_of_model(name: str) -> int:
+    try:
+        return shape_named(name).params
+    except InputError as error:
+        raise InputError(f"{error} Or add a params column.") from None
+
+
+def _numbers(column: pd.Series, is_count: bool, decimal_comma: bool, source: str) -> pd.Series:
+    if not decimal_comma:
+        with suppress(ValueError):  # Most files hold plain numbers, for which this is much faster.
+            return column.astype(float)
+    return _parse_cells(column, lambda text: _number(text.strip(), is_count, decimal_comma), source)
 
 
 def _number(text: str, is_count: bool, decimal_comma: bool) -> float:
-    """The loss column shows which mark is the decimal one; the other then groups thousands."""
+    """A number as a spreadsheet writes it. Whichever mark is not the decimal one groups thousands."""
     if _NO_VALUE.fullmatch(text):
         return np.nan
     group, decimal = (".", ",") if decimal_comma else (",", ".")
@@ -232,7 +233,8 @@ def _checked(column: pd.Series, source: str) -> Floats:
     if column.name in _COUNTS:
         fine &= abs(values - values.round()) < 1e-6
     if not fine.all():
-        value, place = values[fine.argmin()], f"{column.index.name} {column.index[fine.argmin()]}"
+        value = values[fine.argmin()]
+        place = f"{column.index.name} {column.index[fine.argmin()]}"
         kind = "a whole number" if column.name in _COUNTS else "a number"
         raise InputError(
             f"{source}, {place}: {column.name} is {'missing' if np.isnan(value) else f'{value:g}'}. "

@@ -1,4 +1,4 @@
-"""From an untidy table to runs that can be fitted, with a list of all that was set aside on the way."""
+"""Turn a table of curves into runs that can be fitted, and list what was wrong with them as findings."""
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -15,8 +15,13 @@ from dp_sweeps.spec.numbers import show_power
 from dp_sweeps.spec.optimizer import PAPER_OPTIMIZER, OptimizerSpec
 from dp_sweeps.spec.settings import Settings
 
-_EXAMPLES = 2
-# Each kind, with what is done about it.
+MAX_CELLS = 3000  # Kriging takes time that is cubic in the number of cells.
+RUN_COLUMNS = ["params", "noise_batch_ratio", "learning_rate", "seed"]
+LEAST_LOSS = 1e-3  # Where a loss can reach 0, a lower one counts as this, so that it has a logarithm.
+_SPIKE = 1.15  # A loss this many times the median of its neighbours is a spike.
+_DIVERGED = 1.1  # A run that ends at this many times its lowest loss has diverged.
+_EXAMPLES = 2  # The number of findings that a warning quotes.
+# The heading for each kind of finding. It also says what the fit does about it.
 _KINDS = {
     "other settings": "Runs left out of the fit, for their clip norm, length or optimizer",
     "same size": "Models with another's parameter count",
@@ -39,6 +44,8 @@ _KINDS = {
 
 
 class Finding(Settings):
+    """An oddity of the curves, which a smooth law would hide."""
+
     kind: str
     subject: str
     detail: str
@@ -47,7 +54,7 @@ class Finding(Settings):
         return f"{self.subject} ({self.detail})" if self.detail else self.subject
 
 
-class Findings(list[Finding]):
+class FindingList(list[Finding]):
     def add(self, kind: str, subject: str, detail: str = "") -> None:
         self.append(Finding(kind=kind, subject=subject, detail=detail))
 
@@ -57,22 +64,15 @@ class Findings(list[Finding]):
         return {title: group for title, group in groups.items() if group}
 
     def warnings(self) -> list[str]:
-        return [
-            f"{title}: {'; '.join(map(str, group[:_EXAMPLES]))}"
-            + (f"; and {len(group) - _EXAMPLES:,} more." if len(group) > _EXAMPLES else ".")
-            for title, group in self.by_kind().items()
-        ]
-
-
-MAX_CELLS = 3000  # model sizes × noise levels: kriging is cubic in them
-RUN_COLUMNS = ["params", "noise_batch_ratio", "learning_rate", "seed"]
-_SPIKE = 1.15  # times the median of its neighbours
-_DIVERGED = 1.1  # times the lowest loss so far, at the end of a run
-LEAST_LOSS = 1e-3  # Where a loss can reach 0, a lower one counts as this, so that it has a logarithm.
+        warnings = []
+        for title, group in self.by_kind().items():
+            more = f"; and {len(group) - _EXAMPLES:,} more" if len(group) > _EXAMPLES else ""
+            warnings.append(f"{title}: {'; '.join(map(str, group[:_EXAMPLES]))}{more}.")
+        return warnings
 
 
 class Variation(NamedTuple):
-    """What all runs of a law's main grid share, and probes change."""
+    """The settings that all runs of the main grid share, and that a probe changes."""
 
     batch_size: int
     bands: int
@@ -87,21 +87,25 @@ class Tidy:
     main: Variation
     clip_norm: float | None
     probes: dict[Variation, list[Curve]]  # the runs of every other variation
-    findings: Findings
+    findings: FindingList
     diverged_early: list[Curve]  # runs that diverged before their first usable row, and so have no rows
     loss_slack: float
     table: pd.DataFrame  # the main grid's rows
 
     def exceeds(self, loss: float, other: float, factor: float) -> bool:
+        """Whether `loss` is over `factor` times `other`. The slack keeps tiny losses from differing."""
         return loss + self.loss_slack > factor * (other + self.loss_slack)
 
 
 def tidy(curves: Curves) -> Tidy:
-    findings = Findings()
-    table, seq_len = _commonest(curves.table, "seq_len", findings)
+    findings = FindingList()
+    seq_len, *other_lengths = lengths_by_coverage(curves.table)
+    for length in sorted(other_lengths):
+        findings.add("other settings", f"seq_len {length}", f"the law uses {seq_len}")
+    table = curves.table[curves.table["seq_len"] == seq_len] if other_lengths else curves.table
     table, clip_norm = _best_clip_norm(table, findings)
     (variation, main), *others = _variations(table, curves, findings)
-    sizes, levels = main["params"].nunique(), main["noise_batch_ratio"].nunique()
+    sizes, levels = main[["params", "noise_batch_ratio"]].nunique()
     if sizes * levels > MAX_CELLS:
         raise InputError(
             f"The curves hold {sizes:,} model sizes and {levels:,} noise-batch ratios; "
@@ -112,25 +116,17 @@ def tidy(curves: Curves) -> Tidy:
     runs, diverged_early = _runs(main, warmup, names, findings, curves.loss_slack)
     if not runs:
         raise InputError("No run has a finite, positive loss after its warm-up, so there is nothing to fit.")
-    probes = {
-        other: own
-        for other, rows in others
-        if (own := _runs(rows, warmup, names, Findings(), curves.loss_slack)[0])
-    }
-    kept = {params: names[params] for params in sorted({run.params for run in runs})}
-    if None not in (layers := {params: curves.layers_of(name) for params, name in kept.items()}).values():
+    probes = {}
+    for other, rows in others:
+        probe_runs, _ = _runs(rows, warmup, names, FindingList(), curves.loss_slack)
+        if probe_runs:
+            probes[other] = probe_runs
+    names = {params: names[params] for params in sorted({run.params for run in runs})}
+    layers = {params: curves.layers_of(name) for params, name in names.items()}
+    if None not in layers.values():
         runs = [replace(run, layers=layers[run.params]) for run in runs]
     return Tidy(
-        runs,
-        kept,
-        int(seq_len),
-        variation,
-        clip_norm,
-        probes,
-        findings,
-        diverged_early,
-        curves.loss_slack,
-        main,
+        runs, names, seq_len, variation, clip_norm, probes, findings, diverged_early, curves.loss_slack, main
     )
 
 
@@ -139,22 +135,16 @@ def run_label(model: str, ratio: float, learning_rate: float, seed: str = "0") -
     return label if seed == "0" else f"{label} seed={seed}"
 
 
-def _commonest(table: pd.DataFrame, column: str, findings: Findings) -> tuple[pd.DataFrame, float]:
-    """The rows of the value that covers most of the grid, and that value."""
-    cells = table[[column, "params", "noise_batch_ratio"]].drop_duplicates()[column].value_counts()
-    if len(cells) == 1:
-        return table, cells.index[0]
-    kept = max(cells.index, key=lambda value: (cells[value], value))
-    for value in sorted(set(cells.index) - {kept}):
-        findings.add("other settings", f"{column} {value:g}", f"the law uses {kept:g}")
-    return table[table[column] == kept], kept
+def lengths_by_coverage(table: pd.DataFrame) -> list[int]:
+    """The sequence lengths, starting with the one that has the most cells. In a tie, the longer is first."""
+    cells = table[["seq_len", "params", "noise_batch_ratio"]].drop_duplicates()["seq_len"].value_counts()
+    return sorted(map(int, cells.index), key=lambda length: (cells[length], length), reverse=True)
 
 
 def _variations(
-    table: pd.DataFrame, curves: Curves, findings: Findings
+    table: pd.DataFrame, curves: Curves, findings: FindingList
 ) -> list[tuple[Variation, pd.DataFrame]]:
-    """Each variation's rows. The main one comes first: it covers most of the grid or, in a tie, has the
-    largest batch and then the fewest bands."""
+    """Each variation with its rows, sorted by most cells, then largest batch, then fewest bands."""
     columns = [column for column in Variation._fields if column in table]
     groups = []
     for (batch_size, bands, *named), rows in table.groupby(columns, observed=True, dropna=False):
@@ -162,30 +152,31 @@ def _variations(
         cells = len(rows[["params", "noise_batch_ratio"]].drop_duplicates())
         groups.append((cells, int(batch_size), int(bands), label, rows))
     groups.sort(key=lambda group: (-group[0], -group[1], *group[2:4]))
-    found, main_label = [], groups[0][3]
+    main_label = groups[0][3]
+    found = []
     for _, batch_size, bands, label, rows in groups:
-        # Where the main grid's optimizer is unknown, a plan takes the paper's.
-        if optimizer := curves.optimizer_of(label) or (PAPER_OPTIMIZER if label == main_label else None):
+        # If the main grid's optimizer is unknown, assume that it is the paper's.
+        optimizer = curves.optimizer_of(label) or (PAPER_OPTIMIZER if label == main_label else None)
+        if optimizer:
             found.append((Variation(batch_size, bands, optimizer), rows))
         else:
             findings.add("other settings", f"optimizer {label}", "the curves do not give its settings")
     return found
 
 
-def _best_clip_norm(table: pd.DataFrame, findings: Findings) -> tuple[pd.DataFrame, float | None]:
-    """Of the clip norms that cover most of the grid, the one with the lowest losses."""
-    if "clip_norm" not in table or (known := table["clip_norm"].dropna().unique()).size == 0:
-        return table, None
-    if known.size == 1:
-        return table, float(known[0])
+def _best_clip_norm(table: pd.DataFrame, findings: FindingList) -> tuple[pd.DataFrame, float | None]:
+    """Keep the rows of the clip norm that has the most cells. In a tie, the lower losses win."""
+    known = table["clip_norm"].dropna().unique() if "clip_norm" in table else []
+    if len(known) < 2:
+        return table, float(known[0]) if len(known) else None
     lowest = table[table["loss"] > 0].groupby(["clip_norm", "params", "noise_batch_ratio"])["loss"].min()
-    kept = max(known, key=lambda clip: (len(own := lowest.get(clip, ())), -np.sum(own)))
+    kept = max(known, key=lambda clip: (len(lowest.get(clip, ())), -np.sum(lowest.get(clip, ()))))
     for clip in sorted(set(known) - {kept}):
         findings.add("other settings", f"clip_norm {clip:g}", f"the law uses {kept:g}")
     return table[table["clip_norm"] == kept], float(kept)
 
 
-def _names(table: pd.DataFrame, findings: Findings) -> dict[float, str]:
+def _names(table: pd.DataFrame, findings: FindingList) -> dict[float, str]:
     """One distinct name for each parameter count."""
     names: dict[float, str] = {}
     pairs = table[["params", "model"]].drop_duplicates().astype({"model": object}).fillna("")
@@ -198,23 +189,23 @@ def _names(table: pd.DataFrame, findings: Findings) -> dict[float, str]:
 
 
 def warmup_end(steps: Floats, known: int | None) -> float:
-    """The last step to drop. Without a schedule: the first row, which averages the untrained model, or 1%."""
+    """The last step to drop as warm-up. If it is not `known`, drop the first row or the first 1% of steps."""
     distinct = np.unique(steps[steps > 0]) if steps.any() else np.zeros(1)
     warmup = max(distinct[0], distinct[-1] / 100) if known is None else known
     return float(warmup) if (distinct > warmup).sum() >= min(3, len(distinct)) else 0.0
 
 
 def _runs(
-    table: pd.DataFrame, warmup: float, names: dict[float, str], findings: Findings, slack: float
+    table: pd.DataFrame, warmup: float, names: dict[float, str], findings: FindingList, slack: float
 ) -> tuple[list[Curve], list[Curve]]:
-    steps, losses = table["step"].to_numpy(), table["loss"].to_numpy()
+    """The runs that have rows after the warm-up, and those that diverged before it ended."""
+    steps, losses = table[["step", "loss"]].to_numpy().T
     marked = np.zeros(len(table), dtype=bool)
     if "status" in table:
         marked = table["status"].isin(["diverged", "Diverged", "DIVERGED"]).to_numpy()
     rows_of = defaultdict(list)
-    for (params, ratio, rate, seed), rows in table.groupby(
-        RUN_COLUMNS, observed=True, dropna=False
-    ).indices.items():
+    grouped = table.groupby(RUN_COLUMNS, observed=True, dropna=False)
+    for (params, ratio, rate, seed), rows in grouped.indices.items():
         spelled = "0" if pd.isna(seed) or seed == "" else str(seed).removesuffix(".0")
         rows_of[params, ratio, rate, spelled].append(rows)
     runs = []
@@ -224,7 +215,8 @@ def _runs(
         kept, loss, diverged = usable_rows(
             steps[rows], losses[rows], marked[rows].any(), label, findings, slack
         )
-        if (late := kept > warmup).any() or diverged:
+        late = kept > warmup
+        if late.any() or diverged:
             runs.append(Curve(params, ratio, rate, seed, kept[late], loss[late], diverged))
         else:
             findings.add("too short", label)
@@ -232,21 +224,22 @@ def _runs(
 
 
 def usable_rows(
-    steps: Floats, loss: Floats, diverged: bool, label: str, findings: Findings, slack: float
+    steps: Floats, loss: Floats, diverged: bool, label: str, findings: FindingList, slack: float
 ) -> tuple[Floats, Floats, bool]:
     """One run's usable rows, in order, and whether it diverged. `slack` is a `DataForm.loss_slack`."""
     if slack:
         loss = np.where((loss >= 0) & (loss < LEAST_LOSS), LEAST_LOSS, loss)
     usable = (loss > 0) & (loss < 1e6)
     distinct, place = np.unique(steps[usable], return_inverse=True)
-    # An empty last cell may be a row cut short; two in a row, or an overflow, are a run that blew up.
+    # One missing loss at the end may be a truncated file. Two of them, or an overflow, mean divergence.
     after = loss[steps > distinct[-1]] if distinct.size else loss
     diverged = diverged or len(after) > 1 or bool((after >= 1e6).any())
     if missing := int((~usable).sum()) - (len(after) if diverged else 0):
         findings.add("no loss", label, f"{missing:,} of {len(loss):,} rows")
     if repeats := len(place) - len(distinct):
         findings.add("repeated steps", label, f"{repeats:,} of {len(loss):,} rows")
-    steps, loss = distinct, np.bincount(place, loss[usable]) / np.bincount(place)
+    steps = distinct
+    loss = np.bincount(place, loss[usable]) / np.bincount(place)
     if len(loss) >= 5:
         typical = median_filter(loss + slack, 5, mode="nearest")
         diverged = diverged or bool(typical[-2] > _DIVERGED * typical.min())
@@ -255,7 +248,8 @@ def usable_rows(
             steps, loss, typical = steps[:end], loss[:end], typical[:end]
         else:
             typical[-1] = typical[-2]
-        if (spikes := (loss + slack > _SPIKE * typical) | (loss + slack < typical / _SPIKE**2)).any():
+        spikes = (loss + slack > _SPIKE * typical) | (loss + slack < typical / _SPIKE**2)
+        if spikes.any():
             findings.add("spikes", label, f"first at step {steps[spikes][0]:,.0f}")
             steps, loss = steps[~spikes], loss[~spikes]
     elif diverged and len(loss):

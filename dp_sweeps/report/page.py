@@ -14,7 +14,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from dp_sweeps.law.diagnostics import summary
 from dp_sweeps.law.fitting import rate_warnings
 from dp_sweeps.law.law import Law
-from dp_sweeps.law.tidy import Findings
+from dp_sweeps.law.tidy import FindingList
 from dp_sweeps.planning.advice import advise_on_law
 from dp_sweeps.planning.analyses import BudgetGrid
 from dp_sweeps.planning.plan import Plan
@@ -215,7 +215,7 @@ def write_page(
         sections=shown.values(),
         missing=missing,
         warnings=[*warnings, *(rate_warnings(law) if law else ())],
-        findings=Findings(law.evidence.findings).by_kind() if law else {},
+        findings=FindingList(law.evidence.findings).by_kind() if law else {},
         grid=grid,
         explorer=explorer,
         command=shlex.join(["dp-sweeps", "plan", *law_arguments]),

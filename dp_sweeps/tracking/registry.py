@@ -202,7 +202,7 @@ def save_pyfunc(folder: Path, code: Path, artifacts: dict[str, str], requirement
 
 def _log_scores(client: "MlflowClient", run_id: str, law: Law) -> None:
     log_params(client, run_id, {"form": law.form.name, "seq_len": law.seq_len, "batch_size": law.batch_size})
-    if law.other_lengths:
+    if law.has_several_lengths:
         log_params(client, run_id, {"seq_lens": law.lengths})
     scores = [
         (f"backtest/{kind.replace(' ', '_')}/{measure}", getattr(score, measure), 0, 0)

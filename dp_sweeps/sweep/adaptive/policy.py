@@ -6,7 +6,7 @@ import numpy as np
 
 from dp_sweeps.law.numerics import Curve, Floats, Mask
 from dp_sweeps.law.pooling import Grid, Surface, log_curve, not_diverged
-from dp_sweeps.law.tidy import Findings, usable_rows
+from dp_sweeps.law.tidy import FindingList, usable_rows
 from dp_sweeps.spec.adaptive import Adaptive
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.sweep.adaptive.acquisition import Candidates, Posterior, VarianceReduction
@@ -112,7 +112,9 @@ class Policy:
         """Take all of a run's rows so far. `over` marks one that cannot go on, but did not diverge."""
         self.steps_done[run] = self._steps_asked[run] = reached
         self._in_flight[run] = False
-        steps, loss, diverged = usable_rows(steps, loss, diverged, "", Findings(), self.candidates.loss_slack)
+        steps, loss, diverged = usable_rows(
+            steps, loss, diverged, "", FindingList(), self.candidates.loss_slack
+        )
         self._over[run] = over or diverged
         self._log_loss[run] = np.nan
         self._ends[run] = steps.max(initial=0) if diverged else np.inf

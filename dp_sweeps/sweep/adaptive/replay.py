@@ -12,7 +12,7 @@ from dp_sweeps.law.fitting import fit_law
 from dp_sweeps.law.law import Law
 from dp_sweeps.law.numerics import Floats, local_line, sample
 from dp_sweeps.law.table import Curves
-from dp_sweeps.law.tidy import RUN_COLUMNS, Findings, tidy, warmup_end
+from dp_sweeps.law.tidy import RUN_COLUMNS, FindingList, tidy, warmup_end
 from dp_sweeps.planning.analyses import BudgetGrid, Unavailable
 from dp_sweeps.planning.search import Ranking
 from dp_sweeps.spec.adaptive import Adaptive
@@ -40,7 +40,7 @@ class ReplayGrid:
 
     def __init__(self, curves: Curves) -> None:
         self._tidy = tidied = tidy(curves)
-        other_settings = Findings(found for found in tidied.findings if found.kind == "other settings")
+        other_settings = FindingList(found for found in tidied.findings if found.kind == "other settings")
         self.left_out = other_settings.warnings()
         if tidied.probes:
             self.left_out.append(
