@@ -21,7 +21,7 @@ class _Mechanism(_Warned):
     sampling: Sampling
     max_batch_size: int | None
     bands: NotRequired[int]  # absent only from a result that an earlier release stored
-    coefficients: NotRequired[list[float]]  # with several bands
+    coefficients: NotRequired[list[float]]  # one for each band
 
 
 class _Certified(_Mechanism):
@@ -190,7 +190,7 @@ class PlanResult(_Certified):
     schedule: Row | None
     clip_norm: float | None
     mask_rate: float | None
-    sequences_per_step: NotRequired[int]  # unless it is 1
+    sequences_per_step: NotRequired[int]
     loss: float | None  # with `low` and `high`, `None` in a plan with no law
     low: float | None
     high: float | None

@@ -126,7 +126,7 @@ def show_plan(result: PlanResult) -> None:
     if result["loss"] is not None:
         loss = f"{result['loss']:.3f} (90% interval {result['low']:.3f} to {result['high']:.3f})"
     length = f"{result['seq_len']:,} tokens"
-    if sequences := result.get("sequences_per_step"):
+    if (sequences := result.get("sequences_per_step", 1)) > 1:
         length += f", {sequences:,} sequences from each sampled individual"
     show_rows([("Model", _model(result)), ("Sequence length", length)])
     show_rows(_training_rows(result))

@@ -86,7 +86,7 @@ def _run_row(cost: Row) -> list[str]:
     mechanism = cost["mechanism"]
     return [
         cost["run"],
-        mechanism["sampling"] + (f", {mechanism['bands']} bands" if "bands" in mechanism else ""),
+        mechanism["sampling"] + (f", {mechanism['bands']} bands" if mechanism["bands"] > 1 else ""),
         f"{mechanism['individuals']:,}",
         f"{mechanism['batch_size']:,}",
         f"{cost['recorded']:,} of {mechanism['steps']:,}",

@@ -131,8 +131,7 @@ class Plan(Guarantee, Optimization, Mechanism):
         return [name for name in names if getattr(self, name) is None]
 
     def as_json(self) -> dict[str, Any]:
-        chosen = {"bands": self.bands, "optimizer": self.optimizer.model_dump(mode="json")}
-        return self.model_dump(mode="json") | chosen | {name: getattr(self, name) for name in _DERIVED}
+        return self.model_dump(mode="json") | {name: getattr(self, name) for name in _DERIVED}
 
 
 def check_plan_path(path: Location) -> Location:

@@ -1,7 +1,6 @@
 """The one value that drives both the trainer and the accountant."""
 
 import math
-from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any, Self
 
@@ -23,8 +22,6 @@ class Mechanism(SamplerSettings):
     `scheme` says who contributes to a step. The sum is divided by `batch_size`, however many did.
     Neighbouring datasets differ in one individual's contribution being zero; `individuals` is public.
     """
-
-    always_written = SamplerSettings.always_written  # so that a new field here is left out too
 
     individuals: Count
     batch_size: Count
@@ -75,8 +72,8 @@ class Mechanism(SamplerSettings):
 
     @property
     def reported(self) -> dict[str, Any]:
-        """As commands return it, with `bands` also where files leave it out."""
-        return self.model_dump(mode="json") | {"bands": self.bands}
+        """As commands return it."""
+        return self.model_dump(mode="json")
 
     @property
     def noise_batch_ratio(self) -> float:
@@ -90,8 +87,3 @@ class Mechanism(SamplerSettings):
     @property
     def passes(self) -> float:
         return self.batch_size * self.steps / self.individuals
-
-
-def format_version(stored: Mapping[str, Any]) -> int:
-    """The version that a file needs for this mechanism. Version 2 brought cyclic Poisson sampling."""
-    return 2 if stored["sampling"] == "cyclic-poisson" else 1

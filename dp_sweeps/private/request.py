@@ -12,6 +12,7 @@ from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.truncation import truncation_warnings
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.files import overridden, read_yaml
+from dp_sweeps.spec.optimizer import PAPER_OPTIMIZER
 from dp_sweeps.spec.pretrained import WeightsRef
 from dp_sweeps.spec.run import Optimization, Recipe
 from dp_sweeps.spec.sampling import SamplerSettings
@@ -86,6 +87,8 @@ def _read(path: Location) -> tuple[Plan | None, dict[str, Any]]:
 def _settings(plan: Plan) -> dict[str, Any]:
     same = {*Optimization.model_fields, *SamplerSettings.model_fields}
     same |= {"model", "delta", "batch_size", "steps", "learning_rate"}
+    if plan.optimizer == PAPER_OPTIMIZER:  # Then `optimizer.name=adamw` brings AdamW's own settings.
+        same.remove("optimizer")
     shape: dict[str, Any] = {}
     if plan.shape and plan.shape.pretrained:
         shape = {"model": plan.shape.pretrained.start.model_dump()}

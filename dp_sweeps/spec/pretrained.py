@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.settings import AnyCase, Count, Extensible, NonNegative, Positive, Settings, Whole
+from dp_sweeps.spec.settings import AnyCase, Count, NonNegative, Positive, Settings, Whole
 
 Text = Annotated[str, Field(pattern=r"\S", max_length=1000)]
 _BLOCKS = re.compile(r"(?:blocks?|layers?)(?:[ .]?(\d{1,4})(?: ?[-–] ?(\d{1,4}))?)?")
@@ -65,10 +65,8 @@ class Lora(Settings):
         return projections and not (self.dropout or self.modules_to_save or self.use_dora)
 
 
-class WeightsRef(Extensible):
+class WeightsRef(Settings):
     """A spec's `{pretrained: NAME_OR_FOLDER}`."""
-
-    always_written = ("pretrained", "revision", "freeze", "name")
 
     pretrained: Text
     revision: Text | None = None  # on the hub
@@ -98,23 +96,8 @@ NameOrWeights = Annotated[
 ]
 
 
-class WeightsInfo(Extensible):
+class WeightsInfo(Settings):
     """Weights are known by their content, so two of these that differ only in where they lie are equal."""
-
-    always_written = (
-        *(
-            "name",
-            "address",
-            "revision",
-            "sha256",
-            "architecture",
-            "params",
-            "frozen",
-            "table_rows",
-            "longest",
-        ),
-        *("feed_width", "norm_epsilon", "tanh_gelu"),
-    )
 
     name: str
     address: str  # a name on the hub, or a folder

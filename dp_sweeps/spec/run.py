@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from dp_sweeps.spec.numbers import show_power
 from dp_sweeps.spec.optimizer import PAPER_OPTIMIZER, OptimizerSpec
-from dp_sweeps.spec.settings import AnyCase, Count, Extensible, NonNegative, Positive, Settings, Whole
+from dp_sweeps.spec.settings import AnyCase, Count, NonNegative, Positive, Settings, Whole
 from dp_sweeps.spec.shape import ModelSpec, training_flops
 
 MaskRate = Annotated[Positive, Field(le=1)]
@@ -36,10 +36,8 @@ class Schedule(Settings):
         return float(0.1 ** ((step - self.warmup_steps) / self.decay_steps))
 
 
-class SweepOptimization(Extensible):
+class SweepOptimization(Settings):
     """The part of an `Optimization` that a sweep's curves record apart from their table."""
-
-    always_written = ("schedule", "mask_rate")
 
     optimizer: OptimizerSpec = PAPER_OPTIMIZER
     schedule: Schedule | None = None
@@ -90,13 +88,8 @@ class Recipe(Optimization):
         return self.example_flops(self.shape) * batch_size * steps
 
 
-class RunSpec(Extensible):
+class RunSpec(Settings):
     """One run of a sweep. On one kind of device, equal specs give equal curves up to rounding."""
-
-    always_written = (
-        "fingerprint", "recipe", "batch_size", "steps", "noise_batch_ratio", "seed", "log_every",
-        "evaluated_as",
-    )  # fmt: skip
 
     fingerprint: str
     recipe: Recipe

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.settings import AnyCase, Count, Extensible
+from dp_sweeps.spec.settings import AnyCase, Count, Settings
 
 Sampling = Literal["poisson", "deterministic", "truncated-poisson", "cyclic-poisson"]
 PlannedSampling = Literal["poisson", "deterministic", "cyclic-poisson"]  # what the planner chooses from
@@ -16,9 +16,7 @@ MAX_BANDS = 256
 Bands = Annotated[Count, Field(le=MAX_BANDS)]
 
 
-class SamplerSettings(Extensible):
-    always_written = ("sampling", "max_batch_size")
-
+class SamplerSettings(Settings):
     sampling: Annotated[Sampling, AnyCase] = "poisson"
     max_batch_size: Count | None = None
     bands: Bands = 1  # of the noise's correlation; 1 is independent noise

@@ -1,18 +1,10 @@
 """The base of every setting: frozen, strict about keys, with errors that name their cause."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    model_serializer,
-    model_validator,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from dp_sweeps.spec.errors import InputError, suggestion
 from dp_sweeps.spec.numbers import parse_count, parse_number
@@ -39,25 +31,6 @@ class Settings(BaseModel):
     def fields_of(self, kind: type["Settings"]) -> dict[str, Any]:
         """The values here of all the fields that `kind` has, to pass on together."""
         return {name: getattr(self, name) for name in kind.model_fields}
-
-
-class Extensible(Settings):
-    """Stored settings that can gain an optional field without a change to what is written.
-
-    In a class that sets `always_written`, any other field is left out of dumps while it has its default.
-    """
-
-    always_written: ClassVar[tuple[str, ...]]
-
-    @model_serializer(mode="wrap")
-    def _without_new_defaults(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
-        written = dump(self)
-        for base in type(self).__mro__:
-            if issubclass(base, Extensible) and "always_written" in vars(base):
-                for name, field in base.model_fields.items():
-                    if name not in base.always_written and getattr(self, name) == field.default:
-                        written.pop(name, None)
-        return written
 
 
 @contextmanager

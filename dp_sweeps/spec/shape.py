@@ -7,7 +7,7 @@ from pydantic import TypeAdapter, model_validator
 
 from dp_sweeps.spec.errors import InputError, suggestion
 from dp_sweeps.spec.pretrained import WeightsInfo, WeightsRef
-from dp_sweeps.spec.settings import AnyCase, Count, Extensible, as_input_error
+from dp_sweeps.spec.settings import AnyCase, Count, Settings, as_input_error
 
 Variant = Annotated[Literal["bert", "rotary", "decoder"], AnyCase]
 # Only pretrained weights have these. The last two run as Hugging Face's own code.
@@ -29,13 +29,11 @@ PAPER_SIZES = {
 DECODER_SIZES = {name.replace("Bert", "Decoder"): size for name, size in PAPER_SIZES.items()}
 
 
-class ModelSpec(Extensible):
+class ModelSpec(Settings):
     """All that decides which parameters a model has, and where they start.
 
     The feed-forward layer is 4 × `width` wide, unless `pretrained` says otherwise.
     """
-
-    always_written = ("variant", "layers", "heads", "width", "vocab_size", "seq_len", "tied", "pretrained")
 
     variant: Variant | PretrainedVariant
     layers: Count

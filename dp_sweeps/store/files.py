@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -249,15 +249,10 @@ class Format:
 
     name: str
     version: int
-    # The version that a body needs, so that an earlier release still reads all that it can understand.
-    needed: Callable[[Mapping[str, Any]], int] | None = None
-
-    def stamp(self, body: Mapping[str, Any]) -> dict[str, Any]:
-        version = self.needed(body) if self.needed else self.version
-        return {"format": f"dp-sweeps/{self.name}", "version": version, **body}
 
     def dumps(self, body: Mapping[str, Any], indent: int | None = None) -> str:
-        return json.dumps(self.stamp(body), indent=indent, allow_nan=False)
+        stamped = {"format": f"dp-sweeps/{self.name}", "version": self.version, **body}
+        return json.dumps(stamped, indent=indent, allow_nan=False)
 
     def loads(self, text: str | bytes, source: object) -> dict[str, Any]:
         """The body of a document, without its stamp. `source` names it in errors."""

@@ -3,16 +3,14 @@
 from typing import Literal
 
 from dp_sweeps.spec.run import Execution, RunSpec
-from dp_sweeps.spec.settings import Extensible, Settings
+from dp_sweeps.spec.settings import Settings
 from dp_sweeps.store.files import Address
 
 Status = Literal["running", "finished", "diverged", "pruned", "paused"]
 
 
-class Point(Extensible):
+class Point(Settings):
     """One row of a curve. Each figure covers the steps since the previous row."""
-
-    always_written = ("step", "loss", "eval_loss", "clip_rate", "learning_rate", "examples_per_s")
 
     step: int
     loss: float | None  # None where it was not finite

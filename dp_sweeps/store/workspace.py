@@ -10,7 +10,7 @@ from dp_sweeps.store.files import Format, Location, StrPath, locate, names_in
 from dp_sweeps.store.runs import RunRecord
 from dp_sweeps.store.s3 import S3Path
 
-RUN = Format("run", 2, lambda run: 2 if "bands" in run["spec"] or "optimizer" in run["spec"]["recipe"] else 1)
+RUN = Format("run", 2)
 
 
 @dataclass(frozen=True)

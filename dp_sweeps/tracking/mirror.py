@@ -41,6 +41,9 @@ class _Child:
     started: int  # Unix time, in milliseconds
     status: str | None  # None until this mirror has set it
     step: int | None  # the last that MLflow has; None until looked up
+    has_params: bool = (
+        False  # MLflow refuses to change one, and another release may have spelled it otherwise.
+    )
     ended: int | None = None  # the time of that step
 
 
@@ -90,7 +93,8 @@ class Mirror:
         for run in runs:
             if _RUN_ID in (tags := run.data.tags):
                 status = None if tags.get(_STATUS) == "running" else tags.get(_STATUS)
-                self._children[tags[_RUN_ID]] = _Child(run.info.run_id, run.info.start_time, status, None)
+                child = _Child(run.info.run_id, run.info.start_time, status, None, bool(run.data.params))
+                self._children[tags[_RUN_ID]] = child
         self._client, self._parent = client, parent.info.run_id
 
     def _mirror(self, record: RunRecord) -> None:
@@ -108,8 +112,9 @@ class Mirror:
         if child.step is None:
             history = client.get_metric_history(child.id, "clip_rate")
             child.step = max((metric.step for metric in history), default=0)
-        if child.status is None:
+        if not child.has_params:
             log_params(client, child.id, _parameters(record))
+            child.has_params = True
         points = [point for point in record.points if point.step > child.step]
         for start in range(0, len(points), _POINTS_AT_ONCE):
             part = points[start : start + _POINTS_AT_ONCE]
@@ -177,7 +182,6 @@ def _parameters(record: RunRecord) -> dict[str, Any]:
         **recipe.schedule.model_dump(),
         **recipe.model_dump(exclude={"shape", "schedule"}),
         "optimizer": recipe.optimizer.label,
-        "bands": run.bands,
         **run.model_dump(exclude={"recipe"}),
         # A filter compares text, so these two are also spelled as in specs and names.
         "noise_batch_ratio_short": show_power(run.noise_batch_ratio),

@@ -88,8 +88,7 @@ def test_a_mechanism_that_the_guarantee_does_not_cover_is_refused(changes, said)
         Mechanism(**banded().model_dump() | changes)
 
 
-def test_one_band_is_written_and_accounted_as_before():
-    assert {"bands", "coefficients"}.isdisjoint(mechanism().model_dump())
+def test_one_band_is_accounted_as_independent_noise():
     assert banded(bands=1).scheme.event == mechanism().scheme.event
     assert Mechanism.model_validate_json(banded().model_dump_json()) == banded()
 
