@@ -21,9 +21,8 @@ def serve(checkout, setting, connection):
     from dp_sweeps.data.manifest import Special
     from dp_sweeps.privacy.mechanism import Mechanism
     from dp_sweeps.privacy.randomness import Key
-    from dp_sweeps.spec.pretrained import WeightsRef
     from dp_sweeps.spec.run import Execution, Recipe, Schedule
-    from dp_sweeps.spec.shape import shape_named
+    from dp_sweeps.spec.shape import WeightsRef, shape_named
     from dp_sweeps.training.made_up import random_rows, scripted
     from dp_sweeps.training.placement import Placement
     from dp_sweeps.training.trainer import Job, Trainer

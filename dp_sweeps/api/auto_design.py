@@ -17,8 +17,8 @@ from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.privacy import limits
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.numbers import show_duration
-from dp_sweeps.spec.pretrained import WeightsRef
 from dp_sweeps.spec.run import Optimization
+from dp_sweeps.spec.shape import WeightsRef
 from dp_sweeps.store.files import Location
 
 _RETIMINGS = 3

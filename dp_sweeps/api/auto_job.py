@@ -10,9 +10,8 @@ from pydantic import Field, model_validator
 
 from dp_sweeps.privacy import limits
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.pretrained import NameOrWeights
 from dp_sweeps.spec.settings import Count, Positive, Settings, as_input_error
-from dp_sweeps.spec.shape import Variant
+from dp_sweeps.spec.shape import NameOrWeights, Variant
 from dp_sweeps.store.files import Format, Location
 
 AUTO = Format("auto", 1)

@@ -15,8 +15,7 @@ from dp_sweeps.data.folder import described, replacing_folder
 from dp_sweeps.data.manifest import is_dataset
 from dp_sweeps.data.sketch import share_text
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.pretrained import WeightsRef
-from dp_sweeps.spec.shape import BERT_SEQ_LEN, BERT_VOCAB_SIZE
+from dp_sweeps.spec.shape import BERT_SEQ_LEN, BERT_VOCAB_SIZE, WeightsRef
 from dp_sweeps.store.files import Location, local_copy, locate, names_under, remove_folder
 
 _TUNING_SEQ_LEN = 128

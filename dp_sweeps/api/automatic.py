@@ -17,8 +17,7 @@ from dp_sweeps.spec.numbers import Number
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.spec.settings import as_input_error
 from dp_sweeps.store.files import Location, StrPath, locate, refuse_job_tempdir, remove_folder
-from dp_sweeps.store.locks import exclusive_lock
-from dp_sweeps.store.workspace import Workspace
+from dp_sweeps.store.workspace import Workspace, exclusive_lock
 
 if TYPE_CHECKING:
     from dp_sweeps.api.auto_design import Calls

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dp_sweeps.api.boundary import entry_point
 from dp_sweeps.api.results import BenchResult, Row
 from dp_sweeps.spec.errors import InputError, suggestion
-from dp_sweeps.spec.sampling import MAX_BANDS
+from dp_sweeps.spec.run import MAX_BANDS
 
 ENGINES = ("one-pass", "opacus", "non-private")
 
@@ -45,10 +45,9 @@ def bench(
     import torch
 
     from dp_sweeps.checks.bench import compare, matmul_ceiling, useful_flops
-    from dp_sweeps.spec.pretrained import WeightsRef
     from dp_sweeps.spec.run import Execution
     from dp_sweeps.spec.settings import as_input_error
-    from dp_sweeps.spec.shape import PAPER_SIZES, shape_named
+    from dp_sweeps.spec.shape import PAPER_SIZES, WeightsRef, shape_named
     from dp_sweeps.training.placement import Placement
     from dp_sweeps.training.weights import resolve_weights
 

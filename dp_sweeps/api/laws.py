@@ -8,7 +8,7 @@ from dp_sweeps.api.boundary import entry_point, path_of
 from dp_sweeps.api.results import FitResult, PredictResult, Row, SweepResult
 from dp_sweeps.spec.errors import InputError, RunError, suggestion
 from dp_sweeps.spec.numbers import Number, parse_count, parse_number, show_count, show_list, show_power
-from dp_sweeps.spec.optimizer import OptimizerSpec
+from dp_sweeps.spec.run import OptimizerSpec
 from dp_sweeps.spec.settings import as_input_error
 from dp_sweeps.store.files import StrPath, job_tempdir_warnings, locate
 from dp_sweeps.store.workspace import Workspace

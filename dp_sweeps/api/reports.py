@@ -53,7 +53,7 @@ def report_on_plan(
     """The page that opens on this plan, and explores around it. `options` are those that it was made with."""
     from dp_sweeps.planning.analyses import BudgetGrid
     from dp_sweeps.planning.plan import parse_plan
-    from dp_sweeps.spec.adaptive import Aim
+    from dp_sweeps.spec.sweep import Aim
 
     plan = parse_plan(planned, "The plan")
     fitted, own = _loaded(law, workspace, plan.seq_len), plan.budget

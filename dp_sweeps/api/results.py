@@ -2,7 +2,7 @@
 
 from typing import Any, NotRequired, TypedDict
 
-from dp_sweeps.spec.sampling import Sampling
+from dp_sweeps.spec.run import Sampling
 
 Row = dict[str, Any]  # a nested record
 

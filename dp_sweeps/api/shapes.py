@@ -11,9 +11,15 @@ from dp_sweeps.api.results import TrainResult
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.files import overridden
 from dp_sweeps.spec.numbers import Number
-from dp_sweeps.spec.pretrained import NameOrWeights, WeightsRef
 from dp_sweeps.spec.settings import as_input_error
-from dp_sweeps.spec.shape import BERT_SEQ_LEN, BERT_VOCAB_SIZE, ModelSpec, shape_named
+from dp_sweeps.spec.shape import (
+    BERT_SEQ_LEN,
+    BERT_VOCAB_SIZE,
+    ModelSpec,
+    NameOrWeights,
+    WeightsRef,
+    shape_named,
+)
 from dp_sweeps.store.files import StrPath
 
 if TYPE_CHECKING:

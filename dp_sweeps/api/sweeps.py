@@ -8,17 +8,14 @@ from typing import TYPE_CHECKING, Any, cast
 from dp_sweeps.api.boundary import checked, entry_point, path_of, seed_count, with_paths
 from dp_sweeps.api.laws import load_curves
 from dp_sweeps.api.results import ReplayResult, Row, StatusResult, SweepResult
-from dp_sweeps.spec.adaptive import Adaptive
 from dp_sweeps.spec.errors import InputError, suggestion
 from dp_sweeps.spec.files import overridden, sweep_settings
 from dp_sweeps.spec.numbers import Number
 from dp_sweeps.spec.shape import ModelSpec
-from dp_sweeps.spec.sweep import RateSearch
+from dp_sweeps.spec.sweep import Adaptive, RateSearch
 from dp_sweeps.store.files import StrPath, locate, names_in
-from dp_sweeps.store.runs import RunRecord
 from dp_sweeps.store.s3 import is_s3
-from dp_sweeps.store.status import STATUS_SECONDS, SweepStatus
-from dp_sweeps.store.workspace import Workspace
+from dp_sweeps.store.workspace import STATUS_SECONDS, RunRecord, SweepStatus, Workspace
 
 if TYPE_CHECKING:
     from dp_sweeps.sweep.progress import Progress

@@ -26,8 +26,7 @@ from dp_sweeps.models.transformer import TOKENS
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.spec.errors import RunError
-from dp_sweeps.spec.run import Execution, Recipe, Schedule
-from dp_sweeps.spec.sampling import Bands, Sampling
+from dp_sweeps.spec.run import Bands, Execution, Recipe, Sampling, Schedule
 from dp_sweeps.spec.settings import AnyCase, Count, Positive, Settings, as_input_error
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.training.direct_checks import Findings, check_directly

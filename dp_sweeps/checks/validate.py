@@ -9,8 +9,7 @@ from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.planning.validation import Validation
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.spec.settings import as_input_error
-from dp_sweeps.store.runs import Assignment
-from dp_sweeps.store.workspace import Workspace
+from dp_sweeps.store.workspace import Assignment, Workspace
 from dp_sweeps.training.public_run import execute
 
 

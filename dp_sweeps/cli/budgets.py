@@ -25,8 +25,8 @@ from dp_sweeps.cli.options import (
 )
 from dp_sweeps.spec.declarations import Declarations
 from dp_sweeps.spec.numbers import show_count, show_duration, show_power
-from dp_sweeps.spec.optimizer import OptimizerSpec
-from dp_sweeps.spec.pretrained import show_frozen
+from dp_sweeps.spec.run import OptimizerSpec
+from dp_sweeps.spec.shape import show_frozen
 
 _DELTA = "δ, the chance that is allowed for ε to fail. Keep it well below 1/individuals."
 _INDIVIDUALS = "People in the sensitive data, N: not examples or tokens."

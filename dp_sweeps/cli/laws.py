@@ -19,7 +19,7 @@ from dp_sweeps.cli.options import (
     text_option,
 )
 from dp_sweeps.spec.numbers import show_count, show_power
-from dp_sweeps.spec.optimizer import OptimizerSpec
+from dp_sweeps.spec.run import OptimizerSpec
 
 SeqLen = Annotated[int | None, count_option("Which of the law's sequence lengths, if it has several.")]
 

@@ -20,10 +20,10 @@ from dp_sweeps.cli.options import (
     overrides_of,
 )
 from dp_sweeps.cli.progress import watching
-from dp_sweeps.spec.adaptive import Adaptive, Aim
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.numbers import show_count, show_duration, show_power
-from dp_sweeps.spec.optimizer import OptimizerSpec
+from dp_sweeps.spec.run import OptimizerSpec
+from dp_sweeps.spec.sweep import Adaptive, Aim
 
 
 def _aimed(option: Any) -> Any:

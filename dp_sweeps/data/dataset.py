@@ -29,8 +29,15 @@ from dp_sweeps.data.manifest import (
 )
 from dp_sweeps.data.split import Split
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.store.cache import fetch_once, fetch_unnamed, sha256_of
-from dp_sweeps.store.files import Location, StrPath, cache_folder, locate
+from dp_sweeps.store.files import (
+    Location,
+    StrPath,
+    cache_folder,
+    fetch_once,
+    fetch_unnamed,
+    locate,
+    sha256_of,
+)
 from dp_sweeps.store.s3 import S3Path
 
 T = TypeVar("T")

@@ -27,8 +27,7 @@ from dp_sweeps.data.vocabulary import Origin, origin_of, with_vocabulary
 from dp_sweeps.data.wordpiece import train_wordpiece
 from dp_sweeps.spec.declarations import Declarations
 from dp_sweeps.spec.errors import InputError, RunError
-from dp_sweeps.store.cache import sha256_of
-from dp_sweeps.store.files import Location, StrPath, names_under
+from dp_sweeps.store.files import Location, StrPath, names_under, sha256_of
 from dp_sweeps.store.outages import waiting_out_outages
 from dp_sweeps.store.state import in_a_job
 from dp_sweeps.store.text import column_key

@@ -36,7 +36,7 @@ from dp_sweeps.law.numerics import (
 from dp_sweeps.law.rates import vertices
 from dp_sweeps.law.tidy import Variation
 from dp_sweeps.privacy.bands import best_error_factor
-from dp_sweeps.spec.optimizer import OptimizerSpec
+from dp_sweeps.spec.run import OptimizerSpec
 from dp_sweeps.spec.settings import Settings
 
 # The mean and standard deviation of each constant's normal prior.

@@ -18,7 +18,7 @@ from dp_sweeps.law.rates import PerModelRates, Rates
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.spec.errors import InputError, flag, suggestion
 from dp_sweeps.spec.numbers import show_list
-from dp_sweeps.spec.optimizer import PAPER_OPTIMIZER, OptimizerSpec
+from dp_sweeps.spec.run import PAPER_OPTIMIZER, OptimizerSpec
 from dp_sweeps.spec.settings import Settings
 from dp_sweeps.spec.shape import ModelSpec, shape_named
 from dp_sweeps.store.curves import Provenance, example_flops, size_keys

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from dp_sweeps.law.numerics import Floats
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.numbers import parse_number
-from dp_sweeps.spec.optimizer import PAPER_OPTIMIZER, OptimizerName, OptimizerSpec
+from dp_sweeps.spec.run import PAPER_OPTIMIZER, OptimizerName, OptimizerSpec
 from dp_sweeps.spec.shape import BERT_SEQ_LEN, shape_named
 from dp_sweeps.store.curves import REQUIRED_COLUMNS, Provenance, read_provenance, size_keys
 from dp_sweeps.store.files import Location, opened

@@ -10,7 +10,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from dp_sweeps.spec.errors import InputError, suggestion
-from dp_sweeps.spec.pretrained import Lora
+from dp_sweeps.spec.shape import Lora
 
 # PEFT warns that an adapter unties the embedding from the output layer. `merged` takes care of that.
 warnings.filterwarnings("ignore", r".*(tie_word_embeddings|no longer tied)", module="peft")

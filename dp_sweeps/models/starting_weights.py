@@ -10,8 +10,7 @@ from torch import nn
 from dp_sweeps.data.manifest import Manifest
 from dp_sweeps.models.pretrained import content_hash, is_causal, load, longest_input
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.pretrained import WeightsInfo, WeightsRef
-from dp_sweeps.spec.shape import ModelSpec
+from dp_sweeps.spec.shape import ModelSpec, WeightsInfo, WeightsRef
 
 _TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh")
 _last_read: dict[tuple, tuple[Any, list[str]]] = {}  # one model, with the names of its new weights

@@ -13,8 +13,7 @@ from dp_sweeps.planning.request import Request
 from dp_sweeps.planning.search import NEAR_OPTIMAL, option
 from dp_sweeps.privacy.accountant import guarantee_warnings
 from dp_sweeps.spec.numbers import show_count, show_list, show_power
-from dp_sweeps.spec.optimizer import OptimizerSpec
-from dp_sweeps.spec.run import Optimization
+from dp_sweeps.spec.run import Optimization, OptimizerSpec
 from dp_sweeps.spec.shape import ModelSpec
 
 _SMALL_BATCH = 4  # times below the sweep's

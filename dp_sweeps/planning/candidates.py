@@ -9,8 +9,11 @@ from typing import NamedTuple, Self
 from dp_sweeps.law.law import Law
 from dp_sweeps.privacy.bands import history_bytes
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.optimizer import PAPER_OPTIMIZER, OptimizerSpec
-from dp_sweeps.spec.sampling import PLANNED_SAMPLINGS, Sampling
+from dp_sweeps.spec.run import PAPER_OPTIMIZER
+from dp_sweeps.spec.run import OptimizerSpec
+from dp_sweeps.spec.run import PLANNED_SAMPLINGS
+from dp_sweeps.spec.run import Sampling
+from dp_sweeps.spec.run import OptimizerSpec
 from dp_sweeps.spec.shape import ModelSpec
 
 

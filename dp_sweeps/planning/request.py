@@ -8,8 +8,7 @@ from dp_sweeps.planning.candidates import DEFAULT_MEMORY
 from dp_sweeps.planning.speed import card_named
 from dp_sweeps.privacy import limits
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.optimizer import OptimizerSpec
-from dp_sweeps.spec.sampling import Bands, PlannedSampling
+from dp_sweeps.spec.run import Bands, OptimizerSpec, PlannedSampling
 from dp_sweeps.spec.settings import AnyCase, Count, NonNegative, Positive, Settings
 
 Resource = Literal["compute", "epsilon", "individuals"]

@@ -21,9 +21,7 @@ from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.schemes import scheme_type
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.numbers import show_count
-from dp_sweeps.spec.optimizer import OptimizerSpec
-from dp_sweeps.spec.run import Optimization, Schedule
-from dp_sweeps.spec.sampling import PLANNED_SAMPLINGS, Sampling
+from dp_sweeps.spec.run import PLANNED_SAMPLINGS, Optimization, OptimizerSpec, Sampling, Schedule
 from dp_sweeps.spec.shape import ModelSpec
 
 _BANDS = (1, 2, 4, 8, 16, 32)

@@ -22,7 +22,7 @@ from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.run import Recipe, RunSpec
 from dp_sweeps.spec.shape import ModelSpec
-from dp_sweeps.store.runs import RunRecord
+from dp_sweeps.store.workspace import RunRecord
 
 Role = Literal["smaller", "planned", "larger", "paper"]
 _FACTOR = 2.0  # a rival's size, against the plan's

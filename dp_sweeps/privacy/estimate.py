@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import interpolate, special
 
 from dp_sweeps.privacy.schemes import scheme_type
-from dp_sweeps.spec.sampling import PLANNED_SAMPLINGS, Sampling
+from dp_sweeps.spec.run import PLANNED_SAMPLINGS, Sampling
 
 Floats = NDArray[np.float64]
 Table = Callable[[Floats, Floats], Floats]  # a quicker stand-in for `poisson_multiplier` at one budget

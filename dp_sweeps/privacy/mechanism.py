@@ -8,7 +8,7 @@ from pydantic import FiniteFloat, model_validator
 
 from dp_sweeps.privacy.schemes import Scheme, scheme_type
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.sampling import SamplerSettings
+from dp_sweeps.spec.run import SamplerSettings
 from dp_sweeps.spec.settings import Count, NonNegative
 
 

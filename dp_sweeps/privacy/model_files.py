@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dp_sweeps.privacy.statement import JSON_FILE, TEXT_FILE, Statement
-from dp_sweeps.store.cache import sha256_of
-from dp_sweeps.store.files import Location, local_copy, names_in, names_under
+from dp_sweeps.store.files import Location, local_copy, names_in, names_under, sha256_of
 
 WEIGHTS_FILE, ADAPTER_FILE = "model.safetensors", "adapter_model.safetensors"
 _WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|gguf|h5|msgpack|onnx|npz|pkl)")

@@ -13,7 +13,7 @@ from dp_sweeps.privacy.bands import optimised
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.privacy.sampling import CyclicSampler, GroupSampler, PoissonSampler, Sampler
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.sampling import SamplerSettings, Sampling
+from dp_sweeps.spec.run import SamplerSettings, Sampling
 
 if TYPE_CHECKING:
     from dp_sweeps.privacy.mechanism import Mechanism

@@ -22,10 +22,9 @@ from dp_sweeps.privacy.summary import UNSEEN, Summary
 from dp_sweeps.privacy.truncation import truncation_chance
 from dp_sweeps.spec.declarations import Declarations
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.pretrained import Lora, WeightsInfo, show_frozen
-from dp_sweeps.spec.run import Recipe
-from dp_sweeps.spec.sampling import GeneratorName
+from dp_sweeps.spec.run import GeneratorName, Recipe
 from dp_sweeps.spec.settings import Settings, Whole
+from dp_sweeps.spec.shape import Lora, WeightsInfo, show_frozen
 from dp_sweeps.store.files import Format, Location, checksum, write_bytes
 
 # The wording of the text, `notices`, `not_covered` and the headline's `basis` is part of the format.

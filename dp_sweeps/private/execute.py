@@ -13,9 +13,9 @@ from dp_sweeps.private.resolve import Resolved
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.files import remove_folder
-from dp_sweeps.store.locks import exclusive_lock
 from dp_sweeps.store.outages import waiting_out_outages
 from dp_sweeps.store.state import machine_id
+from dp_sweeps.store.workspace import exclusive_lock
 from dp_sweeps.tracking.private_models import log_progress
 from dp_sweeps.training.private_record import PrivateAssignment, PrivateRun
 

@@ -23,8 +23,7 @@ from dp_sweeps.privacy.verification import read_statement
 from dp_sweeps.private import model_folder
 from dp_sweeps.private.card import card, loading_code
 from dp_sweeps.spec.errors import InputError, RunError
-from dp_sweeps.store.cache import sha256_of
-from dp_sweeps.store.files import Location, remove_folder, write_bytes
+from dp_sweeps.store.files import Location, remove_folder, sha256_of, write_bytes
 from dp_sweeps.store.state import base_file
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.training import checkpoints

@@ -12,13 +12,9 @@ from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.truncation import truncation_warnings
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.files import overridden, read_yaml
-from dp_sweeps.spec.optimizer import PAPER_OPTIMIZER
-from dp_sweeps.spec.pretrained import WeightsRef
-from dp_sweeps.spec.run import Optimization, Recipe
-from dp_sweeps.spec.sampling import SamplerSettings
+from dp_sweeps.spec.run import PAPER_OPTIMIZER, Optimization, Recipe, SamplerSettings, TrainSpec
 from dp_sweeps.spec.settings import as_input_error
-from dp_sweeps.spec.shape import ModelSpec, ResolvedWeights
-from dp_sweeps.spec.training import TrainSpec
+from dp_sweeps.spec.shape import ModelSpec, ResolvedWeights, WeightsRef
 from dp_sweeps.store.files import Location
 
 _ASKED_FOR = {

@@ -10,7 +10,7 @@ import yaml
 
 from dp_sweeps.spec.errors import InputError, suggestion
 from dp_sweeps.spec.numbers import decimal_comma, refuse_decimal_commas
-from dp_sweeps.spec.optimizer import PAPER_OPTIMIZER
+from dp_sweeps.spec.run import PAPER_OPTIMIZER
 from dp_sweeps.spec.settings import as_input_error
 from dp_sweeps.spec.sweep import SweepSpec
 

@@ -1,15 +1,92 @@
-"""What defines a run, and apart from it, how a run is executed."""
+"""The settings of one run: its optimizer, recipe and sampling, and apart from those, how it is executed."""
 
 import hashlib
 import json
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.numbers import show_power
-from dp_sweeps.spec.optimizer import PAPER_OPTIMIZER, OptimizerSpec
 from dp_sweeps.spec.settings import AnyCase, Count, NonNegative, Positive, Settings, Whole
-from dp_sweeps.spec.shape import ModelSpec, training_flops
+from dp_sweeps.spec.shape import ModelSpec, NameOrWeights, Variant, shape_named, training_flops
+
+OptimizerName = Literal["adam", "adamw"]
+_TITLES = {"adam": "Adam", "adamw": "AdamW"}
+Share = Annotated[NonNegative, Field(lt=1)]
+# What each name stands for, where it differs from the paper's Adam. Stored runs spell these values out.
+_TUNED: dict[str, dict[str, Any]] = {"adamw": {"betas": (0.8, 0.999), "weight_decay": 0.03, "average": 0.1}}
+
+
+class OptimizerSpec(Settings):
+    """Written as a name, or as a mapping with `name` and the settings to change."""
+
+    name: Annotated[OptimizerName, AnyCase]
+    betas: tuple[Share, Share] = (0.9, 0.999)
+    weight_decay: NonNegative = 0.0  # decoupled, and multiplied by the learning rate
+    average: Share = 0.0  # about the share of the steps so far whose weights are averaged into the model
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_its_name(cls, given: Any) -> Any:
+        given = {"name": given} if isinstance(given, str) else given
+        if not isinstance(given, dict):
+            return given
+        return _TUNED.get(str(given.get("name")).strip().lower(), {}) | given
+
+    @model_validator(mode="after")
+    def _decays_only_as_adamw(self) -> Self:
+        if self.weight_decay and self.name == "adam":
+            raise InputError("adam has no weight decay. Use adamw.")
+        return self
+
+    @property
+    def label(self) -> str:
+        """Its name, and each setting that differs from what the name stands for."""
+        usual = OptimizerSpec.model_validate(self.name)
+        changed = (f"{key}={value}" for key, value in self if value != getattr(usual, key))
+        return " ".join([self.name, *(text.replace(" ", "") for text in changed)])
+
+    @property
+    def title(self) -> str:
+        """For people: the name, with all that differs from the paper's Adam."""
+        details = []
+        if self.betas != PAPER_OPTIMIZER.betas:
+            details.append("β₁ {:g}, β₂ {:g}".format(*self.betas))
+        if self.weight_decay:
+            details.append(f"weight decay {self.weight_decay:g}")
+        if self.average:
+            details.append(f"weights averaged, mostly over the last {100 * self.average:g}% of steps")
+        return _TITLES[self.name] + (f" ({', '.join(details)})" if details else "")
+
+
+PAPER_OPTIMIZER = OptimizerSpec(name="adam")
+
+
+Sampling = Literal["poisson", "deterministic", "truncated-poisson", "cyclic-poisson"]
+PlannedSampling = Literal["poisson", "deterministic", "cyclic-poisson"]  # what the planner chooses from
+# With one band. Deterministic batches are tried first, since they are quick to certify. They also win a tie.
+PLANNED_SAMPLINGS: tuple[PlannedSampling, ...] = ("deterministic", "poisson")
+GeneratorName = Literal["standard", "cryptographic"]  # of a private run's samples and noise
+MAX_BANDS = 256
+Bands = Annotated[Count, Field(le=MAX_BANDS)]
+
+
+class SamplerSettings(Settings):
+    sampling: Annotated[Sampling, AnyCase] = "poisson"
+    max_batch_size: Count | None = None
+    bands: Bands = 1  # of the noise's correlation; 1 is independent noise
+
+    @model_validator(mode="after")
+    def _bands_are_accounted(self) -> Self:
+        if self.bands > 1 and self.sampling != "cyclic-poisson":
+            raise InputError(
+                f"{self.bands} bands cannot be accounted under {self.sampling} sampling, which does not keep "
+                "an individual's steps apart. Set sampling to cyclic-poisson, or bands to 1."
+            )
+        return self
+
 
 MaskRate = Annotated[Positive, Field(le=1)]
 ClipNorm = Annotated[Positive, Field(ge=1e-6, le=1e6)]  # far from where float32 squares underflow or overflow
@@ -136,3 +213,29 @@ class Execution(Settings):
     compile: bool | None = None
     cuda_graphs: bool = True
     checkpoint_seconds: NonNegative = 120.0
+
+
+class TrainSpec(Optimization, SamplerSettings):
+    model: NameOrWeights
+    epsilon: Positive
+    delta: Positive
+    batch_size: Count
+    steps: Count
+    learning_rate: Positive
+    seq_len: Annotated[Count, Field(ge=3)] | None = None  # the data's own, unless it is shorter
+    variant: Variant = "bert"
+    tied: bool = True
+    log_every: Count | None = None
+    merge: bool = False  # whether an adapter is exported inside its base model
+    generator: Annotated[Literal["cryptographic"], AnyCase] = "cryptographic"  # There is no other.
+    execution: Execution = Execution()
+
+    @property
+    def steps_per_point(self) -> int:
+        return self.log_every or min(200, math.ceil(self.steps / 20))
+
+    def recipe(self, vocab_size: int, seq_len: int, ends: bool) -> Recipe:
+        shape = shape_named(self.model, self.variant, vocab_size, seq_len, self.tied).for_data(ends)
+        settings = self.fields_of(Optimization)
+        settings["schedule"] = self.schedule or Schedule.for_run_of(self.steps)
+        return Recipe(shape=shape, learning_rate=self.learning_rate, **settings)

@@ -1,14 +1,77 @@
 """Where everything lies in a workspace. These files are the record; MLflow only mirrors them."""
 
+import fcntl
+import logging
 import os
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.store.files import Format, Location, StrPath, locate, names_in
-from dp_sweeps.store.runs import RunRecord
+from dp_sweeps.spec.run import Execution, RunSpec
+from dp_sweeps.spec.settings import Settings
+from dp_sweeps.store.files import Address, Format, Location, StrPath, locate, names_in
 from dp_sweeps.store.s3 import S3Path
+
+Status = Literal["running", "finished", "diverged", "pruned", "paused"]
+
+
+class CurvePoint(Settings):
+    """One row of a curve. Each figure covers the steps since the previous row."""
+
+    step: int
+    loss: float | None  # None where it was not finite
+    eval_loss: float | None
+    clip_rate: float
+    learning_rate: float
+    examples_per_s: float
+    # How much lower `eval_loss`, which is that of the averaged weights, is than that of the latest ones.
+    averaging_gain: float | None = None
+
+    @property
+    def model_loss(self) -> float | None:
+        """The training loss that the run's model would have. `loss` is measured at the latest weights."""
+        return self.loss and max(self.loss - (self.averaging_gain or 0.0), 0.0)
+
+
+class RunRecord(Settings):
+    spec: RunSpec
+    status: Status
+    points: tuple[CurvePoint, ...]
+    engine: str
+    device: str  # "cpu", or the GPU's name
+    devices: float  # cores or GPUs that the run held, shares of a GPU included
+    workers: int
+    nodes: tuple[str, ...] = ()  # the host of each worker, at the run's last start
+
+    @property
+    def step(self) -> int:
+        return self.points[-1].step if self.points else 0
+
+    @property
+    def flops(self) -> float:
+        return self.spec.flops * self.step / self.spec.steps
+
+    @property
+    def loss(self) -> float | None:
+        return self.points[-1].model_loss if self.points else None
+
+
+class Assignment(Settings):
+    """What a worker is told, to bring one run's record to its end or to a pause."""
+
+    spec: RunSpec
+    data: Address
+    workspace: Address
+    execution: Execution
+    rival: tuple[CurvePoint, ...] = ()  # a finished curve; the run is pruned if it cannot catch up with it
+    until: int | None = None  # the step at which to pause it
+
 
 RUN = Format("run", 2)
 
@@ -85,3 +148,102 @@ class Workspace:
 
     def _record(self, run_id: str) -> Location:
         return self.root / "runs" / run_id / "run.json"
+
+
+STATUS = Format("status", 1)
+STATUS_SECONDS = 5.0
+State = Literal["running", "finished", "interrupted", "failed"]
+
+
+class Underway(Settings):
+    run: str
+    step: int
+    steps: int
+    loss: float | None
+    nodes: tuple[str, ...]
+
+
+class SweepStatus(Settings):
+    state: State
+    updated: float  # Unix time
+    runs: int  # at most, for a search
+    ended: dict[str, int]  # by a run's status
+    fraction: float
+    seconds_left: float | None
+    underway: tuple[Underway, ...]
+    failures: dict[str, str]
+    note: str | None = None  # the sweep's caveat, such as that its losses are sensitive
+
+    @classmethod
+    def read(cls, workspace: Workspace, sweep: str) -> Self:
+        return cls.model_validate(STATUS.read(workspace.status(sweep)))
+
+    def write(self, workspace: Workspace, sweep: str) -> None:
+        STATUS.write(workspace.status(sweep), self.model_dump())
+
+
+BEAT_SECONDS = 3.0
+LEASE_SECONDS = 20.0
+_log = logging.getLogger(__name__)
+Lost = Callable[[], bool]  # whether someone else has taken the lock over
+
+
+def exclusive_lock(folder: Location, what: str) -> AbstractContextManager[Lost]:
+    """Keep a second driver out of a sweep's or a run's folder."""
+    taken = InputError(f"{what} is already running in {folder.parent.parent}.")
+    return _lease(folder / ".lock", taken) if isinstance(folder, S3Path) else _lock(folder / ".lock", taken)
+
+
+@contextmanager
+def _lock(path: Path, taken: InputError) -> Iterator[Lost]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise taken from None
+        yield lambda: False
+
+
+@contextmanager
+def _lease(path: S3Path, taken: InputError) -> Iterator[Lost]:
+    """The holder keeps rewriting the object, and empties it at the end. No two clocks are ever compared."""
+    holder = uuid.uuid4().hex.encode()
+    stop, lost = threading.Event(), threading.Event()
+
+    def renew(content: bytes) -> None:
+        # The ETag is read anew, since an earlier write may have succeeded although it seemed to fail.
+        etag = path.stat().etag
+        if not (path.read_bytes().startswith(holder) and path.swap(etag, content)):
+            lost.set()
+
+    def beat() -> None:
+        while not (stop.wait(BEAT_SECONDS) or lost.is_set()):
+            with suppress(OSError):
+                renew(holder + uuid.uuid4().hex.encode())
+
+    if not (path.swap(None, holder) or path.swap(_given_up(path, taken), holder)):
+        raise taken
+    (thread := threading.Thread(target=beat, daemon=True)).start()
+    try:
+        yield lost.is_set
+    finally:
+        stop.set()
+        thread.join()
+        with suppress(OSError):
+            renew(b"")
+
+
+def _given_up(path: S3Path, taken: InputError) -> str:
+    """The ETag of a lease that was released, or that is not renewed for its whole term."""
+    first = path.stat()
+    if not first.st_size:
+        return first.etag
+    _log.warning("Another command holds %s. Watching whether it is still alive ...", path)
+    for _ in range(round(LEASE_SECONDS / BEAT_SECONDS * 3)):
+        time.sleep(BEAT_SECONDS / 3)
+        if (now := path.stat()).etag != first.etag:
+            if now.st_size:
+                raise taken
+            return now.etag
+    return first.etag

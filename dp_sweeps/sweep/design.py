@@ -23,8 +23,7 @@ from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.schemes import scheme_type
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.numbers import show_power
-from dp_sweeps.spec.optimizer import OptimizerSpec
-from dp_sweeps.spec.run import Schedule
+from dp_sweeps.spec.run import OptimizerSpec, Schedule
 from dp_sweeps.spec.shape import ModelSpec, shape_named
 from dp_sweeps.spec.sweep import Probe, RateSearch, SweepSpec
 

@@ -14,17 +14,16 @@ from dp_sweeps.data.sketch import sketch_of
 from dp_sweeps.ledger.ledger import Ledger
 from dp_sweeps.ledger.overlap import ledgers_to_tell, overlaps, refuse_as_public
 from dp_sweeps.ledger.pointer import ledger_of, ledger_of_files
-from dp_sweeps.spec.adaptive import Aim
+from dp_sweeps.spec.sweep import Aim
+from dp_sweeps.ledger.overlap import ledgers_to_tell, refuse_as_public
+from dp_sweeps.ledger.pointer import ledger_of
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.spec.shape import ModelSpec
-from dp_sweeps.spec.sweep import SweepSpec
+from dp_sweeps.spec.sweep import Aim, SweepSpec
 from dp_sweeps.store.curves import Provenance, write_curves
 from dp_sweeps.store.files import refuse_job_tempdir
-from dp_sweeps.store.locks import exclusive_lock
 from dp_sweeps.store.outages import waiting_out_outages
-from dp_sweeps.store.runs import RunRecord
-from dp_sweeps.store.status import STATUS_SECONDS, State
-from dp_sweeps.store.workspace import Workspace
+from dp_sweeps.store.workspace import STATUS_SECONDS, RunRecord, State, Workspace, exclusive_lock
 from dp_sweeps.sweep.adaptive.policy import Policy
 from dp_sweeps.sweep.adaptive.search import AdaptiveSearch, choices
 from dp_sweeps.sweep.grid import GridSearch

@@ -17,8 +17,7 @@ from optuna.trial import TrialState
 from dp_sweeps.spec.run import RunSpec
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.spec.sweep import Cell, RateSearch, SweepSpec
-from dp_sweeps.store.runs import Point, RunRecord
-from dp_sweeps.store.workspace import Workspace
+from dp_sweeps.store.workspace import CurvePoint, RunRecord, Workspace
 from dp_sweeps.sweep.search import NO_RECORD, Outlook, Search
 
 _RATE = "learning_rate"
@@ -116,7 +115,7 @@ class GridSearch(Search):
     def finished(self) -> bool:
         return not self._waiting and not self.running
 
-    def start(self) -> tuple[RunSpec, tuple[Point, ...]] | None:
+    def start(self) -> tuple[RunSpec, tuple[CurvePoint, ...]] | None:
         if not self._waiting:
             return None
         run = self._waiting.popleft()

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from dp_sweeps.spec.run import RunSpec
-from dp_sweeps.store.runs import RunRecord
-from dp_sweeps.store.status import State, SweepStatus, Underway
+from dp_sweeps.store.workspace import RunRecord, State, SweepStatus, Underway
 from dp_sweeps.sweep.search import Search
 
 

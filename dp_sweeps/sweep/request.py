@@ -6,12 +6,10 @@ from typing import Any, NamedTuple
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.planning.search import PlanBudget
 from dp_sweeps.privacy import limits
-from dp_sweeps.spec.adaptive import Aim
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.pretrained import WeightsRef
 from dp_sweeps.spec.settings import Positive, Settings, as_input_error
-from dp_sweeps.spec.shape import BERT_SEQ_LEN, BERT_VOCAB_SIZE, ModelSpec, ResolvedWeights
-from dp_sweeps.spec.sweep import MAX_POINTS, PLURALS, SweepSpec
+from dp_sweeps.spec.shape import BERT_SEQ_LEN, BERT_VOCAB_SIZE, ModelSpec, ResolvedWeights, WeightsRef
+from dp_sweeps.spec.sweep import MAX_POINTS, PLURALS, Aim, SweepSpec
 from dp_sweeps.store.files import locate
 from dp_sweeps.sweep.design import designed, gaps, sizes_for
 

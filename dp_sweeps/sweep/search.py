@@ -4,8 +4,7 @@ from abc import ABC, abstractmethod
 
 from dp_sweeps.spec.run import RunSpec
 from dp_sweeps.spec.sweep import SweepSpec
-from dp_sweeps.store.runs import Point, RunRecord
-from dp_sweeps.store.workspace import Workspace
+from dp_sweeps.store.workspace import CurvePoint, RunRecord, Workspace
 from dp_sweeps.sweep.adaptive.policy import Policy
 
 NO_RECORD = "it left no record in the workspace, which all nodes must share"
@@ -29,7 +28,7 @@ class Search(ABC):
     def finished(self) -> bool: ...
 
     @abstractmethod
-    def start(self) -> tuple[RunSpec, tuple[Point, ...]] | None:
+    def start(self) -> tuple[RunSpec, tuple[CurvePoint, ...]] | None:
         """A run and the curve that it must keep up with, or `None` while none is ready."""
 
     @abstractmethod

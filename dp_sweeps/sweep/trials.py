@@ -19,10 +19,8 @@ from dp_sweeps.cluster.workers import RETRIES, ray_storage, run_together, worker
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.files import Location, names_in
-from dp_sweeps.store.locks import Lost
 from dp_sweeps.store.outages import is_outage, waiting_out_outages
-from dp_sweeps.store.runs import Assignment
-from dp_sweeps.store.workspace import Workspace
+from dp_sweeps.store.workspace import Assignment, Lost, Workspace
 from dp_sweeps.sweep.search import Search
 
 _log = logging.getLogger(__name__)

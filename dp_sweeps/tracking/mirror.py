@@ -12,8 +12,7 @@ from typing import Any
 from dp_sweeps.spec.numbers import show_power
 from dp_sweeps.spec.sweep import SweepSpec
 from dp_sweeps.store.files import local_copy
-from dp_sweeps.store.runs import RunRecord
-from dp_sweeps.store.workspace import Workspace
+from dp_sweeps.store.workspace import RunRecord, Workspace
 from dp_sweeps.tracking.client import connect, experiment_id, log_metrics, log_params, runs_of
 from dp_sweeps.tracking.ui import sweep_page
 

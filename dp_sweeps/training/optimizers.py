@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from dp_sweeps.spec.optimizer import OptimizerSpec
+from dp_sweeps.spec.run import OptimizerSpec
 
 
 def result_name(settings: OptimizerSpec) -> str:

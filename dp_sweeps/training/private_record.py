@@ -9,8 +9,7 @@ from pydantic import Field
 from dp_sweeps.data.manifest import Manifest
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.spec.declarations import Declarations
-from dp_sweeps.spec.run import Execution, Recipe
-from dp_sweeps.spec.sampling import GeneratorName
+from dp_sweeps.spec.run import Execution, GeneratorName, Recipe
 from dp_sweeps.spec.settings import Settings, as_input_error
 from dp_sweeps.store.files import Address, Format
 from dp_sweeps.store.workspace import Workspace

@@ -19,8 +19,7 @@ from dp_sweeps.privacy.schemes import BandedNoise
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.run import RunSpec
 from dp_sweeps.store.files import remove_folder
-from dp_sweeps.store.runs import Assignment, Point, RunRecord, Status
-from dp_sweeps.store.workspace import Workspace
+from dp_sweeps.store.workspace import Assignment, CurvePoint, RunRecord, Status, Workspace
 from dp_sweeps.training import checkpoints
 from dp_sweeps.training.divergence import loss_has_diverged
 from dp_sweeps.training.microbatches import Members
@@ -43,7 +42,7 @@ def execute(assignment: Assignment) -> RunRecord:
     trainer.reset(spec.seed)
     folder = workspace.checkpoints(spec.id)
     notes = checkpoints.restore(folder, trainer.state)
-    points = [Point.model_validate(point) for point in notes["points"]] if notes else []
+    points = [CurvePoint.model_validate(point) for point in notes["points"]] if notes else []
     share = execution.gpus_per_worker if placement.device.type == "cuda" else execution.cpus_per_worker
     record = partial(
         RunRecord,
@@ -127,11 +126,11 @@ def _job(spec: RunSpec, dataset: Dataset) -> Job:
     return Job(recipe, mechanism, key, text, noise=noise)
 
 
-def _is_due(points: Sequence[Point], assignment: Assignment) -> bool:
+def _is_due(points: Sequence[CurvePoint], assignment: Assignment) -> bool:
     return assignment.until is not None and points[-1].step >= assignment.until
 
 
-def _status(points: Sequence[Point], assignment: Assignment, slack: float) -> Status:
+def _status(points: Sequence[CurvePoint], assignment: Assignment, slack: float) -> Status:
     spec, loss = assignment.spec, points[-1].loss
     if loss_has_diverged(loss, spec.recipe.shape, slack):
         return "diverged"
@@ -142,7 +141,7 @@ def _status(points: Sequence[Point], assignment: Assignment, slack: float) -> St
     return "pruned" if hopeless(points, assignment.rival, slack) else "running"
 
 
-def hopeless(points: Sequence[Point], rival: Sequence[Point], slack: float = 0.0) -> bool:
+def hopeless(points: Sequence[CurvePoint], rival: Sequence[CurvePoint], slack: float = 0.0) -> bool:
     """Past half-way, and still 3% behind at the end even if the gap keeps closing at its recent pace."""
     span = len(rival) // 8
     if not span or 2 * len(points) < len(rival):

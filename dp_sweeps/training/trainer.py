@@ -20,7 +20,7 @@ from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.privacy.sampling import Sampler
 from dp_sweeps.privacy.schemes import BandedNoise
 from dp_sweeps.spec.run import Recipe
-from dp_sweeps.store.runs import Point
+from dp_sweeps.store.workspace import CurvePoint
 from dp_sweeps.training.engines import engine_for, model_of
 from dp_sweeps.training.microbatches import TALLIES, Members, Microbatches, Tokens
 from dp_sweeps.training.noise import NoisyMean, WorkerGroup
@@ -142,7 +142,7 @@ class Trainer:
 
     def curve(
         self, job: Job, done: int, log_every: int, evaluate: Callable[[], float] | None = None
-    ) -> Iterator[Point]:
+    ) -> Iterator[CurvePoint]:
         """Train on from step `done`, with a point every `log_every` steps and at the end.
 
         A point's loss and clip rate come from the `tallies`: no guarantee covers them.
@@ -160,7 +160,7 @@ class Trainer:
                     eval_loss = evaluate()
                 if job.recipe.optimizer.average:
                     gain = evaluate() - eval_loss
-            yield Point(
+            yield CurvePoint(
                 step=last,
                 loss=_finite(loss),
                 eval_loss=_finite(eval_loss),

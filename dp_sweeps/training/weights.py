@@ -5,8 +5,7 @@ from pathlib import Path
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.tokenizer import load_tokenizer
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.pretrained import WeightsRef
-from dp_sweeps.spec.shape import ModelSpec, ResolvedWeights
+from dp_sweeps.spec.shape import ModelSpec, ResolvedWeights, WeightsRef
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json")
 

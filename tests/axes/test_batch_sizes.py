@@ -13,8 +13,7 @@ from dp_sweeps.planning.planner import make_plan
 from dp_sweeps.planning.request import Request
 from dp_sweeps.report import sections
 from dp_sweeps.report.page import write_page
-from dp_sweeps.spec.pretrained import WeightsInfo
-from dp_sweeps.spec.shape import shape_named
+from dp_sweeps.spec.shape import WeightsInfo, shape_named
 from tests.planning.known_law import PROVENANCE
 
 PARAMS, QUIET, NOISY = 100_000, 2**-14, 2**-8

@@ -16,8 +16,7 @@ from dp_sweeps.private.request import resolve_training
 from dp_sweeps.report import sections
 from dp_sweeps.spec.files import read_sweep
 from dp_sweeps.store.curves import Provenance, write_curves
-from dp_sweeps.store.runs import Point, RunRecord
-from dp_sweeps.store.workspace import Workspace
+from dp_sweeps.store.workspace import CurvePoint, RunRecord, Workspace
 from dp_sweeps.training.private_record import PrivateRun
 from dp_sweeps.training.trainer import individuals_tokens
 from tests.data_prep.samples import owners_of
@@ -42,7 +41,7 @@ def fitted(spec, data, tmp_path_factory):
         for ratio in (0, 2**-6, 2**-4, 2**-2):
             (run,) = settings.runs_at(manifest.fingerprint, shape, ratio, 1, 2**-6)
             losses = {step: truth(shape.params, step, ratio, shape.seq_len) for step in range(5, 41, 5)}
-            points = tuple(Point(step=step, eval_loss=loss, **filler) for step, loss in losses.items())
+            points = tuple(CurvePoint(step=step, eval_loss=loss, **filler) for step, loss in losses.items())
             records.append(RunRecord(spec=run, points=points, **where))
     provenance = Provenance(
         sweep="lengths",

@@ -18,8 +18,7 @@ from dp_sweeps.planning.validation import realised_loss, rival
 from dp_sweeps.spec.run import Execution, Recipe, RunSpec, Schedule
 from dp_sweeps.spec.shape import shape_named
 from dp_sweeps.store.curves import Provenance, write_curves
-from dp_sweeps.store.runs import Assignment
-from dp_sweeps.store.workspace import Workspace
+from dp_sweeps.store.workspace import Assignment, Workspace
 from dp_sweeps.training import public_run as sweep_run
 
 BUDGET = {"epsilon": 8, "delta": 1e-7, "individuals": 10**6}

@@ -17,7 +17,7 @@ from dp_sweeps.planning.candidates import candidate_models
 from dp_sweeps.planning.validation import rival_shape
 from dp_sweeps.spec.files import read_sweep
 from dp_sweeps.store.curves import Provenance, write_curves
-from dp_sweeps.store.runs import Assignment, Point, RunRecord
+from dp_sweeps.store.workspace import Assignment, CurvePoint, RunRecord
 from dp_sweeps.training import checkpoints
 from dp_sweeps.training.public_run import execute
 from dp_sweeps.training.weights import resolve_weights
@@ -48,7 +48,7 @@ def law_of(spec, data, folder, models, offsets):
         for ratio, power in ((r, p) for r in (0, 2**-8, 2**-5, 2**-2) for p in (-12, -10, -8, -6)):
             (run,) = settings.runs_at("abc", shape, ratio, 1, 2.0**power)
             floor = level + np.sqrt(ratio) + 0.01 * (power - best) ** 2
-            points = tuple(Point(step=t, loss=floor + t**-0.3, **filler) for t in range(2, 41, 2))
+            points = tuple(CurvePoint(step=t, loss=floor + t**-0.3, **filler) for t in range(2, 41, 2))
             records.append(RunRecord(spec=run, points=points, **where))
     known = dataset.manifest.model_dump(include={"tokenizer", "fingerprint", "unigram_loss"})
     known |= {"schedule": settings.full_schedule, "mask_rate": 0.15, "train_sequences": 1000, "data": data}

@@ -12,7 +12,7 @@ from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.models import starting_weights
 from dp_sweeps.models.transformer import Transformer
 from dp_sweeps.spec.files import read_sweep
-from dp_sweeps.spec.pretrained import WeightsRef
+from dp_sweeps.spec.shape import WeightsRef
 from dp_sweeps.training.weights import resolve_weights
 from tests.fine_tuning import starts
 

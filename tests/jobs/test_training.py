@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from dp_sweeps import api
 from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.store.cache import sha256_of
+from dp_sweeps.store.files import sha256_of
 from tests.jobs.conftest import TOPICS
 
 CHATS, LABELS = {"messages_column": "messages"}, {"label_column": "label", "labels": list(TOPICS)}

@@ -9,7 +9,7 @@ from dp_sweeps.law.table import curves_from
 from dp_sweeps.spec.run import Recipe, RunSpec, Schedule
 from dp_sweeps.spec.shape import PAPER_SIZES, shape_named
 from dp_sweeps.store.curves import Provenance, write_curves
-from dp_sweeps.store.runs import Point, RunRecord
+from dp_sweeps.store.workspace import CurvePoint, RunRecord
 
 PAPER_MODELS = {name: shape_named(name).params for name in PAPER_SIZES}
 PAPER_RATIOS = (0.0, *2.0 ** np.arange(-23, -5))
@@ -80,7 +80,7 @@ def write_sweep(workspace):
         sizes = {"batch_size": 1024, "steps": 128_000, "log_every": 6400}
         spec = RunSpec(fingerprint="f", recipe=recipe, noise_batch_ratio=ratio, seed=0, **sizes)
         rest = {"eval_loss": None, "clip_rate": 1, "learning_rate": rate, "examples_per_s": 100}
-        points = [Point(step=row.step, loss=row.loss, **rest) for row in rows.itertuples()]
+        points = [CurvePoint(step=row.step, loss=row.loss, **rest) for row in rows.itertuples()]
         place = {"engine": "one-pass", "device": "cpu", "devices": 1, "workers": 1}
         records.append(RunRecord(spec=spec, status="finished", points=points, **place))
     data = {"tokenizer": "t", "fingerprint": "f", "unigram_loss": 7.5, "train_sequences": 10**9}

@@ -9,7 +9,7 @@ import pytest
 from dp_sweeps import api
 from dp_sweeps.privacy.bands import best_error_factor
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.optimizer import OptimizerSpec
+from dp_sweeps.spec.run import OptimizerSpec
 from tests.law import known
 
 SIZES, ADAMW = (1e5, 3e5, 1e6), OptimizerSpec(name="adamw")

@@ -15,10 +15,9 @@ from dp_sweeps.planning.plan import parse_plan
 from dp_sweeps.planning.validation import rival
 from dp_sweeps.report import sections
 from dp_sweeps.report.page import write_page
-from dp_sweeps.spec.adaptive import Adaptive
 from dp_sweeps.spec.files import read_sweep
-from dp_sweeps.spec.pretrained import WeightsRef
-from dp_sweeps.spec.shape import ResolvedWeights
+from dp_sweeps.spec.shape import ResolvedWeights, WeightsRef
+from dp_sweeps.spec.sweep import Adaptive
 from dp_sweeps.sweep.adaptive.replay import ReplayGrid
 from dp_sweeps.sweep.adaptive.search import choices
 from dp_sweeps.sweep.driver import provenance_of

@@ -3,11 +3,10 @@
 import numpy as np
 
 from dp_sweeps.spec.data_form import DataForm
-from dp_sweeps.spec.pretrained import Lora, WeightsInfo
 from dp_sweeps.spec.run import Recipe, RunSpec, Schedule
-from dp_sweeps.spec.shape import ModelSpec
+from dp_sweeps.spec.shape import Lora, ModelSpec, WeightsInfo
 from dp_sweeps.store.curves import Provenance, write_curves
-from dp_sweeps.store.runs import Point, RunRecord
+from dp_sweeps.store.workspace import CurvePoint, RunRecord
 
 BASE, SEQ_LEN, SEQUENCES, BATCH_SIZE = 7 * 10**9, 16, 2, 32
 LABELS = ("card", "loan", "other")
@@ -56,7 +55,9 @@ def write(path):
             sizes = {"batch_size": BATCH_SIZE, "steps": 200, "log_every": 20}
             run = RunSpec(fingerprint="0", recipe=recipe, noise_batch_ratio=ratio, seed=0, **sizes)
             points = tuple(
-                Point(step=step, loss=true_loss(name, step, ratio) + 0.02 * (power - best) ** 2, **filler)
+                CurvePoint(
+                    step=step, loss=true_loss(name, step, ratio) + 0.02 * (power - best) ** 2, **filler
+                )
                 for step in range(20, 201, 20)
             )
             where = {"engine": "one-pass", "device": "Test GPU", "devices": 1, "workers": 1}

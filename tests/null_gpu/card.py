@@ -12,8 +12,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from dp_sweeps.models import starting_weights
 from dp_sweeps.privacy.mechanism import Mechanism
-from dp_sweeps.spec.pretrained import WeightsRef
 from dp_sweeps.spec.run import Execution, Recipe, Schedule
+from dp_sweeps.spec.shape import WeightsRef
 from dp_sweeps.training import engines
 from dp_sweeps.training.made_up import random_rows, scripted, throwaway_job
 from dp_sweeps.training.placement import Placement

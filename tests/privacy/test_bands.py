@@ -14,7 +14,7 @@ from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.privacy.schemes import BandedNoise, CyclicPoisson
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.sampling import MAX_BANDS
+from dp_sweeps.spec.run import MAX_BANDS
 from dp_sweeps.training.noise import NoisyMean, Normals, WorkerGroup, add_noise
 from tests.privacy.runs import DELTA, banded, ledger, matrix, mechanism
 

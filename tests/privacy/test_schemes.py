@@ -13,7 +13,7 @@ from dp_sweeps.privacy.calibration import calibrate
 from dp_sweeps.privacy.estimate import least_multiplier
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.randomness import Key
-from dp_sweeps.spec.sampling import PLANNED_SAMPLINGS, Sampling
+from dp_sweeps.spec.run import PLANNED_SAMPLINGS, Sampling
 from dp_sweeps.training.noise import NoisyMean, WorkerGroup
 from tests.privacy.runs import DELTA, mechanism
 

@@ -15,7 +15,9 @@ from dp_sweeps.privacy.calibration import calibrate
 from dp_sweeps.private.request import resolve_training
 from dp_sweeps.spec.files import read_sweep
 from dp_sweeps.store.curves import Provenance, write_curves
-from dp_sweeps.store.runs import Point, RunRecord
+from dp_sweeps.store.workspace import CurvePoint
+from dp_sweeps.store.workspace import RunRecord
+from dp_sweeps.store.workspace import CurvePoint, RunRecord, Workspace
 from tests.privacy.runs import banded
 
 BUDGET = {"epsilon": 4, "delta": 1e-5, "flops": 5e8}
@@ -33,7 +35,7 @@ def law(spec, data, tmp_path_factory):
         for ratio in (0, 2**-8, 2**-5, 2**-2):
             (run,) = settings.runs_at(manifest.fingerprint, shape, ratio, 1, 2**-6)
             losses = {t: 2 + 3 * shape.params**-0.2 + 2 * t**-0.3 + np.sqrt(ratio) for t in range(2, 41, 2)}
-            points = tuple(Point(step=step, loss=loss, **filler) for step, loss in losses.items())
+            points = tuple(CurvePoint(step=step, loss=loss, **filler) for step, loss in losses.items())
             records.append(RunRecord(spec=run, points=points, **where))
     provenance = Provenance(
         sweep="known",

@@ -18,7 +18,7 @@ from dp_sweeps.cli.private_training import show_dry_run
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.masking import Masker
 from dp_sweeps.data.split import Split
-from dp_sweeps.spec.training import TrainSpec
+from dp_sweeps.spec.run import TrainSpec
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.tracking.client import connect
 from tests.api.shapes import check

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from dp_sweeps.spec.run import Execution, RunSpec
-from dp_sweeps.store.runs import Assignment
-from dp_sweeps.store.workspace import Workspace
+from dp_sweeps.store.workspace import Assignment, Workspace
 from dp_sweeps.training.public_run import execute
 
 REFERENCE = Path(__file__).with_name("v1") / "reference"

@@ -6,8 +6,7 @@ from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.files import read_sweep
 from dp_sweeps.spec.run import Execution
-from dp_sweeps.store.runs import Assignment, Point
-from dp_sweeps.store.workspace import Workspace
+from dp_sweeps.store.workspace import Assignment, CurvePoint, Workspace
 from dp_sweeps.training.public_run import execute, hopeless
 from dp_sweeps.training.trainer import Trainer
 
@@ -99,7 +98,7 @@ def test_a_run_far_behind_its_rival_is_pruned_at_half_way(assign):
 def test_a_run_that_is_catching_up_is_not_pruned():
     def curve(loss, count):
         filler = {"eval_loss": None, "clip_rate": 1, "learning_rate": 1, "examples_per_s": 1}
-        return [Point(step=step, loss=loss(step), **filler) for step in range(count)]
+        return [CurvePoint(step=step, loss=loss(step), **filler) for step in range(count)]
 
     rival = curve(lambda step: 5, 40)
     assert hopeless(curve(lambda step: 5.5, 20), rival)

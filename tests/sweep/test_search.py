@@ -10,8 +10,7 @@ from dp_sweeps.cluster.connect import place
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.files import read_sweep
 from dp_sweeps.spec.run import Execution
-from dp_sweeps.store.runs import Point, RunRecord
-from dp_sweeps.store.workspace import Workspace
+from dp_sweeps.store.workspace import CurvePoint, RunRecord, Workspace
 from dp_sweeps.sweep.grid import GridSearch, next_half_octave
 from dp_sweeps.sweep.progress import progress_of
 
@@ -41,7 +40,7 @@ def pretend(search, tmp_path, most=math.inf):
     while len(made) < most and (started := search.start()):
         run, rival = started
         loss = 4 + abs(math.log2(run.recipe.learning_rate) + (10 if run.noise_batch_ratio else 6))
-        point = Point(
+        point = CurvePoint(
             step=run.steps, loss=loss, eval_loss=None, clip_rate=1, learning_rate=1, examples_per_s=8
         )
         status = "pruned" if rival and loss > rival[-1].loss else "finished"

@@ -5,8 +5,7 @@ import time
 import pytest
 
 from dp_sweeps import api
-from dp_sweeps.store.status import SweepStatus, Underway
-from dp_sweeps.store.workspace import Workspace
+from dp_sweeps.store.workspace import SweepStatus, Underway, Workspace
 from tests.command import cli
 
 

@@ -7,7 +7,7 @@ import torch
 
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.files import overridden
-from dp_sweeps.spec.optimizer import OptimizerName, OptimizerSpec
+from dp_sweeps.spec.run import OptimizerName, OptimizerSpec
 from dp_sweeps.spec.settings import as_input_error
 from dp_sweeps.training.optimizers import optimizer_for
 

@@ -7,9 +7,9 @@ import numpy as np
 from dp_sweeps.law.numerics import Floats, ratio_axis
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.estimate import least_multiplier
-from dp_sweeps.spec.adaptive import Adaptive
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.numbers import show_power
+from dp_sweeps.spec.sweep import Adaptive
 from dp_sweeps.sweep.adaptive.acquisition import Candidates
 
 Focus = Callable[[Floats], Floats]  # from cells × stops of expected log loss, to how much each matters

@@ -7,13 +7,11 @@ from statistics import median
 import numpy as np
 
 from dp_sweeps.law.tidy import warmup_end
-from dp_sweeps.spec.adaptive import Adaptive
 from dp_sweeps.spec.run import RunSpec
 from dp_sweeps.spec.shape import ModelSpec
-from dp_sweeps.spec.sweep import RateSearch, SweepSpec
+from dp_sweeps.spec.sweep import Adaptive, RateSearch, SweepSpec
 from dp_sweeps.store.curves import size_keys
-from dp_sweeps.store.runs import Point, RunRecord
-from dp_sweeps.store.workspace import Workspace
+from dp_sweeps.store.workspace import CurvePoint, RunRecord, Workspace
 from dp_sweeps.sweep.adaptive.acquisition import Candidates
 from dp_sweeps.sweep.adaptive.policy import Continuation, Policy
 from dp_sweeps.sweep.search import NO_RECORD, Outlook, Search
@@ -69,7 +67,7 @@ class AdaptiveSearch(Search):
     def finished(self) -> bool:
         return not self.running and not self._has_ready()
 
-    def start(self) -> tuple[RunSpec, tuple[Point, ...]] | None:
+    def start(self) -> tuple[RunSpec, tuple[CurvePoint, ...]] | None:
         if not self._has_ready():
             return None
         continuation = self._ready.popleft()
