@@ -1,4 +1,4 @@
-"""What a dataset's examples are. Losses that were measured on two forms do not compare."""
+"""The form of a dataset's examples. Losses that were measured on different forms cannot be compared."""
 
 from typing import Literal
 
@@ -9,7 +9,7 @@ Kind = Literal["text", "chat", "labelled"]  # a prompt with its completion is a 
 
 class DataForm(Settings):
     kind: Kind = "text"
-    labels: Whole = 0  # how many there are
+    labels: Whole = 0  # the number of classes
     packed: bool = False
 
     def __str__(self) -> str:
@@ -20,7 +20,7 @@ class DataForm(Settings):
     def loss_slack(self) -> float:
         """The nats to add to two losses before their ratio is judged.
 
-        A class or a short reply is few predictions, whose mean loss is noisy and can come near 0. There a
-        ratio alone would take chance for a spike or for divergence.
+        A class or a short reply has few predictions, so its mean loss is noisy and can come near 0. The
+        ratio of two such losses would often look like a spike or like divergence.
         """
         return 0.0 if self.kind == "text" else 2.0

@@ -1,27 +1,26 @@
-"""Reading a spec's YAML file, with `--set` applied."""
+"""Reading a spec's YAML file, and applying the user's overrides to it."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import count, pairwise
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
 import yaml
 
-from dp_sweeps.spec.errors import InputError, suggestion
-from dp_sweeps.spec.numbers import decimal_comma, refuse_decimal_commas
+from dp_sweeps.spec.errors import InputError, setting, suggestion
+from dp_sweeps.spec.numbers import refuse_decimal_commas
 from dp_sweeps.spec.run import PAPER_OPTIMIZER
 from dp_sweeps.spec.settings import as_input_error
 from dp_sweeps.spec.sweep import SweepSpec
 
 EXAMPLES = Path(__file__).parent / "examples"
 MAX_BYTES = 100_000
-_DEPTH = 5  # the spec, its models, one of them, its adapter, that adapter's ranks
+_NULLS = ("", "~", "null", "Null", "NULL")
 _LISTS_OF_REALS = ("noise_batch_ratios", "learning_rates", "clip_norms")
 
 
 class File(Protocol):
-    """On a disk or on S3."""
+    """A file on a disk or on S3."""
 
     @property
     def stem(self) -> str: ...
@@ -36,23 +35,25 @@ def read_sweep(source: str | File, overrides: Mapping[str, Any]) -> SweepSpec:
 
 
 def sweep_settings(source: str | File, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """What a spec says, unchecked. `source` is a file or a shipped spec's name."""
-    if not (path := _locate(source) if isinstance(source, str) else source).is_file():
+    """A spec's settings, not yet validated. `source` is a file or a shipped spec's name."""
+    path = _locate(source) if isinstance(source, str) else source
+    if not path.is_file():
         raise InputError(f"There is no sweep spec at {source}.")
-    named = {"name": re.sub(r"[^\w.-]+", "-", path.stem).strip("-.")} | read_yaml(path, "sweep spec")
-    return overridden(named, overrides)
+    default_name = re.sub(r"[^\w.-]+", "-", path.stem).strip("-.")
+    return overridden({"name": default_name} | read_yaml(path, "sweep spec"), overrides)
 
 
 def read_yaml(path: File, kind: str) -> dict[str, Any]:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is too large for a {kind}: the limit is {MAX_BYTES:,} bytes.")
-    if not isinstance(settings := _parse(path.read_bytes(), str(path)), dict):
+    settings = _parse(path.read_bytes(), str(path))
+    if not isinstance(settings, dict):
         raise InputError(f"{path} is not a {kind}: it should hold lines such as `steps: 1000`.")
     return settings
 
 
 def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """`settings` without its empty values. An override's key may be dotted, and its text is YAML."""
+    """Apply the overrides, and drop empty settings. An override's key may be dotted, and its text is YAML."""
     settings = dict(settings)
     for dotted, value in without_conflicts(overrides.items()).items():
         *parents, last = map(_key, dotted.split("."))
@@ -63,8 +64,10 @@ def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dic
                 given = {"name": given or PAPER_OPTIMIZER.name}
             section[parent] = dict(given) if isinstance(given, dict) else {}
             section = section[parent]
+        if isinstance(value, str) and last in _LISTS_OF_REALS:
+            refuse_decimal_commas(value)
         is_yaml = isinstance(value, str) and last not in ("data", "note")
-        section[last] = _parse(value, f"--set {dotted}", last) if is_yaml else value
+        section[last] = _parse(value, setting(dotted)) if is_yaml else value
     return {key: value for key, value in settings.items() if value is not None}
 
 
@@ -94,56 +97,50 @@ def _key(typed: str) -> str:
     return re.sub(r"[\s_-]+", "_", typed.strip().casefold())
 
 
-def _parse(text: str | bytes, source: str, key: str = "") -> Any:
-    """YAML's structure, with every value left as text: YAML 1.1 would read 010 as 8 and 1e-3 as a word."""
+def _parse(text: str | bytes, source: str) -> Any:
     try:
-        root = yaml.compose(text, yaml.SafeLoader)
+        return yaml.load(text, _SpecLoader)
     except yaml.YAMLError as error:
         raise InputError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from None
     except RecursionError:
-        raise InputError(f"{source} is nested too deeply. A spec has at most {_DEPTH} levels.") from None
-    return root and _value(key, root, source, 0, count())
-
-
-def _value(key: str, node: yaml.Node, source: str, depth: int, seen: Iterator[int]) -> Any:
-    """The value of `key`. Inside brackets, YAML takes a decimal comma to end a value."""
-    value = _plain(node, source, depth, seen)
-    try:
-        if key in _LISTS_OF_REALS and isinstance(node, yaml.ScalarNode):
-            refuse_decimal_commas(node.value)
-        elif key in _LISTS_OF_REALS and isinstance(node, yaml.SequenceNode):
-            refuse_decimal_commas(_as_typed(node.value))
-        elif isinstance(node, yaml.MappingNode):
-            for (_, before), (after, _) in pairwise(node.value):
-                if re.fullmatch(r"\d+,\d\S*", typed := _as_typed([before, after])):
-                    raise decimal_comma(typed)
+        raise InputError(f"{source} is nested too deeply.") from None
     except InputError as error:
-        raise InputError(f"{source}, line {node.start_mark.line + 1}: {error}") from None
-    return value
+        raise InputError(f"{source}: {error}") from None
 
 
-def _as_typed(nodes: list[yaml.Node]) -> str:
-    """Neighbouring values, with a bare comma between those that nothing else parts."""
-    typed = ""
-    for before, node in zip([None, *nodes], nodes, strict=False):
-        if before:
-            typed += "," if before.end_mark.index + 1 == node.start_mark.index else ", "
-        typed += node.value if isinstance(node, yaml.ScalarNode) else "…"
-    return typed
+class _SpecLoader(yaml.BaseLoader):
+    """Leaves every value as text, because YAML 1.1 would read 010 as 8 and 1e-3 as a word."""
+
+    values_read = 0
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        # Aliases of aliases can stand for billions of values, so each use of one is counted.
+        self.constructed_objects.clear()
+        self.values_read += 1
+        if self.values_read > MAX_BYTES:
+            raise InputError(f"it repeats its parts to more than {MAX_BYTES:,} values.")
+        if isinstance(node, yaml.ScalarNode) and not node.style and node.value in _NULLS:
+            return None
+        return super().construct_object(node, deep=True)
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        mapping = {}
+        for key_node, value_node in node.value:
+            key = _key(self.construct_scalar(key_node))
+            if key in mapping:
+                raise InputError(
+                    f"{key!r} is given twice, the second time on line {key_node.start_mark.line + 1}."
+                )
+            # Inside brackets, YAML ends a value at a decimal comma. In a mapping, the rest becomes a key.
+            if key in _LISTS_OF_REALS:
+                refuse_decimal_commas(_as_typed(value_node))
+            elif key[:1].isdigit():
+                refuse_decimal_commas(_as_typed(node))
+            mapping[key] = self.construct_object(value_node)
+        return mapping
 
 
-def _plain(node: yaml.Node, source: str, depth: int, seen: Iterator[int]) -> Any:
-    if next(seen) > MAX_BYTES:
-        raise InputError(f"{source} repeats its parts to more than {MAX_BYTES:,} values.")
-    if isinstance(node, yaml.ScalarNode):
-        return None if node.tag.endswith(":null") else node.value
-    if depth == _DEPTH:  # also ends an alias that contains itself
-        raise InputError(f"{source}, line {node.start_mark.line + 1}: expected a single value here.")
-    if isinstance(node, yaml.SequenceNode):
-        return [_plain(item, source, depth + 1, seen) for item in node.value]
-    mapping: dict[str, Any] = {}
-    for key_node, value_node in node.value:
-        if (key := _key(str(_plain(key_node, source, _DEPTH, seen)))) in mapping:
-            raise InputError(f"{source}, line {key_node.start_mark.line + 1}: {key!r} is given twice.")
-        mapping[key] = _value(key, value_node, source, depth + 1, seen)
-    return mapping
+def _as_typed(node: Any) -> str:
+    """A node's own text in the file, without comments."""
+    text = node.start_mark.buffer[node.start_mark.pointer : node.end_mark.pointer]
+    return re.sub("#.*", "", text)

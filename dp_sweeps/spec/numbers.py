@@ -39,11 +39,12 @@ def decimal_comma(typed: str) -> InputError:
 
 
 def refuse_decimal_commas(typed: str) -> None:
-    """In a list of real numbers. 1,10,100 and 0,0.5 are lists, and 0,001 and `1,5, 2,5` are not."""
+    """Check a list of real numbers. `1,10,100` and `0,0.5` pass, and `0,001` and `1,5, 2,5` do not."""
     spaced = re.search(r"[,;]\s", typed)
     for pair in re.finditer(r"(?<![\w.^*+-])(?=((\d+),(\d+)([eE]-\d+)?)(?![\w.^*]))", typed):
-        if spaced or (pair[2] == "0" and not pair[4]) or re.match(r"0\d", pair[3]):
-            raise decimal_comma(pair[1])
+        number, before, after, exponent = pair.groups()
+        if spaced or (before == "0" and not exponent) or re.match(r"0\d", after):
+            raise decimal_comma(number)
 
 
 def parse_count(value: str | float) -> int:
@@ -51,7 +52,8 @@ def parse_count(value: str | float) -> int:
     if isinstance(value, int) and not isinstance(value, bool):
         return value
     text = str(value).strip()
-    number = parse_number(text.replace(",", "") if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text) else value)
+    is_grouped = re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text)
+    number = parse_number(text.replace(",", "") if is_grouped else value)
     if not number.is_integer():
         raise InputError(f"{value!r} is not a whole number.")
     return int(number)
@@ -83,6 +85,6 @@ def show_duration(seconds: float) -> str:
 
 
 def show_list(counts: Iterable[int]) -> str:
-    """32, 128 and 512. Their thousands are not grouped, since commas part them."""
+    """32, 128 and 512. Thousands are not grouped, since commas already separate the items."""
     *others, last = map(str, counts)
     return f"{', '.join(others)} and {last}" if others else last

@@ -15,17 +15,20 @@ from dp_sweeps.spec.shape import ModelSpec, NameOrWeights, Variant, shape_named,
 OptimizerName = Literal["adam", "adamw"]
 _TITLES = {"adam": "Adam", "adamw": "AdamW"}
 Share = Annotated[NonNegative, Field(lt=1)]
-# What each name stands for, where it differs from the paper's Adam. Stored runs spell these values out.
+# Each optimizer's defaults, where they differ from the paper's Adam. Stored runs spell these values out.
 _TUNED: dict[str, dict[str, Any]] = {"adamw": {"betas": (0.8, 0.999), "weight_decay": 0.03, "average": 0.1}}
 
 
 class OptimizerSpec(Settings):
-    """Written as a name, or as a mapping with `name` and the settings to change."""
+    """Written as a name, or as a mapping with `name` and the settings to change.
+
+    `training/optimizers.py` implements each one.
+    """
 
     name: Annotated[OptimizerName, AnyCase]
     betas: tuple[Share, Share] = (0.9, 0.999)
     weight_decay: NonNegative = 0.0  # decoupled, and multiplied by the learning rate
-    average: Share = 0.0  # about the share of the steps so far whose weights are averaged into the model
+    average: Share = 0.0  # The model averages the weights of about this share of the steps so far.
 
     @model_validator(mode="before")
     @classmethod
@@ -43,14 +46,14 @@ class OptimizerSpec(Settings):
 
     @property
     def label(self) -> str:
-        """Its name, and each setting that differs from what the name stands for."""
+        """The name, and each setting that differs from that optimizer's defaults."""
         usual = OptimizerSpec.model_validate(self.name)
         changed = (f"{key}={value}" for key, value in self if value != getattr(usual, key))
         return " ".join([self.name, *(text.replace(" ", "") for text in changed)])
 
     @property
     def title(self) -> str:
-        """For people: the name, with all that differs from the paper's Adam."""
+        """The name for display, with all that differs from the paper's Adam."""
         details = []
         if self.betas != PAPER_OPTIMIZER.betas:
             details.append("β₁ {:g}, β₂ {:g}".format(*self.betas))
@@ -64,11 +67,13 @@ class OptimizerSpec(Settings):
 PAPER_OPTIMIZER = OptimizerSpec(name="adam")
 
 
+# How a private run draws its batches. `privacy/schemes.py` defines each way.
 Sampling = Literal["poisson", "deterministic", "truncated-poisson", "cyclic-poisson"]
 PlannedSampling = Literal["poisson", "deterministic", "cyclic-poisson"]  # what the planner chooses from
-# With one band. Deterministic batches are tried first, since they are quick to certify. They also win a tie.
+# The choices for independent noise. Deterministic batches come first: they are quick to certify, and win a
+# tie.
 PLANNED_SAMPLINGS: tuple[PlannedSampling, ...] = ("deterministic", "poisson")
-GeneratorName = Literal["standard", "cryptographic"]  # of a private run's samples and noise
+GeneratorName = Literal["standard", "cryptographic"]  # It draws a private run's batches and noise.
 MAX_BANDS = 256
 Bands = Annotated[Count, Field(le=MAX_BANDS)]
 
@@ -76,7 +81,7 @@ Bands = Annotated[Count, Field(le=MAX_BANDS)]
 class SamplerSettings(Settings):
     sampling: Annotated[Sampling, AnyCase] = "poisson"
     max_batch_size: Count | None = None
-    bands: Bands = 1  # of the noise's correlation; 1 is independent noise
+    bands: Bands = 1  # The noise is correlated across this many steps. With 1 it is independent.
 
     @model_validator(mode="after")
     def _bands_are_accounted(self) -> Self:
@@ -103,7 +108,7 @@ class Schedule(Settings):
 
     @classmethod
     def for_run_of(cls, steps: int) -> "Schedule":
-        """The paper's at its 128,000 steps, and scaled down for shorter runs."""
+        """The paper's schedule for a run of 128,000 steps, scaled down for shorter ones."""
         return cls(warmup_steps=min(1000, steps // 10), decay_steps=steps)
 
     def factor(self, step: int) -> float:
@@ -114,20 +119,20 @@ class Schedule(Settings):
 
 
 class SweepOptimization(Settings):
-    """The part of an `Optimization` that a sweep's curves record apart from their table."""
+    """The settings that all runs of a sweep share. They are stored in its curves' Parquet metadata."""
 
     optimizer: OptimizerSpec = PAPER_OPTIMIZER
     schedule: Schedule | None = None
     mask_rate: MaskRate | None = 0.15
-    sequences_per_step: Annotated[Count, Field(le=1024)] = 1  # of each individual, clipped as one gradient
+    sequences_per_step: Annotated[Count, Field(le=1024)] = 1  # per individual, clipped as one gradient
 
     def example_flops(self, shape: ModelSpec) -> float:
-        """The cost of one member of a batch, in one step."""
+        """The FLOPs that one member of a batch costs in one step."""
         frozen_params = shape.params - shape.trained_params
         return training_flops(shape.params, self.sequences_per_step, shape.seq_len, 1, frozen_params)
 
     def batch_members(self, sequences: int, individuals: int) -> tuple[int, str]:
-        """How many there are of what a public run draws its batches from, and what they are called."""
+        """A sweep's batches hold sequences, or else individuals. Returns how many exist, and their name."""
         if self.sequences_per_step > 1:
             return individuals, "training individuals"
         return sequences, "training sequences"
@@ -168,15 +173,15 @@ class Recipe(Optimization):
 class RunSpec(Settings):
     """One run of a sweep. On one kind of device, equal specs give equal curves up to rounding."""
 
-    fingerprint: str
+    fingerprint: str  # of the dataset
     recipe: Recipe
     batch_size: Count
     steps: Count
     noise_batch_ratio: NonNegative
     seed: Whole
     log_every: Count
-    evaluated_as: Count | None = None  # the batch size whose held-out sequences it uses, if not its own
-    bands: Count = 1  # of its noise, whose coefficients are optimised for `steps`
+    evaluated_as: Count | None = None  # If set, it uses the held-out sequences of a run at this batch size.
+    bands: Count = 1  # The coefficients of correlated noise are optimised for `steps`.
 
     @property
     def id(self) -> str:
@@ -216,6 +221,8 @@ class Execution(Settings):
 
 
 class TrainSpec(Optimization, SamplerSettings):
+    """The settings that a user asks of a private run. They come from a plan, or from a training spec."""
+
     model: NameOrWeights
     epsilon: Positive
     delta: Positive

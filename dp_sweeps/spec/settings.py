@@ -29,7 +29,7 @@ class Settings(BaseModel):
         return given
 
     def fields_of(self, kind: type["Settings"]) -> dict[str, Any]:
-        """The values here of all the fields that `kind` has, to pass on together."""
+        """This object's values of the fields that `kind` declares."""
         return {name: getattr(self, name) for name in kind.model_fields}
 
 

@@ -2,22 +2,23 @@
 
 import re
 from collections.abc import Sequence
-from itertools import groupby
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, TypeAdapter, model_validator
 
-from dp_sweeps.spec.errors import InputError, suggestion
+from dp_sweeps.spec.errors import InputError, flag, suggestion
 from dp_sweeps.spec.settings import AnyCase, Count, NonNegative, Positive, Settings, Whole, as_input_error
 
 Text = Annotated[str, Field(pattern=r"\S", max_length=1000)]
 _BLOCKS = re.compile(r"(?:blocks?|layers?)(?:[ .]?(\d{1,4})(?: ?[-–] ?(\d{1,4}))?)?")
 
 
-def _parts(given: Any) -> Any:
-    parts = given if isinstance(given, list | tuple) else [] if given is None else str(given).split(",")
-    parts = [re.sub("^embedding$", "embeddings", str(part).strip().lower()) for part in parts]
+def _parts(given: Any) -> tuple[str, ...]:
+    """The parts to freeze, from a list or from text with commas."""
+    if not isinstance(given, list | tuple):
+        given = [] if given is None else str(given).split(",")
+    parts = [re.sub("^embedding$", "embeddings", str(part).strip().lower()) for part in given]
     for part in parts:
         if part not in ("embeddings", "head") and not _BLOCKS.fullmatch(part):
             raise InputError(
@@ -73,15 +74,14 @@ class WeightsRef(Settings):
     freeze: Annotated[tuple[str, ...], BeforeValidator(_parts)] = ()
     name: Text | None = None  # in curves and plans
     lora: Lora | None = None
-    task: Annotated[Literal["classify", "generate"], AnyCase] = (
-        "classify"  # what it learns from labelled text
-    )
+    task: Annotated[Literal["classify", "generate"], AnyCase] = "classify"  # on labelled text
 
     def frozen(self, layers: int) -> tuple[str, ...]:
-        """`freeze` in its one spelling, with each block on its own."""
+        """The parts in `freeze`, in the model's order, with each block named on its own."""
         blocks: set[int] = set()
         for match in filter(None, map(_BLOCKS.fullmatch, self.freeze)):
-            first, last = (int(match[1]), int(match[2] or match[1])) if match[1] else (0, layers - 1)
+            first = int(match[1] or 0)
+            last = int(match[2] or match[1] or layers - 1)
             if not first <= last < layers:
                 raise InputError(f"Cannot freeze {match[0]}: {self.pretrained} has blocks 0 to {layers - 1}.")
             blocks.update(range(first, last + 1))
@@ -97,7 +97,7 @@ NameOrWeights = Annotated[
 
 
 class WeightsInfo(Settings):
-    """Weights are known by their content, so two of these that differ only in where they lie are equal."""
+    """What was found in pretrained weights. Two copies of the same weights are equal, wherever they lie."""
 
     name: str
     address: str  # a name on the hub, or a folder
@@ -106,7 +106,7 @@ class WeightsInfo(Settings):
     architecture: str  # Hugging Face's class
     params: Count  # frozen ones included
     frozen: tuple[str, ...]
-    frozen_params: Whole = 0  # files of the first release do not give it
+    frozen_params: Whole = 0  # Files of version 1 lack it.
     table_rows: Count  # of the embedding, which may be padded past the tokenizer's vocabulary
     longest: Count | None  # the most positions that it has
     # For the architectures that run on our own transformer.
@@ -145,10 +145,11 @@ class WeightsInfo(Settings):
 
 
 def show_frozen(frozen: Sequence[str]) -> list[str]:
-    """The parts, with neighbouring blocks as ranges."""
+    """The frozen parts, with neighbouring blocks joined into ranges such as blocks.0-3."""
     numbers = [int(part.removeprefix("blocks.")) for part in frozen if part.startswith("blocks.")]
-    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
-    blocks = [f"blocks.{run[0]}" + (f"-{run[-1]}" if len(run) > 1 else "") for run in runs]
+    firsts = [number for number in numbers if number - 1 not in numbers]
+    lasts = [number for number in numbers if number + 1 not in numbers]
+    blocks = [f"blocks.{a}" if a == b else f"blocks.{a}-{b}" for a, b in zip(firsts, lasts, strict=True)]
     return ["embeddings"] * ("embeddings" in frozen) + blocks + ["head"] * ("head" in frozen)
 
 
@@ -202,15 +203,17 @@ class ModelSpec(Settings):
 
     def at_length(self, seq_len: int) -> "ModelSpec":
         longest = self.pretrained and self.pretrained.longest
-        if longest and seq_len > (longest := longest + self.seq_len - self.positions):
+        if longest:
+            longest += self.seq_len - self.positions  # The model is not shown these tokens.
+        if longest and seq_len > longest:
             raise InputError(
                 f"{self.name} takes sequences of at most {longest:,} tokens, and these have {seq_len:,}. "
-                f"Prepare the text with --seq-len {longest} or less."
+                f"Prepare the text with {flag('seq_len', longest)} or less."
             )
         return self.model_copy(update={"seq_len": seq_len})
 
     def for_data(self, ends: bool) -> "ModelSpec":
-        """For a dataset that does, or does not, mark where its records end."""
+        """This shape for a dataset. `ends` says whether the dataset marks where its records end."""
         return self.model_copy(update={"ends": ends and self.causal}).at_length(self.seq_len)
 
     @property
@@ -239,7 +242,8 @@ class ModelSpec(Settings):
     @property
     def compiles(self) -> bool:
         """Whether it is our transformer, or a Llama whose adapter, if any, is plain and in the blocks."""
-        if not (self.runs_their_code and (start := self.pretrained)):
+        start = self.pretrained
+        if not (start and self.runs_their_code):
             return True
         return start.architecture == "LlamaForCausalLM" and (start.lora is None or start.lora.plain)
 
@@ -247,7 +251,8 @@ class ModelSpec(Settings):
     def params(self) -> int:
         if self.pretrained:
             return self.pretrained.params
-        d, vocab = self.width, self.vocab_size
+        d = self.width
+        vocab = self.vocab_size
         embeddings = vocab * d + (self.seq_len * d if self.variant == "bert" else 0)
         outer_norm = 2 * d  # after the embeddings in `bert`, after the last block in the others
         block = 12 * d * d + 13 * d
@@ -261,7 +266,7 @@ class ModelSpec(Settings):
 
     @property
     def rank(self) -> int:
-        """Its adapter's, or 0 if it has none."""
+        """The adapter's rank, or 0 without an adapter."""
         return self.pretrained.lora.rank if self.pretrained and self.pretrained.lora else 0
 
     @property
@@ -283,7 +288,7 @@ class ResolvedWeights(WeightsRef):
 
 
 def default_heads(width: int) -> int:
-    """Heads about 64 wide, and two at least, where the width divides into even parts."""
+    """As many heads as are about 64 wide, and at least two, provided that each has an even width."""
     return next((n for n in range(max(2, width // 64), 1, -1) if width % (2 * n) == 0), 1)
 
 
@@ -309,7 +314,7 @@ def shape_named(
         layers, heads, width = size
         variant = "decoder" if typed.startswith("decoder") else variant
     elif custom := re.fullmatch(r"(\d+)[x×](\d+)(?:h(\d+))?", typed):
-        layers, width = int(custom[1]), int(custom[2])
+        layers, width = map(int, custom.group(1, 2))
         heads = int(custom[3]) if custom[3] else default_heads(width)
     else:
         raise InputError(

@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from dp_sweeps.spec.errors import InputError, suggestion
+from dp_sweeps.spec.errors import InputError, flag, suggestion
 from dp_sweeps.spec.run import (
     Bands,
     ClipNorm,
@@ -42,7 +42,7 @@ from dp_sweeps.spec.shape import (
 
 
 class Aim(Settings):
-    """The budget of the private run that will be planned: all of it, or none."""
+    """The budget of the private run that a sweep is meant to plan. It is given whole, or not at all."""
 
     epsilon: Positive | None = None
     delta: Positive = 1e-8
@@ -51,13 +51,15 @@ class Aim(Settings):
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
-        plan = {"--epsilon": self.epsilon, "--individuals": self.individuals, "--flops": self.flops}
-        if any(plan.values()) and (missing := [flag for flag, given in plan.items() if not given]):
+        missing = [flag(name) for name in ("epsilon", "individuals", "flops") if not getattr(self, name)]
+        if missing and (self.epsilon or self.individuals or self.flops):
             raise InputError(f"to aim the sweep at one plan, also give {' and '.join(missing)}.")
         return self
 
 
 class Adaptive(Aim):
+    """What an adaptive sweep may spend, and when it has done enough."""
+
     budget: Positive | None = None  # in FLOPs
     compute_fraction: Positive | None = None  # or as a share of the whole grid's
     target_error: Positive | None = None
@@ -65,18 +67,18 @@ class Adaptive(Aim):
     @model_validator(mode="after")
     def _has_an_end(self) -> Self:
         if self.budget and self.compute_fraction:
-            raise InputError("give --budget or --compute-fraction, not both.")
+            raise InputError(f"give {flag('budget')} or {flag('compute_fraction')}, not both.")
         if not (self.budget or self.compute_fraction or self.target_error):
             raise InputError(
-                "say when the sweep ends: give --budget FLOPS, --compute-fraction or --target-error. "
-                "(--flops is the compute of the private run.)"
+                f"say when the sweep ends: give {flag('budget')} in FLOPs, {flag('compute_fraction')} or "
+                f"{flag('target_error')}. ({flag('flops')} is the compute of the private run.)"
             )
-        for flag, share in (
-            ("--compute-fraction", self.compute_fraction),
-            ("--target-error", self.target_error),
-        ):
+        for name in ("compute_fraction", "target_error"):
+            share = getattr(self, name)
             if share and share > 1:
-                raise InputError(f"{flag} is a share, at most 1. For {share:g}%, write {share / 100:g}.")
+                raise InputError(
+                    f"{flag(name)} is a share, at most 1. For {share:g}%, write {share / 100:g}."
+                )
         return self
 
     def limit(self, grid_flops: float) -> float:
@@ -88,7 +90,7 @@ MAX_POINTS = 20_000  # in one run's curve
 
 
 def _listed(given: Any) -> Any:
-    """One value, or several between commas, may stand for a list."""
+    """Accept one value, or text with commas between values, in place of a list."""
     if isinstance(given, str):
         return [part.strip() for part in given.split(",") if part.strip()]
     return given if isinstance(given, list | tuple) else [given]
@@ -146,9 +148,9 @@ class RateSearch(Settings):
     @property
     def half_octaves(self) -> range:
         """Each k for which the rate 2^(k/2) may be tried."""
-        return range(
-            math.ceil(2 * math.log2(self.low) - 1e-9), math.floor(2 * math.log2(self.high) + 1e-9) + 1
-        )
+        first = math.ceil(2 * math.log2(self.low) - 1e-9)
+        last = math.floor(2 * math.log2(self.high) + 1e-9)
+        return range(first, last + 1)
 
 
 Rates = Annotated[
@@ -162,7 +164,7 @@ class _Axes(Settings):
     @model_validator(mode="before")
     @classmethod
     def _singular_or_plural(cls, given: Any) -> Any:
-        """Under the singular key, 1,024 is one number. Of both keys the later counts, as `--set` needs."""
+        """Accept a singular key, under which 1,024 is one number. If both are given, the later one wins."""
         if not isinstance(given, dict):
             return given
         return {
@@ -172,9 +174,9 @@ class _Axes(Settings):
 
 
 class Probe(_Axes):
-    """A small grid beside the main one, which it repeats in all that it leaves out."""
+    """A small grid beside the main one. It takes each setting that it leaves out from the main grid."""
 
-    models: Axis[str] | None = None  # the names of some of the sweep's
+    models: Axis[str] | None = None  # some of the sweep's models, by name
     noise_batch_ratios: Axis[NonNegative] | None = None
     learning_rates: Rates | None = None
     batch_sizes: Axis[Size] | None = None
@@ -244,7 +246,7 @@ class SweepSpec(SweepOptimization, _Axes):
             raise InputError("Opacus's ghost clipping cannot handle tied embeddings. Set `tied: false`.")
         if self.sampling:
             SamplerSettings(sampling=self.sampling, bands=max(max(grid.bands) for grid in self.grids))
-        runs = sum(len(grid.models) * grid.runs_per_model for grid in self.grids) * len(self.seq_lens or [0])
+        runs = sum(grid._runs_per_length for grid in self.grids) * len(self.seq_lens or [0])
         if runs > MAX_RUNS:
             raise InputError(f"this grid has {runs:,} runs, and the limit is {MAX_RUNS:,}.")
         if self.steps > MAX_POINTS * self.steps_per_point:
@@ -266,14 +268,15 @@ class SweepSpec(SweepOptimization, _Axes):
         return [self, *(self.model_copy(update=shared | change) for change in changes)]
 
     def cells(self, shapes: list[ModelSpec]) -> Iterator[Cell]:
-        """Each once, as the first grid has it. The largest model goes first: it is likeliest to fail."""
+        """Each cell once, from the first grid that has it. Large models, which fail most, come first."""
         seen = set()
         for grid, probe in zip(self.grids, (Probe(), *self.probes), strict=True):
             chosen = _named(probe.models, shapes) if probe.models else shapes
             axes = reversed(chosen), grid.batch_sizes, grid.bands, grid.noise_batch_ratios, grid.clip_norms
             for shape, batch_size, bands, ratio, clip_norm in product(*axes):
                 cell = Cell(grid, shape, ratio, clip_norm, batch_size, bands)
-                if (place := (grid.optimizer, *cell[1:])) not in seen:
+                place = (grid.optimizer, *cell[1:])
+                if place not in seen:
                     seen.add(place)
                     yield cell
 
@@ -283,14 +286,13 @@ class SweepSpec(SweepOptimization, _Axes):
         return min(rates.trials, len(rates.half_octaves)) if isinstance(rates, RateSearch) else len(rates)
 
     @property
-    def runs_per_model(self) -> int:
-        """At each sequence length. Exact for a grid; a search may finish sooner."""
+    def _runs_per_length(self) -> int:
         cells = len(self.noise_batch_ratios) * len(self.clip_norms) * len(self.batch_sizes) * len(self.bands)
-        return cells * self.rates_per_cell * len(self.seeds)
+        return len(self.models) * cells * self.rates_per_cell * len(self.seeds)
 
     @property
     def batch_size(self) -> int:
-        """The largest, at which the law is fitted."""
+        """The largest batch size, at which the law is fitted."""
         return max(self.batch_sizes)
 
     def label(self, run: RunSpec) -> str:
@@ -312,7 +314,7 @@ class SweepSpec(SweepOptimization, _Axes):
         return self.fields_of(SweepOptimization) | {"schedule": self.full_schedule}
 
     def with_weights(self, find: Callable[[WeightsRef], ResolvedWeights]) -> Self:
-        """The spec with its pretrained models found, as `shapes` needs."""
+        """This spec with its pretrained weights read by `find`. Call it before `shapes`."""
         models = [find(model) if isinstance(model, WeightsRef) else model for model in self.models]
         return self.model_copy(update={"models": [_named_apart(model, models) for model in models]})
 
@@ -322,7 +324,7 @@ class SweepSpec(SweepOptimization, _Axes):
         if max(lengths) > seq_len:
             raise InputError(
                 f"The sweep has sequences of {max(lengths):,} tokens, and the data's have {seq_len:,}. "
-                f"Prepare the text with --seq-len {max(lengths)}: shorter ones are cut from those."
+                f"Prepare the text with {flag('seq_len', max(lengths))}: shorter ones are cut from those."
             )
         shapes = (shape.for_data(ends) for length in lengths for shape in self._shapes_at(vocab_size, length))
         return sorted(shapes, key=lambda shape: (shape.params, shape.name, shape.seq_len))
@@ -379,7 +381,10 @@ def _named(names: list[str], shapes: list[ModelSpec]) -> list[ModelSpec]:
 
 def _named_apart(model: str | ResolvedWeights, models: list[str | ResolvedWeights]) -> str | ResolvedWeights:
     """A default name gains the frozen parts only where it would clash, since a name is part of a run's id."""
-    if isinstance(model, str) or model.name or not (own := model.shape.pretrained) or not own.frozen:
+    if isinstance(model, str) or model.name:
+        return model
+    own = model.shape.pretrained
+    if not (own and own.frozen):
         return model
     others = (other.shape.pretrained for other in models if isinstance(other, ResolvedWeights))
     if not any(other and other.name == own.name and other.frozen != own.frozen for other in others):
@@ -392,9 +397,8 @@ def _check_pretrained(shapes: list[ModelSpec], execution: Execution) -> None:
     for one, other in pairwise(shapes):
         if one.name == other.name:
             raise InputError(f"Two models are called {one.name}. Give one of them another `name`.")
-    if execution.engine == "opacus" and (
-        ours := [shape.name for shape in shapes if not shape.runs_their_code]
-    ):
+    ours = [shape.name for shape in shapes if not shape.runs_their_code]
+    if ours and execution.engine == "opacus":
         raise InputError(
             f"{ours[0]} runs on the one-pass engine. Leave `engine` out: each model gets its own."
         )

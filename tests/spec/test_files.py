@@ -68,15 +68,17 @@ def test_overrides_are_yaml_and_reach_nested_keys(read):
             "schedule: {warmup: 1, decay_steps: 5}",
             "schedule: unknown key 'warmup'. Did you mean 'warmup_steps'?",
         ),
-        ("Steps: 5", "line 8: 'steps' is given twice"),
+        ("Steps: 5", "'steps' is given twice, the second time on line 8"),
         ("clip_norms: [1, -1]", "clip_norms.1: Input should be greater than 0"),
         ("clip_norms: []", "clip_norms: List should have at least 1 item"),
         ("mask_rate: 15%", "'15%' is not a finite number"),
         ("name: ../up", "cannot name a sweep"),
-        ("seeds: &loop [*loop]", "expected a single value"),
+        ("seeds: &loop [*loop]", "recursive"),
+        ("a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)), "repeats its"),
+        ("? [a]\n: 1", "not valid YAML"),
         ("seeds: " + "[" * 2000, "nested too deeply"),
         ("note:\n" + "- " * 2000, "nested too deeply"),
-        ("clip_norms: [0,001, 0,004]", "line 8: '0,001' seems to have a decimal comma. Write 0.001"),
+        ("clip_norms: [0,001, 0,004]", "'0,001' seems to have a decimal comma. Write 0.001"),
         ("clip_norms: [1,5, 2]", "'1,5' seems to have a decimal comma"),
         ("clip_norms: [1,0,5]", "'0,5' seems to have a decimal comma"),
         ("clip_norms: 0,5; 1,5", "'0,5' seems to have a decimal comma"),
@@ -103,6 +105,11 @@ def test_commas_without_spaces_still_part_a_list(read):
     assert read(CLEAN, {"noise_batch_ratios": "0,1e-3"}).noise_batch_ratios == [0, 1e-3]
     with pytest.raises(InputError, match="decimal comma"):
         read(CLEAN, {"noise-batch-ratios": "0,001"})
+
+
+def test_an_alias_a_comment_and_a_quoted_null_keep_their_meaning(read):
+    spec = read(CLEAN + "clip_norms: &both\n- 1  # not 0,5\n- 2\nseeds: *both\nnote: 'null'\nlog_every: null")
+    assert (spec.clip_norms, spec.seeds, spec.note, spec.log_every) == ([1, 2], [1, 2], "null", None)
 
 
 def test_a_grid_past_the_limit_is_refused(read):
