@@ -7,9 +7,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from dp_sweeps.data.manifest import DATASET, LEDGER_FILE, MANIFEST_FILE, SKETCH_FILE, UNFINISHED, is_dataset
+from dp_sweeps.data.manifest import DATASET, LEDGER_FILE, MANIFEST_FILE, UNFINISHED, is_dataset
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.store.files import Location, names_under, rename_folder, staging_folder, sync
+from dp_sweeps.store.files import Location, names_under, publish_folder, staging_folder
 from dp_sweeps.store.s3 import S3Path
 
 _OURS = re.compile(
@@ -52,15 +52,13 @@ def replacing_folder(out: Location, private: bool) -> Iterator[Path]:
         out.check_writable()
     with staging_folder(out, 0o700 if private else 0o777) as built:
         yield built
-        if isinstance(out, S3Path):
-            _upload(built, out)
-            return
-        if (out / LEDGER_FILE).is_file() and _keeps_ledger(out, built):
-            shutil.copy(out / LEDGER_FILE, built)
-        for name in names_under(built):
-            sync(built / name)
         check_replaceable(out)  # again, since the work may have taken hours
-        rename_folder(built, out, replace=out.exists())
+        obsolete = []
+        if isinstance(out, S3Path):
+            obsolete = _begin_upload(built, out)
+        elif (out / LEDGER_FILE).is_file() and _keeps_ledger(out, built):
+            shutil.copy(out / LEDGER_FILE, built)
+        publish_folder(built, out, MANIFEST_FILE, obsolete)
 
 
 def _keeps_ledger(out: Location, built: Path) -> bool:
@@ -73,17 +71,12 @@ def _keeps_ledger(out: Location, built: Path) -> bool:
     )
 
 
-def _upload(built: Path, out: S3Path) -> None:
-    """S3 cannot rename a folder. So while its files change, the manifest says that they are not whole."""
-    check_replaceable(out)
-    earlier, keeps_ledger = described(out), _keeps_ledger(out, built)
-    files = described(built)["sha256"]
-    if earlier.get("sha256") != files:  # else whoever reads the dataset meanwhile is not disturbed
+def _begin_upload(built: Path, out: S3Path) -> list[str]:
+    """S3 cannot rename a folder, so mark the dataset there as unfinished. Returns the files to delete."""
+    (built / LEDGER_FILE).unlink(missing_ok=True)  # Only the pointer at `out` counts.
+    kept = {*names_under(built), *([LEDGER_FILE] if _keeps_ledger(out, built) else [])}
+    earlier = described(out)
+    if earlier.get("sha256") != described(built)["sha256"]:  # else a reader meanwhile is not disturbed
         whose: dict[str, Any] = {key: earlier[key] for key in ("name", "text_hash") if key in earlier}
         DATASET.write(out / MANIFEST_FILE, {UNFINISHED: True, **whose})
-    for name in (*files, SKETCH_FILE):
-        (out / name).upload(built / name)
-    kept = {*files, SKETCH_FILE, MANIFEST_FILE, *([LEDGER_FILE] if keeps_ledger else [])}
-    for name in filter(_OURS.fullmatch, set(names_under(out)) - kept):
-        (out / name).unlink(missing_ok=True)
-    (out / MANIFEST_FILE).upload(built / MANIFEST_FILE)
+    return [name for name in names_under(out) if name not in kept and _OURS.fullmatch(name)]

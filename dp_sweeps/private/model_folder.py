@@ -11,15 +11,7 @@ from pathlib import Path
 from dp_sweeps.privacy.model_files import ADAPTER_FILE, WEIGHTS_FILE
 from dp_sweeps.privacy.statement import JSON_FILE
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.store.files import (
-    Location,
-    locate,
-    names_in,
-    names_under,
-    remove_folder,
-    scratch_folder,
-    sync,
-)
+from dp_sweeps.store.files import Location, locate, names_in, names_under, publish_folder, staging_folder
 from dp_sweeps.store.s3 import S3Path
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.training.private_record import PrivateRun
@@ -52,19 +44,14 @@ def building(out: Location, run: str) -> Iterator[Path]:
     _check_is_free(out := _real(out), run)  # again, since training may have taken days
     out.mkdir(0o777, parents=True, exist_ok=True)
     (mark := out / _UPLOADING).write_bytes(run.encode())
-    with _staging(out) as built:
+    with staging_folder(out, inside=True) as built:
         mode = built.stat().st_mode & 0o666  # the umask's, where safetensors would leave 0600
         yield built
         for name in (JSON_FILE, *_OF_ONE_FORM):  # A start may have been killed before it recorded its export.
             (out / name).unlink(missing_ok=True)
-        for name in sorted(names_under(built), key=JSON_FILE.__eq__):  # the statement goes last
-            if isinstance(out, S3Path):
-                (out / name).upload(built / name)
-            else:
-                (built / name).chmod(mode)
-                sync(built / name)
-                (out / name).parent.mkdir(parents=True, exist_ok=True)
-                (built / name).replace(out / name)
+        for name in names_under(built):
+            (built / name).chmod(mode)
+        publish_folder(built, out, JSON_FILE)
     mark.unlink(missing_ok=True)
 
 
@@ -89,20 +76,6 @@ def _check_is_free(folder: Location, run: str) -> None:
     contents = folder.files() if isinstance(folder, S3Path) else names_in(folder)
     if (folder.is_file() or any(contents)) and not holds(folder, run):
         raise InputError(f"{folder} exists and is not empty. Choose another --out.")
-
-
-@contextmanager
-def _staging(out: Location) -> Iterator[Path]:
-    if isinstance(out, S3Path):
-        with scratch_folder() as folder:
-            yield folder
-        return
-    remove_folder(folder := out / ".building")
-    folder.mkdir()
-    try:
-        yield folder
-    finally:
-        remove_folder(folder)
 
 
 def _real(place: Location) -> Location:

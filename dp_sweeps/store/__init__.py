@@ -1,1 +1,1 @@
-"""The workspace: run records, curves, atomic writes and format versions."""
+"""Storage on a disk or on S3: the workspace, curves, text files, atomic writes and format versions."""

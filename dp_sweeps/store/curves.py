@@ -1,4 +1,4 @@
-"""A sweep's curves as one long Parquet table, with what is known about them as its metadata."""
+"""A sweep's loss curves as one long Parquet table. Its metadata says how they were made."""
 
 from collections.abc import Mapping, Sequence
 from itertools import groupby
@@ -41,17 +41,17 @@ class Provenance(SweepOptimization):
     fingerprint: str
     unigram_loss: float | None  # None for sensitive text, and for classifiers
     train_sequences: int
-    data: str | None = None  # the folder of the dataset, if public: a private run measures its progress on it
+    data: str | None = None  # The dataset's folder, if it is public. A private run is evaluated on it.
     text_hash: str | None = None  # of that public dataset
     note: str | None = None  # a caveat from the spec, repeated wherever the law is used
     measured_on: DataForm = DataForm()
-    label_entropy: float | None = None  # of classifiers' public text
+    label_entropy: float | None = None  # of the labels, for classifiers on public text
     other_optimizers: tuple[OptimizerSpec, ...] = ()  # of probes
     aim: Aim | None = None  # the budget that the sweep was designed for, on which a report opens
 
     @property
     def optimizers(self) -> dict[str, OptimizerSpec]:
-        """By the `optimizer` column."""
+        """Each optimizer, by its label in the `optimizer` column."""
         return {each.label: each for each in (self.optimizer, *self.other_optimizers)}
 
     @property
@@ -71,8 +71,8 @@ class Provenance(SweepOptimization):
 def size_keys(shapes: Mapping[str, ModelSpec]) -> dict[str, float]:
     """Each pretrained model's place on a law's axis of size, by its name.
 
-    That is its parameter count. Models that share a count, as two freezings do, each add a fraction of 1 to
-    it, which rises with what they train. So `int(key)` is always the count, and a shared count is no key.
+    The key is the parameter count. Models can share a count, as when one is frozen in two ways. Each of
+    those adds a fraction, which rises with its trained parameters. So `int(key)` is always the count.
     """
     ordered = sorted((s.params, s.trained_params, name) for name, s in shapes.items() if s.pretrained)
     keys: dict[str, float] = {}
@@ -84,7 +84,7 @@ def size_keys(shapes: Mapping[str, ModelSpec]) -> dict[str, float]:
 
 
 def example_flops(provenance: Provenance | None, model: str, params: int, seq_len: int) -> float:
-    """The cost of one member of a batch. Where curves do not say, it is one sequence with nothing frozen."""
+    """The FLOPs of one member of a batch. Without provenance, assume one sequence and nothing frozen."""
     shape = provenance.shapes.get(model) if provenance else None
     sequences = provenance.sequences_per_step if provenance else 1
     return training_flops(params, sequences, seq_len, 1, shape.params - shape.trained_params if shape else 0)
@@ -93,7 +93,8 @@ def example_flops(provenance: Provenance | None, model: str, params: int, seq_le
 def write_curves(path: Location, records: Sequence[RunRecord], provenance: Provenance) -> None:
     tables = [_SCHEMA.empty_table(), *(_rows(record) for record in records)]
     metadata = {_METADATA_KEY: CURVES.dumps(provenance.model_dump())}
-    pq.write_table(pa.concat_tables(tables).replace_schema_metadata(metadata), out := pa.BufferOutputStream())
+    out = pa.BufferOutputStream()
+    pq.write_table(pa.concat_tables(tables).replace_schema_metadata(metadata), out)
     write_bytes(path, out.getvalue().to_pybytes())
 
 
@@ -104,7 +105,8 @@ def read_provenance(path: Location) -> Provenance | None:
 
 
 def _rows(record: RunRecord) -> pa.Table:
-    spec, recipe = record.spec, record.spec.recipe
+    spec = record.spec
+    recipe = spec.recipe
     run = {
         "model": recipe.shape.name,
         "params": recipe.shape.params,

@@ -1,4 +1,4 @@
-"""Files on a disk or on S3 alike: atomic writes, and the version that every stored format carries."""
+"""Files on a disk or on S3 alike: atomic writes, the local cache, and the versions of stored formats."""
 
 import fcntl
 import hashlib
@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from mmap import ACCESS_READ, mmap
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 StrPath = str | os.PathLike[str] | S3Path
 Location = Path | S3Path
+_mapped_objects: WeakValueDictionary[tuple[S3Path, str], mmap] = WeakValueDictionary()
 
 
 def locate(address: StrPath) -> Location:
@@ -40,13 +41,14 @@ Address = Annotated[Location, PlainValidator(locate), PlainSerializer(str)]  # a
 
 
 def local_path(address: StrPath) -> Path:
-    if isinstance(path := locate(address), S3Path):
+    path = locate(address)
+    if isinstance(path, S3Path):
         raise InputError(f"{address} is on S3, and this needs a path on a local or mounted disk.")
     return path
 
 
 def job_tempdir_warnings(path: Location | None) -> list[str]:
-    """A warning if `path` lies in the copy of `--working-dir` that Ray makes for a job, and later deletes."""
+    """A warning if `path` lies in a Ray job's copy of its working directory, which Ray later deletes."""
     if not (isinstance(path, Path) and "/runtime_resources/working_dir_files/" in str(path.resolve())):
         return []
     return [
@@ -62,7 +64,7 @@ def refuse_job_tempdir(path: Location, what: str) -> Location:
 
 
 def cache_folder() -> Path:
-    """Where this machine keeps copies of what is on S3. Each use of it removes what others left behind."""
+    """This machine's folder for copies of what is on S3. Each call removes what killed processes left."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "dp-sweeps")
     folder = local_path(os.environ.get("DP_SWEEPS_CACHE") or usual) / "s3"
     folder.mkdir(0o700, parents=True, exist_ok=True)  # a scratch folder may hold sensitive text
@@ -77,15 +79,22 @@ def cache_folder() -> Path:
 
 
 @contextmanager
+def file_lock(path: Path, wait: bool = True) -> Iterator[None]:
+    """Hold a lock that ends with this process. Without `wait`, one that is held raises `BlockingIOError`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+
+
+@contextmanager
 def scratch_folder() -> Iterator[Path]:
     """A temporary folder in the cache, since the system's is often too small for a checkpoint.
 
     Each is locked while in use, so that those of killed processes can be told apart and removed.
     """
-    (room := cache_folder() / "scratch").mkdir(exist_ok=True)
-    folder = room / uuid.uuid4().hex
-    with folder.with_suffix(".new").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    folder = cache_folder() / "scratch" / uuid.uuid4().hex
+    with file_lock(folder.with_suffix(".new")):
         mark = folder.with_suffix(".new").rename(folder.with_suffix(".lock"))
         try:
             folder.mkdir()
@@ -115,31 +124,68 @@ def replacing(path: Location) -> Iterator[Path]:
 
 
 @contextmanager
-def staging_folder(out: Location, mode: int = 0o777) -> Iterator[Path]:
-    """An empty, temporary folder in which to build `out`. On a disk it lies beside it, to be renamed."""
+def staging_folder(out: Location, mode: int = 0o777, inside: bool = False) -> Iterator[Path]:
+    """An empty, temporary folder in which to build what `publish_folder` will put at `out`.
+
+    On a disk it lies beside `out`. Ask for one `inside` if `out` itself must stay, as a mount must.
+    """
     if isinstance(out, S3Path):
         with scratch_folder() as folder:
             yield folder
         return
-    folder = out.with_name(f".{out.name}-new-{uuid.uuid4().hex[:8]}")
+    folder = out / ".building" if inside else _hidden_beside(out, "new")
+    remove_folder(folder)  # A killed process may have left it.
     folder.mkdir(mode, parents=True)
     try:
         yield folder
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        remove_folder(folder)
 
 
-def rename_folder(built: Path, out: Path, replace: bool) -> None:
-    """With `replace`, what is at `out` is first moved aside, and is put back if the renaming fails."""
-    old = out.with_name(f".{out.name}-old-{uuid.uuid4().hex[:8]}")
+def publish_folder(built: Path, out: Location, last: str, obsolete: Iterable[str] = ()) -> None:
+    """Put a staging folder's files at `out`, so that a reader who finds the new file `last` finds them all.
+
+    A folder that lies beside `out` replaces it as a whole. Otherwise the files move one by one, and the
+    `obsolete` files of `out` are deleted just before `last` arrives.
+    """
+    names = names_under(built)
+    if isinstance(out, Path):
+        for name in names:
+            sync(built / name)
+        if built.parent != out:
+            _replace_folder(out, built)
+            return
+    for name in names:
+        if name != last:
+            _move(built / name, out / name)
+    for name in obsolete:
+        (out / name).unlink(missing_ok=True)
+    _move(built / last, out / last)
+
+
+def _move(file: Path, target: Location) -> None:
+    if isinstance(target, S3Path):
+        target.upload(file)
+    else:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        file.replace(target)
+
+
+def _replace_folder(out: Path, built: Path) -> None:
+    """What is at `out` is first moved aside, and is put back if the renaming fails."""
+    old = _hidden_beside(out, "old")
     try:
-        if replace:
+        if out.exists():
             out.rename(old)
         built.rename(out)
     finally:
         if old.exists() and not out.exists():
             old.rename(out)
-        shutil.rmtree(old, ignore_errors=True)
+        remove_folder(old)
+
+
+def _hidden_beside(folder: Path, role: str) -> Path:
+    return folder.with_name(f".{folder.name}-{role}-{uuid.uuid4().hex[:8]}")
 
 
 def sync(path: Path) -> None:
@@ -207,7 +253,8 @@ def local_copy(path: Location) -> Iterator[Path]:
             for name in names_under(path):
                 if ".." in name.split("/") or name.startswith("/"):
                     raise InputError(f"{path / name} cannot be copied to a disk under that name.")
-                (file := folder / path.name / name).parent.mkdir(parents=True, exist_ok=True)
+                file = folder / path.name / name
+                file.parent.mkdir(parents=True, exist_ok=True)
                 (path / name).download(file)
         yield folder / path.name
 
@@ -240,8 +287,48 @@ def remove_folder(folder: Location) -> None:
             file.unlink(missing_ok=True)
 
 
+def sha256_of(file: Path) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()
+
+
+def fetch_unnamed(source: S3Path, sha256: str) -> mmap | None:
+    """Download a sensitive object into a file that never has a name, and map it. `None` if the hash differs.
+
+    The system frees that file with the last reference to the map, or when this process ends in any way.
+    """
+    if (content := _mapped_objects.get((source, sha256))) is not None:
+        return content
+    with TemporaryFile(dir=cache_folder()) as copy:
+        source.download_into(copy)
+        copy.seek(0)
+        if hashlib.file_digest(copy, "sha256").hexdigest() != sha256:
+            return None
+        content = _mapped_objects[source, sha256] = mmap(copy.fileno(), 0, access=ACCESS_READ)
+    return content
+
+
+def fetch_once(source: S3Path, sha256: str, copy: Path) -> Path | None:
+    """Keep a public object as `copy` in the cache. Returns `None`, and keeps nothing, if the hash differs."""
+    if copy.exists():
+        return copy
+    with file_lock(cache_folder() / "locks" / hashlib.sha256(bytes(copy)).hexdigest()[:32]):
+        return copy if copy.exists() else retry_outages(lambda: _fetch(source, sha256, copy))
+
+
+def _fetch(source: S3Path, sha256: str, copy: Path) -> Path | None:
+    with scratch_folder() as folder:
+        fetched = folder / copy.name
+        source.download(fetched)
+        if sha256_of(fetched) != sha256:
+            return None
+        sync(fetched)
+        _move(fetched, copy)
+        return copy
+
+
 def checksum(body: Mapping[str, Any]) -> str:
-    """Shows an edit to what cannot be recomputed. It is no signature: anyone can make a new one."""
+    """A hash that reveals an edit to a stored document. It is no signature: anyone can make a new one."""
     plain = json.loads(json.dumps(body), parse_int=float)  # tools that rewrite JSON turn 1.0 into 1
     return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()
 
@@ -265,7 +352,8 @@ class Format:
             raise InputError(f"{source} is not a dp-sweeps {self.name} file: it is not valid JSON.") from None
         if not isinstance(body, dict) or body.pop("format", None) != f"dp-sweeps/{self.name}":
             raise InputError(f"{source} is not a dp-sweeps {self.name} file.")
-        if (version := body.pop("version", None)) not in range(1, self.version + 1):
+        version = body.pop("version", None)
+        if version not in range(1, self.version + 1):
             raise InputError(
                 f"{source} has {self.name} format version {version!r}, and this dp-sweeps reads "
                 f"up to version {self.version}. Upgrade dp-sweeps."
@@ -279,50 +367,3 @@ class Format:
         if not path.is_file():
             raise InputError(f"There is no {self.name} file at {path}.")
         return self.loads(path.read_bytes(), path)
-
-
-_in_use: WeakValueDictionary[tuple[S3Path, str], mmap] = WeakValueDictionary()
-
-
-def sha256_of(file: Path) -> str:
-    with file.open("rb") as content:
-        return hashlib.file_digest(content, "sha256").hexdigest()
-
-
-def fetch_unnamed(source: S3Path, sha256: str) -> mmap | None:
-    """A sensitive object, mapped from a file that never has a name. Returns None if the hash differs.
-
-    The system frees that file with the last reference to the map, or with this process however it ends.
-    """
-    if (content := _in_use.get((source, sha256))) is not None:
-        return content
-    with TemporaryFile(dir=cache_folder()) as copy:
-        source.download_into(copy)
-        copy.seek(0)
-        if hashlib.file_digest(copy, "sha256").hexdigest() != sha256:
-            return None
-        content = _in_use[source, sha256] = mmap(copy.fileno(), 0, access=ACCESS_READ)
-    return content
-
-
-def fetch_once(source: S3Path, sha256: str, copy: Path) -> Path | None:
-    """Keep a public object as `copy` in the cache. Returns None, with no copy, if the hash differs.
-
-    Of the processes that want it at once, one fetches and the others wait.
-    """
-    if copy.exists():
-        return copy
-    (locks := cache_folder() / "locks").mkdir(exist_ok=True)
-    with (locks / hashlib.sha256(bytes(copy)).hexdigest()[:32]).open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        return copy if copy.exists() else retry_outages(lambda: _fetch(source, sha256, copy))
-
-
-def _fetch(source: S3Path, sha256: str, copy: Path) -> Path | None:
-    with scratch_folder() as folder:
-        source.download(part := folder / copy.name)
-        if sha256_of(part) != sha256:
-            return None
-        sync(part)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        return part.rename(copy)

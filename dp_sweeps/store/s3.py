@@ -1,4 +1,7 @@
-"""An s3:// address, with those of `Path`'s methods that the project uses. A folder is a prefix of keys."""
+"""An s3:// address, with those of `Path`'s methods that the project uses. A folder is a prefix of keys.
+
+Requests use boto3's own credentials, region and endpoint. Its errors become `OSError`s.
+"""
 
 import io
 import os
@@ -17,6 +20,8 @@ from dp_sweeps.store.outages import retry_outages
 
 _SCHEME = "s3://"
 _READ_BYTES = 1 << 20
+_TRANSIENT = ("SlowDown", "RequestTimeout", "ConditionalRequestConflict", "OperationAborted")
+T = TypeVar("T")
 _buckets_seen: set[str] = set()
 
 
@@ -128,7 +133,7 @@ class S3Path:
         self._ask("put_object", Body=content)
 
     def swap(self, expected: str | None, content: bytes) -> str | None:
-        """Compare-and-swap: write only over the object of this ETag or, given `None`, where there is none.
+        """Compare-and-swap: write only if the object has this ETag or, given `None`, if it does not exist.
 
         Returns the new ETag, or `None` if the condition failed. Of racing callers, one succeeds.
         """
@@ -138,7 +143,7 @@ class S3Path:
         try:
             try:
                 return self._ask("put_object", Body=content, Metadata={"mark": mark}, **condition)["ETag"]
-            except ConditionFailed:  # perhaps by this very write, repeated because its answer was lost
+            except ConditionFailed:  # This very write may have succeeded, and been retried.
                 head = self._ask("head_object")
                 marks = {name.lower(): value for name, value in head["Metadata"].items()}
                 return head["ETag"] if marks.get("mark") == mark else None
@@ -165,7 +170,7 @@ class S3Path:
         request(self, lambda s3: s3.delete_object(**names))
 
     def mkdir(self, mode: int = 0, *, parents: bool, exist_ok: bool) -> None:
-        """A prefix needs no making, and its access is the bucket's."""
+        """Do nothing: a prefix need not be created, and the bucket controls access to it."""
 
     @property
     def _prefix(self) -> str:
@@ -177,7 +182,8 @@ class S3Path:
     def _pages(self, **options: Any) -> Iterator[dict[str, Any]]:
         options |= {"Bucket": self.bucket, "Prefix": self._prefix}
         while True:
-            yield (page := request(self, lambda s3: s3.list_objects_v2(**options)))
+            page = request(self, lambda s3: s3.list_objects_v2(**options))
+            yield page
             if not page["IsTruncated"]:
                 return
             options["ContinuationToken"] = page["NextContinuationToken"]
@@ -187,7 +193,9 @@ class _Ranges(io.RawIOBase):
     """Reads one version of an object by a ranged request for each read, so that it survives an outage."""
 
     def __init__(self, path: S3Path) -> None:
-        self._path, self._stat, self._place = path, path.stat(), 0
+        self._path = path
+        self._stat = path.stat()
+        self._place = 0
 
     def readable(self) -> bool:
         return True
@@ -199,7 +207,8 @@ class _Ranges(io.RawIOBase):
         return self._place
 
     def readinto(self, buffer: Any) -> int:
-        if (end := min(self._place + len(buffer), self._stat.st_size)) <= self._place:
+        end = min(self._place + len(buffer), self._stat.st_size)
+        if end <= self._place:
             return 0
         content = self._path.read_bytes(Range=f"bytes={self._place}-{end - 1}", IfMatch=self._stat.etag)
         buffer[: len(content)] = content
@@ -227,7 +236,7 @@ def _require_conditions(folder: S3Path) -> None:
 
 
 def objects_at(address: str) -> list[S3Path]:
-    """One object, or by name all that are under a prefix or match a glob. Hidden ones are left out."""
+    """The object at `address`, or those under that prefix or glob, sorted by name, without hidden ones."""
     path = S3Path.at(address)
     parts = path.key.split("/") if path.key else []
     fixed = next((n for n, part in enumerate(parts) if re.search(r"[*?[]", part)), len(parts))
@@ -258,16 +267,12 @@ def _matches(pattern: list[str], names: list[str]) -> bool:
     return fnmatchcase(names[0], pattern[0]) and _matches(pattern[1:], names[1:])
 
 
-_TRANSIENT = ("SlowDown", "RequestTimeout", "ConditionalRequestConflict", "OperationAborted")
-T = TypeVar("T")
-
-
 class ConditionFailed(OSError):
     """An object was not as a conditional request required."""
 
 
 def request(address: object, call: Callable[[Any], T]) -> T:
-    """`call` gets boto3's client. It may be called again after a failure, so it must be safe to repeat."""
+    """Run `call` on boto3's client. It may be run again after a failure, so it must be safe to repeat."""
     from boto3.exceptions import Boto3Error
     from botocore.exceptions import BotoCoreError, ClientError
 

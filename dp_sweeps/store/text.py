@@ -3,12 +3,11 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 
@@ -37,9 +36,8 @@ def opened_text(path: Location) -> Iterator[io.TextIOWrapper]:
     """A UTF-8 file, decompressed if its name ends in .gz, .bz2, .zst or .lz4."""
     compression = COMPRESSIONS.get(Path(path.name).suffix.lower())
     try:
-        with io.TextIOWrapper(
-            pa.input_stream(opened(path), compression, _READ_BYTES), encoding="utf-8-sig"
-        ) as text:
+        stream = pa.input_stream(opened(path), compression, _READ_BYTES)
+        with io.TextIOWrapper(stream, encoding="utf-8-sig") as text:
             yield text
     except UnicodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
@@ -49,7 +47,7 @@ def opened_text(path: Location) -> Iterator[io.TextIOWrapper]:
         raise InputError(f"Cannot read {path}: {error}") from None
 
 
-def read_lines(path: Location) -> Iterator[str]:
+def read_lines(path: Location) -> Generator[str, None, None]:
     with opened_text(path) as text:
         for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARS + 2), ""), 1):
             if len(line) > MAX_RECORD_CHARS + 1:
@@ -98,22 +96,19 @@ def read_table(
 
 
 def first_line(path: Location) -> str:
-    with closing(read_lines(path)) as lines:  # type: ignore[type-var]
+    with closing(read_lines(path)) as lines:
         return next((line.strip() for line in lines if line.strip()), "")
 
 
 def _cells(line: str, separator: str) -> list[str]:
-    return [column_key(cell) for cell in next(_reader([line.rstrip("\n")], separator, False))]
-
-
-def _reader(lines: Iterator[str] | list[str], separator: str, strict: bool, padded: bool = True) -> Any:
-    return csv.reader(lines, delimiter=separator, skipinitialspace=padded, strict=strict)
+    reader = csv.reader([line.rstrip("\n")], delimiter=separator, skipinitialspace=True)
+    return [column_key(cell) for cell in next(reader)]
 
 
 def _rows(
     path: Location, lines: Iterator[str], header_line: int, separator: str, width: int, padded: bool
 ) -> Iterator[Row]:
-    reader = _reader(lines, separator, True, padded)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=padded, strict=True)
     number = header_line + 1
     try:
         for cells in reader:

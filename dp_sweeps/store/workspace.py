@@ -1,13 +1,12 @@
-"""Where everything lies in a workspace. These files are the record; MLflow only mirrors them."""
+"""A workspace's layout, its records of runs and sweeps, and its locks. MLflow only mirrors these files."""
 
-import fcntl
 import logging
 import os
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
@@ -15,10 +14,18 @@ from typing import Literal, Self
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.run import Execution, RunSpec
 from dp_sweeps.spec.settings import Settings
-from dp_sweeps.store.files import Address, Format, Location, StrPath, locate, names_in
+from dp_sweeps.store.files import Address, Format, Location, StrPath, file_lock, locate, names_in
 from dp_sweeps.store.s3 import S3Path
 
-Status = Literal["running", "finished", "diverged", "pruned", "paused"]
+RUN = Format("run", 2)
+STATUS = Format("status", 1)
+STATUS_SECONDS = 5.0  # between two writes of a sweep's status
+_RENEWAL_SECONDS = 3.0
+_LEASE_SECONDS = 20.0
+_log = logging.getLogger(__name__)
+Status = Literal["running", "finished", "diverged", "pruned", "paused"]  # of a run
+State = Literal["running", "finished", "interrupted", "failed"]  # of a sweep
+Lost = Callable[[], bool]  # It tells whether another command has taken a lock over.
 
 
 class CurvePoint(Settings):
@@ -40,6 +47,8 @@ class CurvePoint(Settings):
 
 
 class RunRecord(Settings):
+    """One run of a sweep: what it is, how far it got, and its curve."""
+
     spec: RunSpec
     status: Status
     points: tuple[CurvePoint, ...]
@@ -63,7 +72,7 @@ class RunRecord(Settings):
 
 
 class Assignment(Settings):
-    """What a worker is told, to bring one run's record to its end or to a pause."""
+    """A worker's instructions for one run, which it trains to the end or to a pause."""
 
     spec: RunSpec
     data: Address
@@ -71,9 +80,6 @@ class Assignment(Settings):
     execution: Execution
     rival: tuple[CurvePoint, ...] = ()  # a finished curve; the run is pruned if it cannot catch up with it
     until: int | None = None  # the step at which to pause it
-
-
-RUN = Format("run", 2)
 
 
 @dataclass(frozen=True)
@@ -134,9 +140,8 @@ class Workspace:
     def places_of(self, stored: Location) -> list[Location]:
         """Where to look for what was at `stored`, which may have moved within this workspace or beside it."""
         parts = str(stored).split("/")
-        ends = [
-            "/".join(parts[first:]) for first in range(1, len(parts)) if {"", ".."}.isdisjoint(parts[first:])
-        ]
+        tails = (parts[first:] for first in range(1, len(parts)))
+        ends = ["/".join(tail) for tail in tails if "" not in tail and ".." not in tail]
         beside = [self.root.parent / end for end in ends] if isinstance(self.root, Path) else []
         return [*(self.root / end for end in ends), stored, *beside]
 
@@ -150,11 +155,6 @@ class Workspace:
         return self.root / "runs" / run_id / "run.json"
 
 
-STATUS = Format("status", 1)
-STATUS_SECONDS = 5.0
-State = Literal["running", "finished", "interrupted", "failed"]
-
-
 class Underway(Settings):
     run: str
     step: int
@@ -164,10 +164,12 @@ class Underway(Settings):
 
 
 class SweepStatus(Settings):
+    """A sweep's latest report of its progress. Only the runs' records decide what is resumed."""
+
     state: State
     updated: float  # Unix time
-    runs: int  # at most, for a search
-    ended: dict[str, int]  # by a run's status
+    runs: int  # an upper bound, in a search for the learning rate
+    ended: dict[str, int]  # the number of runs with each status
     fraction: float
     seconds_left: float | None
     underway: tuple[Underway, ...]
@@ -182,24 +184,17 @@ class SweepStatus(Settings):
         STATUS.write(workspace.status(sweep), self.model_dump())
 
 
-BEAT_SECONDS = 3.0
-LEASE_SECONDS = 20.0
-_log = logging.getLogger(__name__)
-Lost = Callable[[], bool]  # whether someone else has taken the lock over
-
-
-def exclusive_lock(folder: Location, what: str) -> AbstractContextManager[Lost]:
-    """Keep a second driver out of a sweep's or a run's folder."""
-    taken = InputError(f"{what} is already running in {folder.parent.parent}.")
-    return _lease(folder / ".lock", taken) if isinstance(folder, S3Path) else _lock(folder / ".lock", taken)
-
-
 @contextmanager
-def _lock(path: Path, taken: InputError) -> Iterator[Lost]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w") as lock:
+def exclusive_lock(folder: Location, what: str) -> Iterator[Lost]:
+    """Keep a second command out of a sweep's or a run's folder: by a file lock, or on S3 by a lease."""
+    taken = InputError(f"{what} is already running in {folder.parent.parent}.")
+    if isinstance(folder, S3Path):
+        with _lease(folder / ".lock", taken) as lost:
+            yield lost
+        return
+    with ExitStack() as held:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            held.enter_context(file_lock(folder / ".lock", wait=False))
         except BlockingIOError:
             raise taken from None
         yield lambda: False
@@ -207,9 +202,10 @@ def _lock(path: Path, taken: InputError) -> Iterator[Lost]:
 
 @contextmanager
 def _lease(path: S3Path, taken: InputError) -> Iterator[Lost]:
-    """The holder keeps rewriting the object, and empties it at the end. No two clocks are ever compared."""
+    """A lock on S3. The holder keeps rewriting the object, and empties it at the end. No clock is needed."""
     holder = uuid.uuid4().hex.encode()
-    stop, lost = threading.Event(), threading.Event()
+    stop = threading.Event()
+    lost = threading.Event()
 
     def renew(content: bytes) -> None:
         # The ETag is read anew, since an earlier write may have succeeded although it seemed to fail.
@@ -218,13 +214,14 @@ def _lease(path: S3Path, taken: InputError) -> Iterator[Lost]:
             lost.set()
 
     def beat() -> None:
-        while not (stop.wait(BEAT_SECONDS) or lost.is_set()):
+        while not (stop.wait(_RENEWAL_SECONDS) or lost.is_set()):
             with suppress(OSError):
                 renew(holder + uuid.uuid4().hex.encode())
 
     if not (path.swap(None, holder) or path.swap(_given_up(path, taken), holder)):
         raise taken
-    (thread := threading.Thread(target=beat, daemon=True)).start()
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
     try:
         yield lost.is_set
     finally:
@@ -240,9 +237,10 @@ def _given_up(path: S3Path, taken: InputError) -> str:
     if not first.st_size:
         return first.etag
     _log.warning("Another command holds %s. Watching whether it is still alive ...", path)
-    for _ in range(round(LEASE_SECONDS / BEAT_SECONDS * 3)):
-        time.sleep(BEAT_SECONDS / 3)
-        if (now := path.stat()).etag != first.etag:
+    for _ in range(round(_LEASE_SECONDS / _RENEWAL_SECONDS * 3)):
+        time.sleep(_RENEWAL_SECONDS / 3)
+        now = path.stat()
+        if now.etag != first.etag:
             if now.st_size:
                 raise taken
             return now.etag
