@@ -33,11 +33,11 @@ from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.accountant import beyond_pld, delta_warnings, guarantee_warnings
 from dp_sweeps.privacy.estimate import Floats, gaussian_multiplier, least_multiplier
 from dp_sweeps.privacy.mechanism import Mechanism
-from dp_sweeps.spec.sweep import Aim
 from dp_sweeps.spec.errors import InputError, suggestion
 from dp_sweeps.spec.numbers import Number, Numbers, parse_count, parse_number, show_power
 from dp_sweeps.spec.run import OptimizerSpec
 from dp_sweeps.spec.shape import BERT_SEQ_LEN
+from dp_sweeps.spec.sweep import Aim
 
 MAX_BUDGETS = 20_000
 _EPSILONS = (1.0, 4.0, 16.0, 64.0)

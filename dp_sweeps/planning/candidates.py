@@ -9,11 +9,7 @@ from typing import NamedTuple, Self
 from dp_sweeps.law.law import Law
 from dp_sweeps.privacy.bands import history_bytes
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.run import PAPER_OPTIMIZER
-from dp_sweeps.spec.run import OptimizerSpec
-from dp_sweeps.spec.run import PLANNED_SAMPLINGS
-from dp_sweeps.spec.run import Sampling
-from dp_sweeps.spec.run import OptimizerSpec
+from dp_sweeps.spec.run import PAPER_OPTIMIZER, PLANNED_SAMPLINGS, OptimizerSpec, Sampling
 from dp_sweeps.spec.shape import ModelSpec
 
 

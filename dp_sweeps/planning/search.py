@@ -22,8 +22,6 @@ from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.schemes import scheme_type
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.numbers import show_power
-from dp_sweeps.spec.run import OptimizerSpec
-from dp_sweeps.spec.run import Sampling
 from dp_sweeps.spec.run import OptimizerSpec, Sampling
 
 NEAR_OPTIMAL = 1.01  # the paper's band: within 1% of the least loss

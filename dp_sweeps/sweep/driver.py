@@ -14,9 +14,6 @@ from dp_sweeps.data.sketch import sketch_of
 from dp_sweeps.ledger.ledger import Ledger
 from dp_sweeps.ledger.overlap import ledgers_to_tell, overlaps, refuse_as_public
 from dp_sweeps.ledger.pointer import ledger_of, ledger_of_files
-from dp_sweeps.spec.sweep import Aim
-from dp_sweeps.ledger.overlap import ledgers_to_tell, refuse_as_public
-from dp_sweeps.ledger.pointer import ledger_of
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.spec.sweep import Aim, SweepSpec

@@ -15,9 +15,7 @@ from dp_sweeps.privacy.calibration import calibrate
 from dp_sweeps.private.request import resolve_training
 from dp_sweeps.spec.files import read_sweep
 from dp_sweeps.store.curves import Provenance, write_curves
-from dp_sweeps.store.workspace import CurvePoint
-from dp_sweeps.store.workspace import RunRecord
-from dp_sweeps.store.workspace import CurvePoint, RunRecord, Workspace
+from dp_sweeps.store.workspace import CurvePoint, RunRecord
 from tests.privacy.runs import banded
 
 BUDGET = {"epsilon": 4, "delta": 1e-5, "flops": 5e8}

@@ -10,8 +10,6 @@ from dp_sweeps.planning.planner import make_plan
 from dp_sweeps.planning.request import Request
 from dp_sweeps.report.page import Explorer
 from dp_sweeps.spec.sweep import Aim
-from dp_sweeps.report.page import Explorer
-from dp_sweeps.spec.sweep import Aim
 
 LAW = "starter-v1"
 

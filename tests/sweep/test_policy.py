@@ -6,9 +6,6 @@ import numpy as np
 import pytest
 
 from dp_sweeps.law.pooling import Grid, Surface
-from dp_sweeps.spec.sweep import Adaptive
-from dp_sweeps.law.pooling import Grid
-from dp_sweeps.law.pooling import Surface
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.sweep import Adaptive
 from dp_sweeps.sweep.adaptive.focus import focus_of

@@ -7,15 +7,6 @@ import numpy as np
 from dp_sweeps.law.numerics import Curve, Floats, Mask
 from dp_sweeps.law.pooling import Grid, Surface, log_curve, not_diverged
 from dp_sweeps.law.tidy import FindingList, usable_rows
-from dp_sweeps.spec.sweep import Adaptive
-from dp_sweeps.training.direct_checks import Findings
-from dp_sweeps.law.numerics import Floats
-from dp_sweeps.law.numerics import Mask
-from dp_sweeps.law.pooling import log_curve, not_diverged
-from dp_sweeps.law.numerics import Curve
-from dp_sweeps.law.pooling import Grid
-from dp_sweeps.law.pooling import Surface
-from dp_sweeps.law.tidy import usable_rows
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.sweep import Adaptive
 from dp_sweeps.sweep.adaptive.acquisition import Candidates, Posterior, VarianceReduction
