@@ -42,7 +42,7 @@ def generate(
     """
     if not (path := locate(out)).name.endswith(".jsonl"):
         raise InputError(f"--out must be a file whose name ends in .jsonl, and {path} is not.")
-    from dp_sweeps.private.generation import Options, generate_records
+    from dp_sweeps.generation.generation import Options, generate_records
 
     options = checked(Options, "Cannot generate", locals())
     result = generate_records(

@@ -6,7 +6,7 @@ import torch
 from scipy.stats import chisquare
 from transformers import TopPLogitsWarper
 
-from dp_sweeps.private.decoding import Decoder
+from dp_sweeps.generation.decoding import Decoder
 from tests.fine_tuning.starts import saved, theirs
 
 TEXT, END = range(5, 23), (3, 4)

@@ -21,7 +21,7 @@ from dp_sweeps.api.results import EvaluateResult, GenerateResult
 from dp_sweeps.cli.evaluations import show_evaluation
 from dp_sweeps.cli.main import app
 from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.private.decoding import Decoder
+from dp_sweeps.generation.decoding import Decoder
 from tests.api.shapes import check
 from tests.fine_tuning.starts import saved
 

@@ -18,18 +18,18 @@ from dp_sweeps.data.chats import Chat, Message
 from dp_sweeps.data.inputs import FormatName, find_files
 from dp_sweeps.data.options import Name
 from dp_sweeps.data.tokenizer import TextTokenizer, load_tokenizer
-from dp_sweeps.ledger.overlap import refuse_as_public
-from dp_sweeps.models.exported import Fetched, ModelFraming, classes_of, framing_of
-from dp_sweeps.models.pretrained import is_causal, load_export, longest_input
-from dp_sweeps.private import records_file
-from dp_sweeps.private.decoding import Decoder
-from dp_sweeps.private.prompts import (
+from dp_sweeps.generation import records_file
+from dp_sweeps.generation.decoding import Decoder
+from dp_sweeps.generation.prompts import (
     Prompt,
     encoded,
     in_turn,
     read_prompts,
     shares_of,
 )
+from dp_sweeps.ledger.overlap import refuse_as_public
+from dp_sweeps.models.exported import Fetched, ModelFraming, classes_of, framing_of
+from dp_sweeps.models.pretrained import is_causal, load_export, longest_input
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.spec.settings import Count, NonNegative, Positive, Settings, Whole

@@ -1,0 +1,1 @@
+"""Write synthetic records with a trained model."""
