@@ -9,8 +9,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from dp_sweeps import api
-from dp_sweeps.cluster import connect
+from dp_sweeps import api, cluster
 from dp_sweeps.data.manifest import read_manifest
 
 
@@ -27,7 +26,7 @@ def main() -> None:
     one_at_a_time = {"execution": {"cpus_per_worker": given.threads, "max_concurrent_runs": 1}}
     torch.set_num_threads(given.threads)
 
-    with tempfile.TemporaryDirectory() as scratch, connect.connected():
+    with tempfile.TemporaryDirectory() as scratch, cluster.connected():
         text = {"seq_len": manifest.seq_len, "vocab_size": manifest.vocab_size}
         sizes = {"models": given.model, "batch_size": given.batch_size, "steps": 60, "log_every": 20}
 

@@ -12,7 +12,7 @@ from dp_sweeps.api.private_training import train
 from dp_sweeps.api.results import AutoDesign, PlanResult, SweepResult, TrainDryRun
 from dp_sweeps.api.shapes import shape_of, usual_variant
 from dp_sweeps.api.sweeps import sweep
-from dp_sweeps.cluster.connect import joins
+from dp_sweeps.cluster import joins
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.privacy import limits
 from dp_sweeps.spec.errors import InputError

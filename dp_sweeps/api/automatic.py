@@ -239,7 +239,7 @@ def _of_speed(key: str) -> bool:
 
 def _memory(given: Number | None, overrides: Mapping[str, Any]) -> Any:
     """In GB, for the planner's limit on bands. On a cluster this machine's says nothing of the workers'."""
-    from dp_sweeps.cluster.connect import joins
+    from dp_sweeps.cluster import joins
     from dp_sweeps.training.placement import Placement
 
     settings = overridden({}, overrides)

@@ -64,8 +64,7 @@ def prepare(
     The counts include the evaluation split. Those of sensitive text are for the operator alone: of the
     whole result, only `individuals` and the settings may be logged or published.
     """
-    from dp_sweeps.cluster.connect import joins
-    from dp_sweeps.cluster.tokenising import encode_on_cluster
+    from dp_sweeps.cluster import encode_on_cluster, joins
     from dp_sweeps.data.dataset import Dataset
     from dp_sweeps.data.labels import read_labels
     from dp_sweeps.data.options import Options

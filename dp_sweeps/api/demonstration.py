@@ -38,10 +38,10 @@ def demo(
     standard library and torch. A third of it is set aside at the start, to stand in for sensitive text.
     `progress` is `auto`'s.
     """
-    from dp_sweeps.cluster import connect
+    from dp_sweeps import cluster
     from dp_sweeps.data.stand_in import set_aside, write_corpus
     from dp_sweeps.store.workspace import Workspace
-    from dp_sweeps.tracking.ui import ui_command
+    from dp_sweeps.tracking.client import ui_command
 
     home, results = Workspace.at(workspace), {}
 
@@ -59,8 +59,8 @@ def demo(
         warnings = set_aside(inputs or [corpus], text_column, public, messages)
         # Its messages are public, and their ids are serial. No real dataset should be held against them.
         state = texts if isinstance(home.root, S3Path) else str(home.root / "demo-state")
-        with patch.dict(os.environ, {STATE_VARIABLE: state}), connect.connected():
-            cpus, gpus = (sum(node.get(kind, 0) for node in connect.nodes()) for kind in ("CPU", "GPU"))
+        with patch.dict(os.environ, {STATE_VARIABLE: state}), cluster.connected():
+            cpus, gpus = (sum(node.get(kind, 0) for node in cluster.nodes()) for kind in ("CPU", "GPU"))
             made = auto(
                 messages,
                 public_text=public,

@@ -43,7 +43,7 @@ def evaluate(
     """
     from dp_sweeps.checks.evaluate import Options, measure
     from dp_sweeps.data.manifest import is_dataset
-    from dp_sweeps.tracking.evaluations import log_evaluation
+    from dp_sweeps.tracking.mirror import log_evaluation
 
     if allow_sensitive and public is None:
         public = None if is_dataset(locate(path_of(listed(data)[0]))) else False

@@ -43,8 +43,7 @@ def fit(
     from dp_sweeps.planning.analyses import BudgetGrid
     from dp_sweeps.report.page import write_page
     from dp_sweeps.report.sections import all_sections, export, fit_sections
-    from dp_sweeps.tracking.law_address import law_arguments
-    from dp_sweeps.tracking.registry import add_to_version, name_and_alias, register_law
+    from dp_sweeps.tracking.registry import add_to_version, law_arguments, name_and_alias, register_law
 
     home, curves = Workspace.at(workspace), str(path_of(source))
     registered_as = None if register is None else name_and_alias(register)
@@ -196,7 +195,7 @@ def _parsed(given: Any, parse: Callable[[Any], float]) -> Any:
 def load_law(address: AnyLaw, workspace: StrPath | None = None, seq_len: Number | None = None) -> "Law":
     """The law in a file, at models:/NAME@ALIAS, or shipped; at one of its lengths, if that is given."""
     from dp_sweeps.law.law import Law
-    from dp_sweeps.tracking.law_address import read_law
+    from dp_sweeps.tracking.registry import read_law
 
     law = address if isinstance(address, Law) else read_law(path_of(address), workspace)
     return law.at(None if seq_len is None else parse_count(seq_len))
@@ -205,7 +204,7 @@ def load_law(address: AnyLaw, workspace: StrPath | None = None, seq_len: Number 
 def load_curves(source: str, workspace: Workspace) -> "Curves":
     """A file, else a sweep of the workspace, else an experiment. `mlflow:NAME` goes straight to the last."""
     from dp_sweeps.law.table import read_curves
-    from dp_sweeps.tracking.experiment_curves import read_experiment
+    from dp_sweeps.tracking.mirror import read_experiment
     from dp_sweeps.tracking.registry import has_mlflow_store
 
     name = source.removeprefix("mlflow:")

@@ -85,7 +85,7 @@ def _written(
 ) -> ReportResult:
     from dp_sweeps.report.page import write_page
     from dp_sweeps.report.sections import Exported, all_sections, export
-    from dp_sweeps.tracking.law_address import law_arguments
+    from dp_sweeps.tracking.registry import law_arguments
 
     sections = all_sections(law, scope)
     write_page(path, sections, law, scope, law_arguments(law, workspace) if law else [], plan)

@@ -18,7 +18,7 @@ from dp_sweeps.store.s3 import is_s3
 from dp_sweeps.store.workspace import STATUS_SECONDS, RunRecord, SweepStatus, Workspace
 
 if TYPE_CHECKING:
-    from dp_sweeps.sweep.progress import Progress
+    from dp_sweeps.sweep.search import Progress
 
 _SILENT_SECONDS = 12 * STATUS_SECONDS
 _DESIGN = {
@@ -52,9 +52,9 @@ def sweep(
     `{"adaptive.budget": 1e15}` spends only that many FLOPs, on the runs that teach the most.
     `progress` is called about once a second, also from another thread.
     """
-    from dp_sweeps.sweep.adaptive.search import choices
+    from dp_sweeps.sweep.design import resolve
     from dp_sweeps.sweep.driver import check_data, ledgers_of_sweep, run_sweep
-    from dp_sweeps.sweep.request import resolve
+    from dp_sweeps.sweep.search import choices
 
     changes, home = with_paths(overrides or {}), Workspace.at(workspace)
     if spec is None:
@@ -172,7 +172,7 @@ def replay(
     `curves` is any source that `fit` takes. The other settings are those of a spec's `adaptive`.
     `progress` is called with each seed's row of `by_seed`.
     """
-    from dp_sweeps.sweep.adaptive.replay import replay as replayed
+    from dp_sweeps.sweep.replay import replay as replayed
 
     settings = checked(
         Adaptive, "replay", {key: value for key, value in locals().items() if value is not None}

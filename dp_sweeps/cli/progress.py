@@ -12,7 +12,7 @@ from dp_sweeps.spec.numbers import show_duration
 
 if TYPE_CHECKING:
     from dp_sweeps.store.workspace import RunRecord
-    from dp_sweeps.sweep.progress import Progress as SweepProgress
+    from dp_sweeps.sweep.search import Progress as SweepProgress
 
 _QUIET_SECONDS = 60  # without a terminal, the longest that a log stays silent
 

@@ -1,4 +1,4 @@
-"""Running one command as a Ray job, from a pod that may be lost and started again."""
+"""What a step does in its pod: it checks the user's parameters, and runs one command as a Ray job."""
 
 import asyncio
 import hashlib
@@ -13,7 +13,9 @@ from typing import Any
 
 from ray.job_submission import JobStatus, JobSubmissionClient
 
-from dp_sweeps.spec.errors import RunError
+from dp_sweeps.spec.errors import InputError, RunError
+from dp_sweeps.spec.files import read_sweep
+from dp_sweeps.tracking.registry import name_and_alias
 
 
 def run_job(address: str, arguments: Sequence[str], files: Mapping[str, str] | None = None) -> dict[str, Any]:
@@ -60,3 +62,24 @@ def _submit(client: JobSubmissionClient, command: str, files: Mapping[str, str],
 async def _print_log(client: JobSubmissionClient, job: str) -> None:
     async for text in client.tail_job_logs(job):
         print(text, end="", flush=True)
+
+
+def spec_source(spec: str) -> tuple[str, dict[str, str]]:
+    """The sweep's argument, and the files that its job needs. One word is a shipped spec; more are YAML."""
+    return (spec.strip(), {}) if len(spec.split()) == 1 else ("spec.yaml", {"spec.yaml": spec})
+
+
+def overrides(name: str, data: str) -> dict[str, str]:
+    return {"name": json.dumps(name), "data": data}  # quoted, since `--set` reads YAML
+
+
+def check(spec: str, name: str, data: str) -> None:
+    if name_and_alias(name)[0] != name:
+        raise InputError(f"`name` names the sweep and its law. It takes no alias or address: {name!r}.")
+    if not data.startswith(("s3://", "/")):
+        raise InputError(f"`data` must be an s3:// address or a path on a shared disk, not {data!r}.")
+    source, files = spec_source(spec)
+    with TemporaryDirectory() as folder:
+        if files:
+            Path(source := f"{folder}/{source}").write_text(spec, encoding="utf-8")
+        read_sweep(source, overrides(name, data))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from dp_sweeps.cluster import connect
+from dp_sweeps import cluster
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.sketch import share_text
 from dp_sweeps.data.vocabulary import has_unknown_tokenizer
@@ -211,7 +211,7 @@ def _steps_released(job: Resolved, out: Location) -> Iterator[tuple[str, int]]:
 def _check_reach(job: Resolved) -> None:
     """The first worker writes to the ledger."""
     on_s3 = isinstance(job.workspace.root, S3Path)
-    if connect.joins() and on_s3 and not isinstance(job.ledger.folder, S3Path):
+    if cluster.joins() and on_s3 and not isinstance(job.ledger.folder, S3Path):
         raise InputError(
             f"This dataset's ledger is on a disk, in {job.ledger.folder}, which the cluster's workers may "
             "not see. If all nodes share that disk, use its workspace. If not, move that workspace to S3."

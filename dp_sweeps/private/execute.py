@@ -6,8 +6,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from dp_sweeps.cluster import connect
-from dp_sweeps.cluster.workers import MLFLOW_SECONDS, RETRIES, every, run_together
+from dp_sweeps import cluster
+from dp_sweeps.cluster import MLFLOW_SECONDS, RETRIES, every, run_together
 from dp_sweeps.private.admit import Admitted
 from dp_sweeps.private.resolve import Resolved
 from dp_sweeps.spec.errors import InputError, RunError
@@ -95,8 +95,8 @@ def _locked(job: Resolved) -> Iterator[None]:
 def _placed(execution: Execution) -> Iterator[Execution]:
     """Check that the run fits, before anything is reserved. One worker on this machine needs no Ray."""
     if _on_ray(execution):
-        with connect.connected():
-            yield connect.place(execution, connect.nodes(execution.device))
+        with cluster.connected():
+            yield cluster.place(execution, cluster.nodes(execution.device))
     else:
         from dp_sweeps.training.placement import Placement
 

@@ -17,7 +17,7 @@ from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.spec.run import Recipe
 from dp_sweeps.store.files import Location, StrPath
 from dp_sweeps.store.workspace import Workspace
-from dp_sweeps.tracking.law_address import read_law
+from dp_sweeps.tracking.registry import read_law
 from dp_sweeps.training.private_record import PrivateRun
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dp_sweeps.cluster import connect
-from dp_sweeps.cluster.workers import MLFLOW_SECONDS, every
+from dp_sweeps import cluster
+from dp_sweeps.cluster import MLFLOW_SECONDS, every
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.sketch import sketch_of
 from dp_sweeps.ledger.ledger import Ledger
@@ -21,11 +21,9 @@ from dp_sweeps.store.curves import Provenance, write_curves
 from dp_sweeps.store.files import refuse_job_tempdir
 from dp_sweeps.store.outages import waiting_out_outages
 from dp_sweeps.store.workspace import STATUS_SECONDS, RunRecord, State, Workspace, exclusive_lock
-from dp_sweeps.sweep.adaptive.policy import Policy
-from dp_sweeps.sweep.adaptive.search import AdaptiveSearch, choices
 from dp_sweeps.sweep.grid import GridSearch
-from dp_sweeps.sweep.progress import Progress, progress_of, status_of
-from dp_sweeps.sweep.search import Search
+from dp_sweeps.sweep.policy import Policy
+from dp_sweeps.sweep.search import AdaptiveSearch, Progress, Search, choices, progress_of, status_of
 from dp_sweeps.tracking.mirror import Mirror
 
 _LABELS_COUNTED = 100_000
@@ -142,7 +140,7 @@ def run_sweep(
             status_of(search, concurrent_runs, state, provenance.note).write(workspace, spec.name)
 
         def train() -> None:
-            execution = connect.place(spec.execution, connect.nodes(spec.execution.device))
+            execution = cluster.place(spec.execution, cluster.nodes(spec.execution.device))
             concurrent_runs = execution.max_concurrent_runs or 1
             from dp_sweeps.sweep.trials import run_trials  # it imports Ray, which `connected` has set up
 
@@ -165,7 +163,7 @@ def run_sweep(
         try:
             with waiting_out_outages():
                 if not search.finished:
-                    with connect.connected():
+                    with cluster.connected():
                         train()
                 records = publish("failed" if search.failures else "finished")
         except BaseException as error:  # what has been measured can still be fitted

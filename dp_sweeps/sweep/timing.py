@@ -6,7 +6,7 @@ from time import perf_counter
 
 import torch
 
-from dp_sweeps.cluster import connect
+from dp_sweeps import cluster
 from dp_sweeps.data.manifest import Special
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.randomness import Key
@@ -26,10 +26,10 @@ def sweep_seconds(spec: SweepSpec, shapes: Sequence[ModelSpec], special: Special
     """For the whole grid, with no run pruned or reused. `None` where it would not run on this machine."""
     here = {"CPU": float(os.cpu_count() or 1), "GPU": float(torch.cuda.device_count())}
     try:
-        execution = connect.place(spec.execution, [here])
+        execution = cluster.place(spec.execution, [here])
     except InputError:
         return None
-    if connect.joins():
+    if cluster.joins():
         return None
     # Compiling would take longer than a dry run should, so a GPU's estimate is on the slow side.
     placement = Placement.of(execution.model_copy(update={"compile": False, "cuda_graphs": False}))

@@ -1,16 +1,20 @@
-"""The connection to MLflow: the user's server, or SQLite in the workspace."""
+"""The connection to MLflow, which is the user's server or SQLite in the workspace, and links into its UI."""
 
+import fcntl
 import hashlib
 import logging
 import os
-from collections.abc import Iterable, Mapping
+import shlex
+import sqlite3
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from dp_sweeps.store.files import cache_folder
 from dp_sweeps.store.workspace import Workspace
-from dp_sweeps.tracking import embedded
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -50,8 +54,8 @@ def connect(workspace: Workspace) -> "MlflowClient":
     logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)  # it raises what it logs, too
     client = partial(MlflowClient, tracking_uri(workspace), tracking_uri(workspace))
     if not server():
-        embedded.ensure_created(database(workspace), client)
-        embedded.point_artifacts_at(database(workspace), _artifacts(workspace))
+        ensure_created(database(workspace), client)
+        point_artifacts_at(database(workspace), _artifacts(workspace))
     return client()
 
 
@@ -93,3 +97,77 @@ def log_metrics(client: "MlflowClient", run_id: str, rows: Iterable[tuple[str, A
     from mlflow.entities import Metric
 
     client.log_batch(run_id, [Metric(*row) for row in rows if row[1] is not None])
+
+
+_CONTENT = ("experiments", "runs", "registered_models")
+_ADDRESSES = (
+    ("experiments", "artifact_location"),
+    ("runs", "artifact_uri"),
+    ("model_versions", "source"),
+    ("model_versions", "storage_location"),
+)
+_WAIT_SECONDS = 60  # for another process's write
+
+
+def ensure_created(file: Path, create: Callable[[], object]) -> None:
+    """MLflow cannot go on with migrations that a kill cut short, so a file with no content starts again."""
+    if _has_content(file):
+        return
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.with_name(f".{file.name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not _has_content(file):
+            file.write_bytes(b"")
+            create()
+
+
+def point_artifacts_at(file: Path, folder_uri: str) -> None:
+    """MLflow stores absolute addresses. Those under an earlier place of this folder are rewritten."""
+    name = folder_uri.rpartition("/")[2]
+    with closing(sqlite3.connect(file, _WAIT_SECONDS)) as database, database:
+        earlier = database.execute(
+            "SELECT DISTINCT artifact_location FROM experiments WHERE artifact_location LIKE ? "
+            "AND artifact_location != ?",
+            (f"%/{name}", folder_uri),
+        )
+        for (old,) in earlier.fetchall():
+            for table, column in _ADDRESSES:
+                database.execute(
+                    f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
+                    f"WHERE substr({column} || '/', 1, length(:old) + 1) = :old || '/'",
+                    {"old": old, "new": folder_uri},
+                )
+
+
+def _has_content(file: Path) -> bool:
+    """MLflow's first row, the default experiment, comes after its last migration."""
+    if not file.exists():
+        return False
+    with closing(sqlite3.connect(file, _WAIT_SECONDS)) as database, database:
+        database.execute("BEGIN")  # so that no migration drops a table between the queries
+        tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
+        return any(database.execute(f"SELECT 1 FROM {t}").fetchone() for t in _CONTENT if t in tables)
+
+
+_OWN_SERVER = "http://127.0.0.1:5000"
+_BY_LOSS = "orderByKey=metrics.%60loss%60&orderByAsc=true"  # By date, runs hide under their parent.
+_RUNS = "workflowType=machine_learning"  # Without it, a fresh browser shows traces, and no way to the runs.
+
+
+def ui_command(workspace: Workspace, program: str = "mlflow") -> str:
+    """What to type to browse this workspace's runs."""
+    quiet = " ".join(f"{name}={value}" for name, value in QUIET_ENVIRONMENT.items())
+    return f"{quiet} {shlex.quote(program)} ui --backend-store-uri {shlex.quote(tracking_uri(workspace))}"
+
+
+def sweep_page(experiment: str) -> str:
+    """The address of a sweep's runs: on the user's server, or else on the one that `ui_command` starts."""
+    own = urlsplit(server() or "")
+    host = own.netloc.rpartition("@")[2]  # without any password
+    root = f"{own.scheme}://{host}{own.path.rstrip('/')}" if own.scheme.startswith("http") else _OWN_SERVER
+    return f"{root}/#/experiments/{experiment}/runs?{_RUNS}&{_BY_LOSS}"
+
+
+def artifact_link(run: Any, path: str) -> str:
+    """For a description, which the UI shows at any host."""
+    return f"#/experiments/{run.experiment_id}/runs/{run.run_id}/artifacts/{path}?{_RUNS}"

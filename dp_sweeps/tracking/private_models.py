@@ -15,7 +15,7 @@ from dp_sweeps.privacy.statement_text import code_span
 from dp_sweeps.privacy.verification import read_statement
 from dp_sweeps.store.files import Location, local_copy, locate
 from dp_sweeps.store.workspace import Workspace
-from dp_sweeps.tracking.client import experiment_id, log_metrics, log_params
+from dp_sweeps.tracking.client import artifact_link, experiment_id, log_metrics, log_params
 from dp_sweeps.tracking.registry import (
     ALIAS,
     BASE_FOLDER,
@@ -24,7 +24,6 @@ from dp_sweeps.tracking.registry import (
     register_version,
     save_pyfunc,
 )
-from dp_sweeps.tracking.ui import artifact_link
 from dp_sweeps.training.private_record import PrivateRun
 
 if TYPE_CHECKING:

@@ -17,8 +17,8 @@ import requests
 from dp_sweeps import api
 from dp_sweeps.spec.files import read_sweep
 from dp_sweeps.store.workspace import Workspace
+from dp_sweeps.tracking.client import ui_command
 from dp_sweeps.tracking.mirror import Mirror
-from dp_sweeps.tracking.ui import ui_command
 from tests.browser import fresh_tab
 from tests.private.conftest import SPEC
 from tests.stored.test_version_1 import V1

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from dp_sweeps.cluster import connect, tokenising
+from dp_sweeps import cluster
 from dp_sweeps.data import shards
 from dp_sweeps.data.tokenizer import TextTokenizer, load_tokenizer
 from tests.data_prep.samples import write_jsonl
@@ -16,7 +16,7 @@ BATCHES = 50
 
 @pytest.fixture(scope="module")
 def ray():
-    with connect.connected():
+    with cluster.connected():
         import ray
 
         yield ray
@@ -34,14 +34,14 @@ def here(monkeypatch):
 def spread(ray, prepare, tmp_path, monkeypatch, here):
     """Prepares with the cluster, and checks the result against one without it."""
     monkeypatch.setattr(shards, "_BATCH_RECORDS", 4)
-    monkeypatch.setattr(tokenising, "_WAIT_SECONDS", 600)
+    monkeypatch.setattr(cluster, "_WAIT_SECONDS", 600)
     rows = [(f"Quincy-{n % 7}", f"w{n} [MASK] Zanzibar w{n % 3}") for n in range(4 * BATCHES)]
     text = write_jsonl(tmp_path / "a.jsonl", rows)
 
     def spread(local_batches=2, **options):
         alone = prepare(text, user_column="author", **options)[1].manifest
         here.clear()
-        monkeypatch.setattr(tokenising, "LOCAL_BATCHES", local_batches)
+        monkeypatch.setattr(cluster, "LOCAL_BATCHES", local_batches)
         with monkeypatch.context() as patch:
             patch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
             result, dataset = prepare(text, user_column="author", **options)
@@ -77,7 +77,7 @@ def test_a_busy_cluster_is_not_waited_for(spread, here, ray, monkeypatch):
     busy = ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"]}])
     try:
         assert busy.wait(600)
-        monkeypatch.setattr(tokenising, "_WAIT_SECONDS", 0.1)
+        monkeypatch.setattr(cluster, "_WAIT_SECONDS", 0.1)
         assert "this machine did all the work" in spread()[0]
         assert len(here) == BATCHES
     finally:
@@ -85,8 +85,8 @@ def test_a_busy_cluster_is_not_waited_for(spread, here, ray, monkeypatch):
 
 
 def test_reading_stays_a_fixed_way_ahead_and_an_error_stays_out_of_ray(ray, vocabulary, monkeypatch):
-    monkeypatch.setattr(tokenising, "LOCAL_BATCHES", 0)
-    monkeypatch.setattr(tokenising, "_WAIT_SECONDS", 600)
+    monkeypatch.setattr(cluster, "LOCAL_BATCHES", 0)
+    monkeypatch.setattr(cluster, "_WAIT_SECONDS", 600)
 
     class Quoting:
         fingerprint = "quoting"
@@ -96,11 +96,11 @@ def test_reading_stays_a_fixed_way_ahead_and_an_error_stays_out_of_ray(ray, voca
 
     read = itertools.count()
     endless = (["w1"] for _ in read)
-    encoded = tokenising.encode_on_cluster(load_tokenizer(vocabulary), endless, [])
+    encoded = cluster.encode_on_cluster(load_tokenizer(vocabulary), endless, [])
     assert len(list(itertools.islice(encoded, 10))) == 10
     assert next(read) < 10 + 40
     with pytest.raises(ValueError, match="Timbuktu"):
-        list(tokenising.encode_on_cluster(Quoting(), iter([["Timbuktu"]]), []))
+        list(cluster.encode_on_cluster(Quoting(), iter([["Timbuktu"]]), []))
     assert not logged(ray, b"timbuktu")
 
 

@@ -6,7 +6,7 @@ import pytest
 import yaml
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 
-from dp_sweeps.cluster import autoscaling
+from dp_sweeps.cluster import possible_nodes
 
 MANIFEST = Path(__file__).parents[2] / "k8s/base/ray-cluster.yaml"
 GPUS = {"limits": {"cpu": "16", "nvidia.com/gpu": "4"}, "requests": {"cpu": "8"}}
@@ -31,7 +31,7 @@ def test_the_nodes_are_those_that_rays_autoscaler_would_add(group, container, mo
     head, worker = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"].values()
     expected = [head["resources"], *[worker["resources"]] * worker["max_workers"]]
 
-    monkeypatch.setattr(autoscaling, "_ray_cluster", lambda: cluster["spec"])
-    found = autoscaling.possible_nodes()
+    monkeypatch.setattr("dp_sweeps.cluster._ray_cluster", lambda: cluster["spec"])
+    found = possible_nodes()
     for resource in ("CPU", "GPU"):
         assert [node.get(resource, 0) for node in found] == [node.get(resource, 0) for node in expected]

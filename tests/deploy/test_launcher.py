@@ -11,8 +11,7 @@ import yaml
 from botocore.validate import ParamValidator
 from ray.autoscaler._private.util import prepare_config, validate_config
 
-from dp_sweeps.cluster.autoscaling import possible_nodes
-from dp_sweeps.cluster.connect import place
+from dp_sweeps.cluster import place, possible_nodes
 from dp_sweeps.spec.run import Execution
 
 

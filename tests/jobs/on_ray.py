@@ -11,8 +11,7 @@ import yaml
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForSequenceClassification
 
-from dp_sweeps import api
-from dp_sweeps.cluster import connect
+from dp_sweeps import api, cluster
 from dp_sweeps.data.dataset import Dataset
 from tests.jobs.conftest import write_records
 from tests.jobs.test_training import CHATS, LABELS
@@ -22,7 +21,7 @@ pytestmark = pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="two workers n
 
 @pytest.fixture(scope="module", autouse=True)
 def _ray():
-    with connect.connected():
+    with cluster.connected():
         yield
 
 

@@ -15,7 +15,7 @@ from dp_sweeps.law.law import Law
 from dp_sweeps.report import sections
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.tracking.client import connect, experiment_id, tracking_uri
-from dp_sweeps.tracking.experiment_curves import read_experiment
+from dp_sweeps.tracking.mirror import read_experiment
 from dp_sweeps.tracking.registry import register_law
 from tests.law import known
 

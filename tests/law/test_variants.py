@@ -18,9 +18,9 @@ from dp_sweeps.report.page import write_page
 from dp_sweeps.spec.files import read_sweep
 from dp_sweeps.spec.shape import ResolvedWeights, WeightsRef
 from dp_sweeps.spec.sweep import Adaptive
-from dp_sweeps.sweep.adaptive.replay import ReplayGrid
-from dp_sweeps.sweep.adaptive.search import choices
 from dp_sweeps.sweep.driver import provenance_of
+from dp_sweeps.sweep.replay import ReplayGrid
+from dp_sweeps.sweep.search import choices
 from tests.law import variants
 from tests.law.variants import BASE, BATCH_SIZE, LABELS, SEQ_LEN, SEQUENCES, SHAPES, TRUTH, true_loss
 

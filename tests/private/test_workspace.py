@@ -19,7 +19,7 @@ from dp_sweeps.privacy.accountant import certify_together
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.private import model_folder
 from dp_sweeps.store.workspace import Workspace
-from dp_sweeps.tracking import embedded
+from dp_sweeps.tracking.client import ensure_created
 from dp_sweeps.tracking.registry import fetched_model
 from tests.privacy.runs import DELTA, gaussian, ledger
 
@@ -120,7 +120,7 @@ def test_a_workspace_heals_its_database_and_works_where_it_is_copied_or_moved(tr
     with fetched_model(Workspace(place), first["model_uri"]) as (folder, _):
         assert api.account(statement=folder)["warnings"] == []
     assert not home.exists()
-    embedded.ensure_created(place / "mlflow.db", pytest.fail)
+    ensure_created(place / "mlflow.db", pytest.fail)
     assert Workspace(place).relocated(first["statement"]) == result["statement"]
 
     shutil.move(result["model"], tmp_path / "published")

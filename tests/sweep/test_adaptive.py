@@ -6,7 +6,7 @@ from dp_sweeps import api
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.spec.files import read_sweep
 from dp_sweeps.store.workspace import Assignment, Workspace
-from dp_sweeps.sweep.adaptive.search import AdaptiveSearch, choices
+from dp_sweeps.sweep.search import AdaptiveSearch, choices
 from dp_sweeps.training.public_run import execute
 from tests.command import cli_json
 

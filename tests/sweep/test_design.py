@@ -8,7 +8,7 @@ from dp_sweeps import api
 from dp_sweeps.cli.main import app
 from dp_sweeps.privacy.estimate import event_multiplier
 from dp_sweeps.spec.files import read_sweep, sweep_settings
-from dp_sweeps.sweep.request import resolve
+from dp_sweeps.sweep.design import resolve
 
 TOY = {"epsilon": 4, "delta": 1e-6, "individuals": 100_000, "flops": 5e11}
 LARGE = {"epsilon": 4, "delta": 1e-8, "individuals": 2_000_000, "flops": 1e18}

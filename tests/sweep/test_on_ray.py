@@ -11,8 +11,7 @@ import time
 import pandas as pd
 import pytest
 
-from dp_sweeps import api
-from dp_sweeps.cluster import connect as cluster
+from dp_sweeps import api, cluster
 from dp_sweeps.store.curves import REQUIRED_COLUMNS, read_provenance
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.tracking.client import connect

@@ -8,9 +8,9 @@ import pytest
 from dp_sweeps.law.pooling import Grid, Surface
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.sweep import Adaptive
-from dp_sweeps.sweep.adaptive.focus import focus_of
-from dp_sweeps.sweep.adaptive.policy import Policy
-from dp_sweeps.sweep.adaptive.replay import ReplayGrid
+from dp_sweeps.sweep.acquisition import focus_of
+from dp_sweeps.sweep.policy import Policy
+from dp_sweeps.sweep.replay import ReplayGrid
 from tests.law import known, real
 
 PLAN = {"epsilon": 1, "individuals": 30_000, "flops": 1e12}

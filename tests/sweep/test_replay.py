@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from dp_sweeps import api
-from dp_sweeps.sweep.adaptive.replay import ReplayGrid
+from dp_sweeps.sweep.replay import ReplayGrid
 from tests.command import DATA, cli_error, cli_json
 from tests.law import known, real
 

@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dp_sweeps.cluster.connect import place
+from dp_sweeps.cluster import place
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.files import read_sweep
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.workspace import CurvePoint, RunRecord, Workspace
 from dp_sweeps.sweep.grid import GridSearch, next_half_octave
-from dp_sweeps.sweep.progress import progress_of
+from dp_sweeps.sweep.search import progress_of
 
 SEARCH = {"learning_rates": {"low": "2^-12", "high": "2^-4", "trials": 9}, "seeds": [0, 1]}
 

@@ -9,8 +9,7 @@ from dp_sweeps.law.pooling import Grid, Surface, log_curve, not_diverged
 from dp_sweeps.law.tidy import FindingList, usable_rows
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.sweep import Adaptive
-from dp_sweeps.sweep.adaptive.acquisition import Candidates, Posterior, VarianceReduction
-from dp_sweeps.sweep.adaptive.focus import focus_of
+from dp_sweeps.sweep.acquisition import Candidates, Posterior, VarianceReduction, focus_of
 
 _OPENING = 5  # runs of the smallest model, before anything is known
 _STALE = 0.12  # refit when the FLOPs spent have grown by this share, or the measured stops by twice that

@@ -18,8 +18,8 @@ from dp_sweeps.planning.search import Ranking
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.sweep import Adaptive
 from dp_sweeps.store.curves import example_flops
-from dp_sweeps.sweep.adaptive.acquisition import Candidates
-from dp_sweeps.sweep.adaptive.policy import Policy
+from dp_sweeps.sweep.acquisition import Candidates
+from dp_sweeps.sweep.policy import Policy
 
 _MOST_BUDGETS = 100
 _SCORES = (

@@ -1,0 +1,314 @@
+"""Ray: joining or starting a cluster, finding what fits on it, and sending work to it."""
+
+import json
+import logging
+import math
+import os
+import secrets
+import ssl
+import tempfile
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain, islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar, cast
+from unittest.mock import patch
+from urllib.request import Request, urlopen
+
+import yaml
+
+from dp_sweeps.data.shards import Encoded, Encoder, encode_here
+from dp_sweeps.spec.errors import COMMAND_LINE_VARIABLE, InputError, RunError
+from dp_sweeps.spec.run import Execution
+from dp_sweeps.store.outages import PATIENCE_VARIABLE, is_outage
+
+# Ray reads these as it is imported, so modules that import it at their top come after `connected`.
+_DRIVER_ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_COLOR_PREFIX": "0",  # it would colour a log that has no terminal
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # the workspace has the curves
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",  # Ctrl-C reaches our own clean-up
+}
+# Ray trains outside a worker's main thread. There, glibc's extra arenas refault memory at every step.
+_WORKER_ENVIRONMENT = {"MALLOC_ARENA_MAX": "1"}
+_LAUNCHER_FILE = "~/ray_bootstrap_config.yaml"  # `ray up` leaves it on the head
+_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+_MOST_NODES = 1000  # of a group that has no limit
+_log = logging.getLogger(__name__)
+Node = dict[str, float]  # its resources
+
+
+@contextmanager
+def connected() -> Iterator[None]:
+    """Use the Ray that this process has, or that `RAY_ADDRESS` names, or else start one for the block."""
+    embedded = not joins()
+    loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"} if embedded else {}
+    for name, value in (_DRIVER_ENVIRONMENT | loopback).items():
+        os.environ.setdefault(name, value)
+    import ray
+
+    if ray.is_initialized():
+        yield
+        return
+    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
+    with tempfile.TemporaryDirectory(prefix="dp-sweeps-") as home:
+        try:
+            if embedded:
+                # Even with usage reports off, Ray asks cloud metadata addresses who the provider is,
+                # unless this file is in its HOME. The workers get the real one back.
+                Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+                # Embedded workers need no name server, and torch's rendezvous would ask one about 127.0.0.1.
+                offline = {"HOME": str(Path.home()), "RES_OPTIONS": "attempts:0"}
+                workers = {"env_vars": _WORKER_ENVIRONMENT | offline}
+                os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+                with patch.dict(os.environ, HOME=home):
+                    ray.init(address="local", include_dashboard=False, runtime_env=workers, **quiet)
+            else:
+                try:
+                    ray.init(runtime_env={"env_vars": _for_joined_workers()}, **quiet)
+                except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+                    raise InputError(f"Cannot join the Ray cluster that RAY_ADDRESS names: {error}") from None
+            yield
+        finally:
+            ray.shutdown()
+
+
+def joins() -> bool:
+    return os.environ.get("RAY_ADDRESS", "") not in ("", "local")
+
+
+def _for_joined_workers() -> dict[str, str]:
+    """The workers' variables, less any that the job has set, which Ray refuses.
+
+    Ray stores them, so they hold no credential.
+    """
+    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
+    taken = (job.get("runtime_env") or {}).get("env_vars") or {}
+    passed_on = {
+        name: os.environ[name] for name in (PATIENCE_VARIABLE, COMMAND_LINE_VARIABLE) if name in os.environ
+    }
+    return {name: value for name, value in (_WORKER_ENVIRONMENT | passed_on).items() if name not in taken}
+
+
+def nodes(device: str = "auto") -> list[dict[str, float]]:
+    """The resources of each node that there is or, under an autoscaler, that there may be."""
+    import ray
+
+    if joins() and (possible := possible_nodes()):
+        return possible
+    found = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    if len(found) == 1 and found[0].get("GPU") and not os.environ.get("RAY_ADDRESS"):
+        from dp_sweeps.training.placement import has_gpu
+
+        if device == "cpu" or not has_gpu():  # as with torch's CPU build
+            return [found[0] | {"GPU": 0}]
+    return found
+
+
+def possible_nodes() -> list[Node]:
+    """The resources of each node at the cluster's largest; none if it does not scale. Call it on the head."""
+    if (spec := _ray_cluster()).get("enableInTreeAutoscaling"):
+        head, most = _pod_resources(spec["headGroupSpec"]), _MOST_NODES
+        groups = [
+            (_pod_resources(group), group["maxReplicas"] * group.get("numOfHosts", 1))
+            for group in spec.get("workerGroupSpecs", ())
+        ]
+    elif kinds := (config := _launcher_config()).get("available_node_types"):
+        head = kinds[config["head_node_type"]].get("resources", {})
+        most = min(config["max_workers"], _MOST_NODES)
+        groups = [(kind.get("resources", {}), kind.get("max_workers", most)) for kind in kinds.values()]
+    else:
+        return []
+    workers = [node for node, count in groups for _ in range(min(count, most))]
+    workers.sort(key=lambda node: (node.get("GPU", 0), node.get("CPU", 0)), reverse=True)
+    return [head, *workers[:most]]
+
+
+def _launcher_config() -> dict[str, Any]:
+    file = Path(_LAUNCHER_FILE).expanduser()
+    return yaml.safe_load(file.read_text()) if file.is_file() else {}
+
+
+def _ray_cluster() -> dict[str, Any]:
+    """The spec of this pod's RayCluster, if any. KubeRay lets the head of one that scales read it."""
+    name, namespace = os.environ.get("RAY_CLUSTER_NAME"), os.environ.get("RAY_CLUSTER_NAMESPACE")
+    if not (name and namespace and (_ACCOUNT / "token").is_file()):
+        return {}
+    host = os.environ.get("KUBERNETES_SERVICE_HOST", "kubernetes.default")
+    server = f"{f'[{host}]' if ':' in host else host}:{os.environ.get('KUBERNETES_SERVICE_PORT_HTTPS', 443)}"
+    url = f"https://{server}/apis/ray.io/v1/namespaces/{namespace}/rayclusters/{name}"
+    try:
+        request = Request(
+            url, headers={"Authorization": f"Bearer {(_ACCOUNT / 'token').read_text().strip()}"}
+        )
+        context = ssl.create_default_context(cafile=_ACCOUNT / "ca.crt")
+        with urlopen(request, timeout=60, context=context) as answer:
+            return json.load(answer)["spec"]
+    except OSError as error:
+        _log.warning("The autoscaler's limits cannot be read, so only the nodes present count. %s", error)
+        return {}
+
+
+def _pod_resources(group: dict[str, Any]) -> Node:
+    """The CPUs and GPUs that Ray gives a pod of this group, from the first setting that names them."""
+    container = group["template"]["spec"]["containers"][0].get("resources", {})
+    sources = *map(group.get, ("resources", "rayStartParams")), *map(container.get, ("limits", "requests"))
+    node: Node = {}
+    for key, quantity in (item for source in sources if source for item in source.items()):
+        if key in ("CPU", "num-cpus", "cpu"):
+            node.setdefault("CPU", math.ceil(float(str(quantity).replace("m", "e-3"))))
+        elif key in ("GPU", "num-gpus") or (key.endswith("gpu") and float(quantity)):
+            node.setdefault("GPU", math.ceil(float(quantity)))
+    return node
+
+
+def place(execution: Execution, cluster: list[dict[str, float]]) -> Execution:
+    """Settle the device and the concurrency. Ray itself would wait forever for what is not there."""
+    gpus = sum(node.get("GPU", 0) for node in cluster)
+    cuda = execution.device == "cuda" or (execution.device == "auto" and gpus > 0)
+    if cuda and execution.workers > 1 and execution.gpus_per_worker < 1:
+        raise InputError("The workers of one run cannot share a GPU. Set gpus_per_worker to 1.")
+
+    def room(node: dict[str, float]) -> float:
+        by_gpu = node.get("GPU", 0) * math.floor(1 / execution.gpus_per_worker + 1e-9) if cuda else math.inf
+        return min(node.get("CPU", 0) // execution.cpus_per_worker, by_gpu)
+
+    runs = int(sum(map(room, cluster))) // execution.workers
+    if not runs:
+        gpu = f" and {execution.gpus_per_worker:g} GPU" if cuda else ""
+        need = f"{execution.cpus_per_worker} CPU{gpu}"
+        cpus = sum(node.get("CPU", 0) for node in cluster)
+        raise InputError(
+            f"This cannot fit the cluster. One run needs {execution.workers} worker(s) with {need} "
+            f"each, and its {len(cluster)} node(s) have {cpus:g} CPU and {gpus:g} usable GPU in all. "
+            "Change the `execution` settings, or add nodes."
+        )
+    runs = min(runs, execution.max_concurrent_runs or runs)
+    return execution.model_copy(update={"device": "cuda" if cuda else "cpu", "max_concurrent_runs": runs})
+
+
+RETRIES = 3  # after crashes with no new checkpoint between them
+MLFLOW_SECONDS = 10.0
+T = TypeVar("T")
+
+
+def worker_resources(execution: Execution) -> dict[str, float]:
+    gpu = {"GPU": execution.gpus_per_worker} if execution.device == "cuda" else {}
+    return {"CPU": execution.cpus_per_worker, **gpu}
+
+
+@contextmanager
+def ray_storage() -> Iterator[dict[str, str]]:
+    """Where Tune or Train keeps its own state, for the block. Our checkpoints do not pass through them,
+    so no other node reads it, and an outage of the workspace cannot stop them."""
+    with TemporaryDirectory(prefix="dp-sweeps-", ignore_cleanup_errors=True) as scratch:
+        yield {"name": os.path.basename(scratch), "storage_path": scratch}
+
+
+def run_together(work: Callable[[], T], execution: Execution, retries: int = 0) -> T:
+    """Call `work` on every worker, inside one torch process group. Returns the first one's result.
+
+    `execution` has been placed.
+    """
+    from ray import train
+    from ray.train.torch import TorchTrainer
+
+    with ray_storage() as storage:
+        trainer = TorchTrainer(
+            lambda: work(),
+            scaling_config=train.ScalingConfig(
+                num_workers=execution.workers,
+                use_gpu=execution.device == "cuda",  # which also chooses NCCL over gloo
+                resources_per_worker=worker_resources(execution),
+            ),
+            run_config=train.RunConfig(**storage, failure_config=train.FailureConfig(max_failures=retries)),
+        )
+        try:
+            return cast(T, trainer.fit().return_value)
+        except train.WorkerGroupError as error:
+            # Where one worker has a cause to give, the others only saw it leave.
+            for cause in error.worker_failures.values():
+                if isinstance(cause, InputError | RunError) or is_outage(cause):
+                    raise cause from None
+            raise
+
+
+@contextmanager
+def every(seconds: float, call: Callable[[], None]) -> Iterator[None]:
+    """Repeat `call` in a thread of its own during the block, so that a slow one holds up no run."""
+    stop = threading.Event()
+
+    def repeat() -> None:
+        while True:
+            with suppress(OSError):  # the work itself reports storage that stays away
+                call()
+            if stop.wait(seconds):
+                return
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+LOCAL_BATCHES = 128  # the driver encodes this many sooner than a node can start
+_IN_FLIGHT = 32  # it bounds memory, and is more than one driver can keep busy
+_WAIT_SECONDS = 5.0
+_loaded: dict[str, Encoder] = {}  # in a worker
+
+
+def encode_on_cluster(
+    encoder: Encoder, batches: Iterator[list[Any]], warnings: list[str]
+) -> Generator[Encoded, None, None]:
+    """Encode batches in order. The driver does one itself if the cluster is busy, starting, or loses it."""
+    yield from encode_here(encoder, islice(batches, LOCAL_BATCHES))
+    if (following := next(batches, None)) is None:
+        return
+    with connected():
+        import ray
+
+        task = ray.remote(num_cpus=1, max_retries=0)(_encode)
+        shared = [ray.put(encoder)]
+        waiting: deque[tuple[list[Any], Any, float]] = deque()
+        helped = False
+
+        def oldest() -> Encoded:
+            nonlocal helped
+            texts, result, deadline = waiting.popleft()
+            try:
+                encoded = ray.get(result, timeout=max(deadline - time.monotonic(), 0.01))
+            except ray.exceptions.RayError:  # a timeout too
+                ray.cancel(result)
+                encoded = None
+            helped |= encoded is not None
+            return encoded or encoder.encode(texts)
+
+        for texts in chain([following], batches):
+            result = task.remote(encoder.fingerprint, shared, texts)
+            waiting.append((texts, result, time.monotonic() + _WAIT_SECONDS))
+            if len(waiting) == _IN_FLIGHT:
+                yield oldest()
+        while waiting:
+            yield oldest()
+    if not helped:
+        warnings.append("No worker of the Ray cluster answered in time, so this machine did all the work.")
+
+
+def _encode(fingerprint: str, shared: list[Any], texts: list[Any]) -> Encoded | None:
+    """`shared` wraps a reference, which Ray would otherwise load anew for each batch."""
+    import ray
+
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the task holds one core
+    if fingerprint not in _loaded:
+        _loaded[fingerprint] = ray.get(shared[0])
+    try:
+        return _loaded[fingerprint].encode(texts)
+    except BaseException:  # Ray would store the message, which may quote the text. The driver meets it too.
+        return None

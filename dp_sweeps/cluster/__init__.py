@@ -1,1 +1,0 @@
-"""Ray: joining or starting a cluster, and running workers on it."""

@@ -1,1 +1,0 @@
-"""A sweep that chooses its own runs, within a compute budget."""
