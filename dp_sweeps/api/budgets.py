@@ -49,8 +49,7 @@ def account(
         true_positive_rates,
     )
     from dp_sweeps.privacy.calibration import calibrate
-    from dp_sweeps.privacy.mechanism import Mechanism
-    from dp_sweeps.privacy.truncation import truncation_warnings
+    from dp_sweeps.privacy.mechanism import Mechanism, truncation_warnings
 
     sizes = {"individuals": individuals, "batch_size": batch_size, "steps": steps}
     if statement is not None:
@@ -84,9 +83,8 @@ def account(
 
 
 def _check_statement(file: StrPath) -> AccountResult:
-    from dp_sweeps.privacy.model_files import compare_files, has_weights, listing
     from dp_sweeps.privacy.statement import JSON_FILE
-    from dp_sweeps.privacy.verification import verify_statement
+    from dp_sweeps.privacy.verification import compare_files, has_weights, listing, verify_statement
 
     given = locate(file)
     is_folder = not given.is_file() and (given / JSON_FILE).is_file()

@@ -71,7 +71,7 @@ def prepare(
     from dp_sweeps.data.prepare import prepare_dataset
     from dp_sweeps.data.shards import encode_here
     from dp_sweeps.data.sketch import sketch_of
-    from dp_sweeps.ledger import index
+    from dp_sweeps.ledger.pointer import remember
 
     path = refuse_job_tempdir(locate(out).resolve(), "The dataset")
     name = path.name if name is None else name
@@ -103,7 +103,7 @@ def prepare(
     if manifest.public:
         result["unigram_loss"] = manifest.unigram_loss
         return result
-    index.remember(manifest.name, sketch_of(Dataset(path, manifest)))
+    remember(manifest.name, sketch_of(Dataset(path, manifest)))
     if in_a_job():  # Others than the operator may read a job's log.
         result |= dict.fromkeys(_FOR_THE_OPERATOR) | {"doubts": [], "warnings": [_WITHHELD, *on_cluster]}  # type: ignore[typeddict-item]
     return result

@@ -251,7 +251,7 @@ def show_account(result: AccountResult) -> None:
 
 
 def _training_rows(result: AccountResult | PlanResult) -> list[tuple[str, str]]:
-    from dp_sweeps.privacy.schemes import scheme_type
+    from dp_sweeps.privacy.mechanism import scheme_type
 
     noise = f"{result['noise_multiplier']} (noise-batch ratio {result['noise_batch_ratio']:.3g})"
     if (bands := result.get("bands", 1)) > 1:

@@ -75,7 +75,7 @@ def ledger_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 def headline_of(result: Mapping[str, Any]) -> tuple[str, str]:
     """The figures of a model's guarantee, and a sentence on what they are."""
-    from dp_sweeps.privacy.headline import Headline
+    from dp_sweeps.privacy.summary import Headline
 
     headline = Headline.model_validate(result["headline"])
     alone = f" This run alone has ε = {result['epsilon']:g}." if headline.epsilon != result["epsilon"] else ""

@@ -91,7 +91,7 @@ def watcher(warned: Callable[[str], None] = lambda warning: None) -> Callable[[T
 
 
 def show_trained(result: TrainResult) -> None:
-    from dp_sweeps.privacy.statement_text import protected
+    from dp_sweeps.privacy.statement import protected
 
     figures, basis = headline_of(result)
     console().print(

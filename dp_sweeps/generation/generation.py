@@ -4,11 +4,11 @@ import json
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self, TextIO
 
 import numpy as np
 import torch
@@ -18,7 +18,6 @@ from dp_sweeps.data.chats import Chat, Message
 from dp_sweeps.data.inputs import FormatName, find_files
 from dp_sweeps.data.options import Name
 from dp_sweeps.data.tokenizer import TextTokenizer, load_tokenizer
-from dp_sweeps.generation import records_file
 from dp_sweeps.generation.decoding import Decoder
 from dp_sweeps.generation.prompts import (
     Prompt,
@@ -30,10 +29,13 @@ from dp_sweeps.generation.prompts import (
 from dp_sweeps.ledger.overlap import refuse_as_public
 from dp_sweeps.models.exported import Fetched, ModelFraming, classes_of, framing_of
 from dp_sweeps.models.pretrained import is_causal, load_export, longest_input
+from dp_sweeps.privacy.statement import JSON_FILE, TEXT_FILE, Statement
+from dp_sweeps.privacy.verification import compare_files, listing, read_statement, verify_statement
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.spec.settings import Count, NonNegative, Positive, Settings, Whole
-from dp_sweeps.store.files import Location, StrPath
+from dp_sweeps.store.files import Location, StrPath, replacing
+from dp_sweeps.store.s3 import S3Path
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.training.placement import Placement
 
@@ -140,9 +142,9 @@ def generate_records(
     device = Placement.of(execution).device
     seed = secrets.randbits(32) if options.seed is None else options.seed
     with model as fetched:
-        statement, notices = records_file.statement_of(Path(fetched.address), fetched.name)
+        statement, notices = statement_of(Path(fetched.address), fetched.name)
         statement = statement.model_copy(update={"public_prompts": prompt_files is not None})
-        with records_file.writing(out, statement) as file:
+        with writing(out, statement) as file:
             writer = _Writer.load(fetched, options, device)
             shares = shares_of(options.label_shares, writer.framing.labels)
             prompts = encoded(chats, writer.framing, writer.tokenizer)
@@ -160,7 +162,7 @@ def generate_records(
                 cut_short += sum(record["cut_short"] for record in batch)
                 progress(labels.total())
     warnings += _advice(writer.framing, options, chats, labels, len(shares), cut_short)
-    json_path, text_path = records_file.statement_paths(out)
+    json_path, text_path = statement_paths(out)
     return {
         "path": str(out),
         "count": labels.total(),
@@ -241,3 +243,49 @@ def _advice(
         yield f"Only {len(labels):,} of {asked:,} labels have a record. Raise --count for the others."
     if options.temperature == 0 and used > len(chats):
         yield "With --temperature 0, records with the same prompt and label are the same."
+
+
+def statement_of(folder: Path, shown_as: str) -> tuple[Statement, list[str]]:
+    """An export's recomputed statement, if it is that of the weights in the folder, and its warnings."""
+    if not (folder / JSON_FILE).is_file():
+        raise InputError(
+            f"{shown_as} has no {JSON_FILE}, so no guarantee would cover its text. "
+            "Give a model that `dp-sweeps train` exported."
+        )
+    statement, _, warnings = verify_statement(folder / JSON_FILE)
+    compared = compare_files(statement, folder)
+    if wrong := compared.weights_at_fault:
+        raise InputError(
+            f"The statement in {shown_as} is for other weights: {wrong[0]} is missing, changed or extra. "
+            "Give the folder as `dp-sweeps train` exported it."
+        )
+    if compared.changed:  # Text from the same weights keeps their guarantee.
+        warnings.append(
+            f"These files of {shown_as} were changed after its export: {listing(compared.changed)}."
+        )
+    return statement, [*statement.notices, *warnings, *compared.warnings(folder)]
+
+
+def statement_paths(out: Location) -> tuple[Location, Location]:
+    """Its JSON and its text. They bear the records' name, since a folder may hold those of several models."""
+    return out.with_suffix(f".{JSON_FILE}"), out.with_suffix(f".{TEXT_FILE}")
+
+
+@contextmanager
+def writing(out: Location, statement: Statement) -> Iterator[TextIO]:
+    """A file that becomes `out` if the block succeeds. It replaces only this model's earlier records."""
+    json_path, _ = statement_paths(out)
+
+    def check() -> None:
+        taken = out.is_dir() or (out.is_file() and out.stat().st_size > 0)
+        if taken and not (json_path.is_file() and read_statement(json_path).run == statement.run):
+            raise InputError(f"{out} exists, and this model did not generate it. Choose another --out.")
+
+    check()
+    if isinstance(out, S3Path):
+        out.parent.check_writable()
+    with replacing(out) as scratch, scratch.open("w", encoding="utf-8") as file:
+        yield file
+        check()  # Sampling may have taken hours.
+        # The statement goes first, so that the records are never there without it.
+        statement.write(json_path)

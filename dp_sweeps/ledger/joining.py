@@ -1,14 +1,24 @@
 """Joining the ledgers of two datasets that hold the same people."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dp_sweeps.data.manifest import LEDGER_FILE, is_dataset, read_manifest
-from dp_sweeps.ledger import index
-from dp_sweeps.ledger.ledger import Ledger
+from dp_sweeps.ledger.ledger import Ledger, Past
 from dp_sweeps.ledger.overlap import others_with_entries
-from dp_sweeps.ledger.pointer import LedgerPointer, TextLedger, ledger_in, ledger_of
+from dp_sweeps.ledger.pointer import (
+    LedgerPointer,
+    TextLedger,
+    indexed_texts,
+    ledger_in,
+    ledger_of,
+    pointer_file,
+)
 from dp_sweeps.ledger.store import ANY_UNIT, entries_in, name_key
-from dp_sweeps.ledger.witnesses import past_of, statement_of_weights
+from dp_sweeps.privacy.budget import LifetimeBudget
+from dp_sweeps.privacy.summary import Reservation
 from dp_sweeps.spec.errors import InputError, suggestion
 from dp_sweeps.store.files import Location, locate
 from dp_sweeps.store.workspace import Workspace
@@ -51,7 +61,7 @@ def _ledger_named(name: str, ours: TextLedger) -> Ledger | None:
     for overlap in others_with_entries(ours):
         if overlap.ledger and name_key(overlap.name) == name_key(name):
             return overlap.ledger
-    pointers = (file for text, file in index.indexed_texts() if name_key(text.name) == name_key(name))
+    pointers = (file for text, file in indexed_texts() if name_key(text.name) == name_key(name))
     elsewhere = [Workspace(LedgerPointer.read(file).workspace) for file in pointers if file.is_file()]
     for workspace in (ours.workspace, *elsewhere):
         for entry in entries_in(workspace.root / "ledger"):
@@ -72,7 +82,60 @@ def _moved(ours: TextLedger, dataset: Location, to: Workspace) -> TextLedger:
     moved.copy_from(ours)
     moved.update_pointers()
     hashes = {ours.text_hash, *(entry.text_hash for entry in ours.history())}
-    for file in (*map(index.pointer_file, hashes), dataset / LEDGER_FILE):
+    for file in (*map(pointer_file, hashes), dataset / LEDGER_FILE):
         if file.is_file():
             moved.repoint(file)
     return ledger_of(to, dataset)
+
+
+if TYPE_CHECKING:
+    from dp_sweeps.privacy.statement import Statement
+
+
+def statement_in(folder: Location) -> "Statement | None":
+    from dp_sweeps.privacy.statement import JSON_FILE
+    from dp_sweeps.privacy.verification import read_statement
+
+    return read_statement(folder / JSON_FILE) if (folder / JSON_FILE).is_file() else None
+
+
+def statement_of_weights(address: str, revision: str | None = None) -> "Statement | None":
+    """The statement of a model in a folder or on the hub, if it is a private model."""
+    if locate(address).is_dir() or (address.count("/") != 1 and not revision):
+        return statement_in(locate(address))
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, HFValidationError, RepositoryNotFoundError
+
+    from dp_sweeps.privacy.statement import JSON_FILE
+
+    with suppress(EntryNotFoundError, HFValidationError, RepositoryNotFoundError):
+        return statement_in(Path(hf_hub_download(address, JSON_FILE, revision=revision)).parent)
+    return None
+
+
+def is_of(statement: "Statement", ledger: Ledger) -> bool:
+    """A statement holds no hash of its data, so only its run or its dataset's name can tell."""
+    if ledger.holds(statement.run):
+        return True
+    return statement.unit == ledger.unit and ledger.is_named(statement.dataset)
+
+
+def past_of(statements: Iterable["Statement"], ledger: Ledger) -> Past:
+    """The runs, sweeps and budgets in those of the statements that are of this ledger's data."""
+    past = Past()
+    known = ledger.run_names()
+    for statement in statements:
+        if is_of(statement, ledger):
+            lacking = (each for each in statement.ledger.runs if each.run not in known)
+            past.runs |= {each.run: Reservation(**each.fields_of(Reservation)) for each in lacking}
+            past.sweeps += statement.ledger.sweeps
+            past.budgets += [
+                LifetimeBudget(**each.fields_of(LifetimeBudget)) for each in statement.ledger.budgets
+            ]
+    return past
+
+
+def readable_statement_in(folder: Location) -> "Statement | None":
+    with suppress(InputError):
+        return statement_in(folder)
+    return None

@@ -4,11 +4,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from dp_sweeps.ledger.admission import budgets_in, check_admitted, named, order_to_fix, runs_in, sweeps_in
-from dp_sweeps.ledger.figures import kept_figures
-from dp_sweeps.ledger.store import Entry, LedgerStore
+from dp_sweeps.ledger.store import Entry, LedgerStore, kept_figures
 from dp_sweeps.privacy import limits
-from dp_sweeps.privacy.budget import LifetimeBudget
+from dp_sweeps.privacy.budget import LifetimeBudget, Spend, budget_order, check_budget, spend
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.summary import Reservation, Summary, summarise
 from dp_sweeps.spec.errors import InputError
@@ -60,7 +58,6 @@ class Ledger:
 
         `confirm` is called once a new budget is known to be admitted, and may raise to stop it.
         """
-        from dp_sweeps.privacy.renyi_filter import budget_order, check_budget
 
         def decide(history: list[Entry]) -> Entry | None:
             runs = runs_in(history)
@@ -166,7 +163,7 @@ class Ledger:
 
     def _reserving(self, run: str, mechanism: Mechanism, delta: float) -> Decision:
         limits.check_delta(delta)
-        limits.check_sizes(mechanism)
+        mechanism.check_sizes()
         limits.check_within("The noise multiplier", mechanism.noise_multiplier, limits.NOISE_MULTIPLIER)
         with as_input_error("Cannot reserve"):  # `model_copy` validates nothing, and an entry is for good
             described = Mechanism.model_validate(dict(mechanism)).model_dump()
@@ -220,3 +217,100 @@ class Ledger:
             if entry is None or self._store.log.create(number, entry.model_dump()):
                 break
         self.update_pointers()
+
+
+def runs_in(history: Sequence[Entry]) -> list[Reservation]:
+    stored = (entry.details for entry in history if entry.kind == "run")
+    with as_input_error("The ledger is damaged"):
+        return [Reservation(**{key: details[key] for key in details if key != "order"}) for details in stored]
+
+
+def budgets_in(history: Sequence[Entry]) -> list[LifetimeBudget]:
+    """A budget that was set without an order takes the one that the next run's entry fixed."""
+    budgets = []
+    for place, entry in enumerate(history):
+        if entry.kind == "budget":
+            order = next(
+                filter(None, (later.details.get("order") for later in _fixing(history, place))), None
+            )
+            with as_input_error("The ledger is damaged"):
+                budgets.append(LifetimeBudget.model_validate(entry.details | {"order": order}))
+    return budgets
+
+
+def _fixing(history: Sequence[Entry], place: int) -> list[Entry]:
+    return [history[place], *(entry for entry in history[place:] if entry.kind == "run")]
+
+
+def sweeps_in(history: Sequence[Entry]) -> list[str]:
+    return list(dict.fromkeys(entry.details["sweep"] for entry in history if entry.kind == "sweep"))
+
+
+def order_to_fix(history: Sequence[Entry], new: Mechanism) -> float | None:
+    """The order that a new run's entry must fix, if a budget has none yet. It suits the very first run."""
+    if not (open_budgets := [budget for budget in budgets_in(history) if budget.order is None]):
+        return None
+    return budget_order(open_budgets[0], [*_mechanisms(history), new][0])
+
+
+def named(budget: LifetimeBudget) -> str:
+    return f"a lifetime budget of ε = {budget.epsilon:g}, δ = {budget.delta:g}"
+
+
+def check_admitted(history: list[Entry], entry: Entry) -> None:
+    """Refuse `entry` unless every budget holds with it."""
+    after = [*history, entry]
+    for budget in budgets_in(after):
+        if sweeps := sweeps_in(after):
+            raise InputError(
+                f"{sweeps[0]!r} uses the data without privacy. Its ε is infinite, so it and {named(budget)} "
+                f"cannot both apply to {entry.name!r}. Sweeps and exact evaluations are for public text."
+            )
+        if not (before := spend(budget, _mechanisms(history))).holds:
+            raise InputError(
+                f"The runs already made on {entry.name!r}, or on data of the same name or text, pass "
+                f"{named(budget)}. {_excess(before)}"
+            )
+        if not (total := spend(budget, _mechanisms(after))).holds:
+            raise InputError(
+                f"This run would take {entry.name!r} past {named(budget)}. {_remedy(after, total)}"
+            )
+
+
+def admits(history: Sequence[Entry], run: Mechanism) -> bool:
+    """Whether every budget would hold with one more run."""
+    order = order_to_fix(history, run)
+    budgets = (budget.model_copy(update={"order": budget.order or order}) for budget in budgets_in(history))
+    return all(spend(budget, [*_mechanisms(history), run]).holds for budget in budgets)
+
+
+def _mechanisms(history: Sequence[Entry]) -> list[Mechanism]:
+    return [run.mechanism for run in runs_in(history)]
+
+
+def _excess(total: Spend) -> str:
+    if total.spent > total.capacity:
+        return f"All the runs together come to {total.spent / total.capacity:.1%} of that budget."
+    return (
+        f"The chance of a truncated batch is {total.truncation_spent:g} in all, and the budget allows "
+        f"{total.truncation_allowed:g}."
+    )
+
+
+def _remedy(history: list[Entry], total: Spend) -> str:
+    """What would let the last run of `history` fit every budget."""
+    from dp_sweeps.privacy.calibration import largest_epsilon
+
+    *earlier, run = runs_in(history)
+    if total.spent <= total.capacity:
+        return f"{_excess(total)} Raise the maximum batch size, or use Poisson sampling."
+    epsilon = largest_epsilon(run.mechanism, run.delta, lambda mechanism: admits(history[:-1], mechanism))
+    if epsilon is None:
+        return "The budget is used up."
+    remedy = (
+        f"The largest ε that still fits is {epsilon:g}, with --set epsilon={epsilon:g} and the other "
+        "settings as they are."
+    )
+    if earlier:
+        remedy += " `dp-sweeps plan --data` chooses settings that suit the budget, and may allow more."
+    return remedy

@@ -10,9 +10,17 @@ from functools import cache
 from typing import Literal
 
 from dp_sweeps.data.sketch import Sketch
-from dp_sweeps.ledger import index
 from dp_sweeps.ledger.ledger import Ledger, Past
-from dp_sweeps.ledger.pointer import LedgerPointer, TextLedger, ledger_id, sketch_file, sketch_key
+from dp_sweeps.ledger.pointer import (
+    LedgerPointer,
+    TextLedger,
+    indexed_texts,
+    keyed,
+    keyed_hash,
+    ledger_id,
+    sketch_file,
+    sketch_key,
+)
 from dp_sweeps.ledger.store import Entry, entries_in
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.store.files import Location
@@ -140,8 +148,8 @@ def _in_ledger(sketch: Sketch, workspace: Workspace, entries: list[Entry]) -> It
 
 
 def _in_index(sketch: Sketch, workspace: Workspace, entries: list[Entry]) -> Iterator[Overlap]:
-    own = index.keyed(sketch)
-    for text, file in index.indexed_texts():
+    own = keyed(sketch)
+    for text, file in indexed_texts():
         if not (evidence := _evidence(own, text.sketch)):
             continue
         if not file.is_file():
@@ -156,7 +164,7 @@ def _in_index(sketch: Sketch, workspace: Workspace, entries: list[Entry]) -> Ite
         except OSError:
             yield Overlap(text.name, evidence, pointer=file, lost=pointer.workspace)
             continue
-        entry = next((each for each in theirs if index.keyed_hash(each.text_hash) == file.parent.name), None)
+        entry = next((each for each in theirs if keyed_hash(each.text_hash) == file.parent.name), None)
         if entry:
             yield Overlap(entry.name, evidence, _ledger_with(entry, home), file)
         else:

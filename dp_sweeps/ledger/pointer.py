@@ -8,21 +8,21 @@ dataset's folder, and one in this machine's index.
 import hashlib
 import secrets
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Self
 
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.manifest import LEDGER_FILE, read_manifest
 from dp_sweeps.data.sketch import SKETCH, Sketch, sketch_of
-from dp_sweeps.ledger import index
 from dp_sweeps.ledger.ledger import Ledger
-from dp_sweeps.ledger.log import Log
-from dp_sweeps.ledger.store import ANY_UNIT, ENTRY
+from dp_sweeps.ledger.store import ANY_UNIT, ENTRY, Log
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.settings import Settings, Whole, as_input_error
-from dp_sweeps.store.files import Address, Format, Location, create_if_absent, refuse_job_tempdir
+from dp_sweeps.store.files import Address, Format, Location, create_if_absent, names_in, refuse_job_tempdir
 from dp_sweeps.store.outages import is_outage
+from dp_sweeps.store.state import machine_key, state_folder
 from dp_sweeps.store.workspace import Workspace
 
 LEDGER_ADDRESS = Format("ledger-address", 2)
@@ -104,7 +104,7 @@ class TextLedger(Ledger):
             try:
                 self._update(file)
             except OSError as error:
-                if is_outage(error) or file == index.pointer_file(self.text_hash):
+                if is_outage(error) or file == pointer_file(self.text_hash):
                     raise
                 self.pointers.remove(file)  # The dataset is read-only, so the index alone remembers.
 
@@ -116,8 +116,8 @@ class TextLedger(Ledger):
         if not (file := sketch_file(self.workspace, self.text_hash)).is_file():
             key = SKETCH_KEY.dumps({"key": secrets.token_hex(32)})
             create_if_absent(sketch_file(self.workspace, "key"), key.encode())
-            keyed = self.sketch.keyed(sketch_key(self.workspace))
-            create_if_absent(file, SKETCH.dumps(keyed.model_dump()).encode())
+            sketch = self.sketch.keyed(sketch_key(self.workspace))
+            create_if_absent(file, SKETCH.dumps(sketch.model_dump()).encode())
 
     def _update(self, file: Location) -> None:
         if not file.is_file():
@@ -157,9 +157,9 @@ class TextLedger(Ledger):
 def ledger_of(workspace: Workspace, dataset: Location) -> TextLedger:
     """The ledger that a pointer leads to, wherever that is; else the one in `workspace`."""
     manifest = read_manifest(dataset)
-    if not index.is_indexed(manifest.text_hash):  # It was prepared on another machine, or by version 2.
-        index.remember(manifest.name, sketch_of(Dataset(dataset, manifest)))
-    home, pointers = _followed(workspace, [dataset / LEDGER_FILE, index.pointer_file(manifest.text_hash)])
+    if not is_indexed(manifest.text_hash):  # It was prepared on another machine, or by version 2.
+        remember(manifest.name, sketch_of(Dataset(dataset, manifest)))
+    home, pointers = _followed(workspace, [dataset / LEDGER_FILE, pointer_file(manifest.text_hash)])
     return ledger_in(home, dataset, pointers)
 
 
@@ -172,10 +172,10 @@ def ledger_in(workspace: Workspace, dataset: Location, pointers: Sequence[Locati
 
 def ledger_of_files(workspace: Workspace, name: str, sketch: Sketch) -> TextLedger:
     """As `ledger_of`, for text that was not prepared as sensitive. Its name gets a suffix of its own."""
-    name = f"{name} ({index.keyed_hash(sketch.text_hash)[:6]})"
-    if not index.is_indexed(sketch.text_hash):
-        index.remember(name, sketch)
-    home, pointers = _followed(workspace, [index.pointer_file(sketch.text_hash)])
+    name = f"{name} ({keyed_hash(sketch.text_hash)[:6]})"
+    if not is_indexed(sketch.text_hash):
+        remember(name, sketch)
+    home, pointers = _followed(workspace, [pointer_file(sketch.text_hash)])
     return TextLedger(home, pointers, lambda: sketch, name=name, text_hash=sketch.text_hash, unit=ANY_UNIT)
 
 
@@ -205,3 +205,42 @@ def _followed(workspace: Workspace, files: list[Location]) -> tuple[Workspace, l
 
 def _hash_of(log: Log, number: int) -> str:
     return hashlib.sha256(log.path(number).read_bytes()).hexdigest() if number else ""
+
+
+INDEXED_TEXT = Format("indexed-text", 1)
+_FILE = "text.json"
+
+
+class IndexedText(Settings):
+    name: str
+    sketch: Sketch  # as `keyed` gives it
+
+
+def keyed_hash(text_hash: str) -> str:
+    return hashlib.blake2b(text_hash.encode(), key=machine_key(), digest_size=16).hexdigest()
+
+
+def keyed(sketch: Sketch) -> Sketch:
+    return sketch.keyed(machine_key()).model_copy(update={"text_hash": keyed_hash(sketch.text_hash)})
+
+
+def pointer_file(text_hash: str) -> Path:
+    return state_folder() / "texts" / keyed_hash(text_hash) / LEDGER_FILE
+
+
+def is_indexed(text_hash: str) -> bool:
+    return pointer_file(text_hash).with_name(_FILE).is_file()
+
+
+def remember(name: str, sketch: Sketch) -> None:
+    text = IndexedText(name=name, sketch=keyed(sketch))
+    INDEXED_TEXT.write(pointer_file(sketch.text_hash).with_name(_FILE), text.model_dump())
+
+
+def indexed_texts() -> Iterator[tuple[IndexedText, Path]]:
+    """Each text, and the place of its pointer."""
+    for name in names_in(folder := state_folder() / "texts"):
+        if (file := folder / name / _FILE).is_file():
+            with as_input_error(f"{file} is damaged"):
+                text = IndexedText.model_validate(INDEXED_TEXT.read(file))
+            yield text, file.with_name(LEDGER_FILE)

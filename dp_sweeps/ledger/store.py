@@ -5,15 +5,48 @@ Released steps, which are many and cost nothing new, have a log for each run.
 """
 
 import unicodedata
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from importlib.metadata import version
 from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from dp_sweeps.ledger.log import Log
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.spec.settings import Count, Settings, Whole, as_input_error
-from dp_sweeps.store.files import Format, Location
+from dp_sweeps.store.files import Format, Location, checksum, create_if_absent, names_in
+
+
+@dataclass(frozen=True)
+class Log:
+    """Entries 1, 2, 3 … Whoever creates entry n + 1 knows that entries 1 to n were all there was."""
+
+    folder: Location
+    format: Format
+
+    def length(self, known: int = 0) -> int:
+        """The number of entries. With `known` of them seen before, it looks only for later ones."""
+        if not known:
+            stems = (name.removesuffix(".json") for name in names_in(self.folder))
+            known = max((int(stem) for stem in stems if stem.isdecimal()), default=0)
+        while self.path(known + 1).is_file():
+            known += 1
+        return known
+
+    def read(self, number: int) -> dict[str, Any]:
+        path = self.path(number)
+        if not path.is_file():
+            raise InputError(f"The ledger is damaged: {path} is missing. Restore it from a backup.")
+        return self.format.read(path)
+
+    def create(self, number: int, body: Mapping[str, Any]) -> bool:
+        return create_if_absent(self.path(number), (self.format.dumps(body) + "\n").encode())
+
+    def path(self, number: int) -> Location:
+        return self.folder / f"{number:08d}.json"
+
 
 ENTRY = Format("ledger-entry", 3)
 STEPS = Format("ledger-steps", 1)
@@ -156,3 +189,23 @@ class LedgerStore:
             with as_input_error(f"The ledger is damaged: {self.log.path(number)}"):
                 self._entries.append(Entry.model_validate(self.log.read(number)))
         return self._entries
+
+
+FIGURES = Format("ledger-figures", 1)
+
+
+@contextmanager
+def kept_figures(folder: Location, keep: bool) -> Iterator[dict[str, Any]]:
+    """The `known` of `summarise`. A file that is damaged, or from other versions, counts as empty."""
+    file, known = folder / "figures.json", {}
+    versions = [version(name) for name in ("dp-sweeps", "dp-accounting")]
+    with suppress(InputError, OSError):
+        body = FIGURES.read(file)
+        if body.get("checksum") == checksum({"versions": versions, "known": body.get("known")}):
+            known = body["known"]
+    before = len(known)
+    yield known
+    if keep and len(known) > before:
+        body = {"known": known, "checksum": checksum({"versions": versions, "known": known})}
+        with suppress(OSError):  # A ledger that cannot be written is still shown.
+            FIGURES.write(file, body, indent=None)

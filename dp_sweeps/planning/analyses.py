@@ -31,7 +31,7 @@ from dp_sweeps.planning.search import (
 )
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.accountant import beyond_pld, delta_warnings, guarantee_warnings
-from dp_sweeps.privacy.estimate import Floats, gaussian_multiplier, least_multiplier
+from dp_sweeps.privacy.calibration import Floats, gaussian_multiplier, least_multiplier
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.spec.errors import InputError, suggestion
 from dp_sweeps.spec.numbers import Number, Numbers, parse_count, parse_number, show_power

@@ -16,9 +16,8 @@ from dp_sweeps.planning.speed import speed_of
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.accountant import guarantee_warnings
 from dp_sweeps.privacy.bands import best_error_factor
-from dp_sweeps.privacy.estimate import event_multiplier, gaussian_multiplier
-from dp_sweeps.privacy.mechanism import Mechanism
-from dp_sweeps.privacy.schemes import scheme_type
+from dp_sweeps.privacy.calibration import event_multiplier, gaussian_multiplier
+from dp_sweeps.privacy.mechanism import Mechanism, scheme_type
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.numbers import show_count
 from dp_sweeps.spec.run import PLANNED_SAMPLINGS, Optimization, OptimizerSpec, Sampling, Schedule

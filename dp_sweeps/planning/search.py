@@ -16,10 +16,8 @@ from dp_sweeps.planning.candidates import DEFAULT_MEMORY, Choice, Model, candida
 from dp_sweeps.planning.request import RESOURCES, Resource
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.accountant import Guarantee
-from dp_sweeps.privacy.calibration import calibrate
-from dp_sweeps.privacy.estimate import Floats, PoissonTable, event_multiplier
-from dp_sweeps.privacy.mechanism import Mechanism
-from dp_sweeps.privacy.schemes import scheme_type
+from dp_sweeps.privacy.calibration import Floats, PoissonTable, calibrate, event_multiplier
+from dp_sweeps.privacy.mechanism import Mechanism, scheme_type
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.numbers import show_power
 from dp_sweeps.spec.run import OptimizerSpec, Sampling

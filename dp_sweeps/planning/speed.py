@@ -12,7 +12,7 @@ from dp_sweeps.law.evidence import Throughput
 from dp_sweeps.law.law import Law
 from dp_sweeps.law.numerics import Mask
 from dp_sweeps.planning.candidates import Model
-from dp_sweeps.privacy.estimate import Floats
+from dp_sweeps.privacy.calibration import Floats
 from dp_sweeps.spec.errors import InputError, suggestion
 from dp_sweeps.spec.numbers import parse_count, parse_number
 from dp_sweeps.store.curves import example_flops

@@ -6,11 +6,11 @@ can be far above a run's own ε. Larger batches need more noise for the same ε,
 
 from collections.abc import Callable, Sequence
 
-from dp_sweeps.ledger.admission import admits, budgets_in, runs_in
+from dp_sweeps.ledger.ledger import admits, budgets_in, runs_in
 from dp_sweeps.ledger.store import Entry
 from dp_sweeps.planning.plan import Plan
 from dp_sweeps.planning.request import Request
-from dp_sweeps.privacy.renyi_filter import odometer
+from dp_sweeps.privacy.budget import odometer
 from dp_sweeps.spec.errors import InputError
 
 _MOST_TRIES = 6

@@ -5,8 +5,11 @@ the exact Gaussian formula where nothing is sampled, the privacy-loss distributi
 Poisson sampling, and Rényi accounting where a PLD would be too large or lost in round-off.
 """
 
+import logging
 import math
 import sys
+from collections import Counter
+from collections.abc import Sequence
 from functools import cache, lru_cache
 from importlib.metadata import version
 from typing import Literal
@@ -15,24 +18,17 @@ import dp_accounting
 import numpy as np
 from dp_accounting import pld
 from dp_accounting.rdp.rdp_privacy_accountant import compute_delta, compute_epsilon
+from numpy.typing import NDArray
 from scipy import special
 
 from dp_sweeps.privacy import limits
-from dp_sweeps.privacy.events import (
-    ADJACENCY,
-    ORDERS,
-    dp_event,
-    gaussian_scale,
-    is_amplified,
-    renyi_divergences,
-)
-from dp_sweeps.privacy.limits import Method
-from dp_sweeps.privacy.mechanism import Mechanism
-from dp_sweeps.privacy.truncation import is_truncated, truncation_chance
+from dp_sweeps.privacy.limits import ORDERS, Method
+from dp_sweeps.privacy.mechanism import Event, Mechanism, is_truncated, truncation_chance
 from dp_sweeps.spec.settings import Settings
 
 Mechanisms = tuple[Mechanism, ...]
 
+ADJACENCY = dp_accounting.NeighboringRelation.REPLACE_SPECIAL
 _DEFAULT_INTERVAL = 1e-4  # dp-accounting's own spacing of privacy losses
 _MAX_PLD_POINTS = 200_000  # for one step
 _MAX_PLD_STEPS = 2_000_000  # dp-accounting raises a PLD's size to this power, as an exact integer
@@ -87,7 +83,7 @@ def certify_together(runs: Mechanisms, delta: float) -> Guarantee:
     """The same for someone who is in every one of `runs`, provided that all were fixed in advance."""
     limits.check_delta(delta)
     for run in runs:
-        limits.check_sizes(run)
+        run.check_sizes()
         if run.noise_multiplier == 0:
             return _guarantee(math.inf, delta, 1.0, "gaussian")
         limits.check_within("The noise multiplier", run.noise_multiplier, limits.NOISE_MULTIPLIER)
@@ -244,3 +240,54 @@ def _guarantee(
 @cache
 def _accountant() -> str:
     return f"dp-accounting {version('dp-accounting')}"
+
+
+def is_amplified(mechanism: Mechanism) -> bool:
+    """Whether sampling hides anyone. Poisson sampling at rate 1 is one deterministic group."""
+    return mechanism.scheme.event.rate < 1
+
+
+def gaussian_scale(runs: Sequence[Mechanism]) -> float:
+    """The noise multiplier of the one Gaussian release that equals every step an individual can join."""
+    events = [run.scheme.event for run in runs]
+    return 1 / math.hypot(*(math.sqrt(event.count) / event.noise_multiplier for event in events))
+
+
+def dp_event(*runs: Mechanism) -> dp_accounting.DpEvent:
+    """All the steps of `runs`. Equal steps are composed at once, which is quicker."""
+    steps: Counter[dp_accounting.DpEvent] = Counter()
+    for run in filter(is_amplified, runs):
+        event = run.scheme.event
+        steps[_sampled_step(event, is_truncated(run))] += event.count
+    events = [dp_accounting.SelfComposedDpEvent(step, count) for step, count in steps.items()]
+    if unsampled := [run for run in runs if not is_amplified(run)]:
+        events.append(dp_accounting.GaussianDpEvent(gaussian_scale(unsampled)))
+    return dp_accounting.ComposedDpEvent(events)
+
+
+def renyi_divergences(run: Mechanism, orders: Sequence[float]) -> NDArray[np.float64]:
+    """The run's Rényi divergence at each order, given that no step is truncated.
+
+    dp-accounting has no Rényi bound for truncation, so the caller must add `truncation_chance` to δ.
+    """
+    event = dp_accounting.SelfComposedDpEvent(_sampled_step(run.scheme.event), run.scheme.event.count)
+    log = logging.getLogger("absl")  # it warns of each order that it leaves out, which is safe
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        accountant = dp_accounting.rdp.RdpAccountant(orders, ADJACENCY)
+        divergences = accountant.compose(event if is_amplified(run) else dp_event(run)).rdp
+    finally:
+        log.setLevel(level)
+    # At tiny rates round-off can make a divergence zero or negative, which would be read as ε = 0.
+    return np.maximum(divergences, 0) + 1e-11 * run.steps
+
+
+def _sampled_step(event: Event, truncated: bool = False) -> dp_accounting.DpEvent:
+    if truncated and event.truncation:
+        population, cap = event.truncation
+        return dp_accounting.TruncatedSubsampledGaussianDpEvent(
+            population, event.rate, cap, event.noise_multiplier
+        )
+    gaussian = dp_accounting.GaussianDpEvent(event.noise_multiplier)
+    return dp_accounting.PoissonSampledDpEvent(event.rate, gaussian)

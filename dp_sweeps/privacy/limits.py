@@ -4,7 +4,6 @@ import math
 from decimal import ROUND_CEILING, Context
 from typing import Literal
 
-from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.spec.errors import InputError
 
 Method = Literal["gaussian", "pld", "renyi"]
@@ -14,6 +13,10 @@ NOISE_MULTIPLIER = (0.01, 1e9)
 INDIVIDUALS = (1, 10**12)
 STEPS = (1, 10**9)
 MIN_DELTA = 1e-30
+ORDERS = (
+    1.02, 1.05, 1.1, 1.2, 1.35, 1.5, 1.75, 2, 2.5, *range(3, 12), *range(12, 32, 2),
+    32, 40, 48, 64, 96, 128, 192, 256, 512, 1024,
+)  # fmt: skip
 
 
 def round_up(value: float, digits: int = DIGITS) -> float:
@@ -44,8 +47,3 @@ def check_budget(epsilon: float, delta: float, individuals: int) -> None:
     check_delta(delta)
     check_within("ε", epsilon, EPSILON)
     check_within("The number of individuals", individuals, INDIVIDUALS)
-
-
-def check_sizes(mechanism: Mechanism) -> None:
-    check_within("The number of individuals", mechanism.individuals, INDIVIDUALS)
-    check_within("The number of steps", mechanism.steps, STEPS)

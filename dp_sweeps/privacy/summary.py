@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 from dp_sweeps.privacy import limits
-from dp_sweeps.privacy.budget import LifetimeBudget, Odometer, Spend
+from dp_sweeps.privacy.budget import LifetimeBudget, Odometer, Spend, odometer, spend
 from dp_sweeps.privacy.limits import Method
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.spec.settings import Settings, Whole
@@ -92,16 +92,16 @@ def summarise(
         total = Total(**recall(_certified, delta, *mechanisms))
     spends = tuple(Spend(**recall(_spent, each.fields_of(LifetimeBudget), *mechanisms)) for each in budgets)
     notices = _notices(mechanisms, bool(sweeps), spends)
-    odometer = None
+    reading = None
     if len(costs) > 1 and not sweeps:
-        odometer = Odometer(**recall(_odometer, [costs[0].delta, delta], *mechanisms))
+        reading = Odometer(**recall(_odometer, [costs[0].delta, delta], *mechanisms))
     return Summary(
         unit=unit,
         runs=costs,
         sweeps=tuple(sweeps),
         budgets=spends,
         total=total,
-        odometer=odometer,
+        odometer=reading,
         notices=notices,
     )
 
@@ -114,14 +114,10 @@ def _certified(delta: float, runs: tuple[Mechanism, ...]) -> dict[str, Any]:
 
 
 def _spent(budget: dict[str, Any], runs: tuple[Mechanism, ...]) -> dict[str, Any]:
-    from dp_sweeps.privacy.renyi_filter import spend
-
     return spend(LifetimeBudget(**budget), runs).model_dump()
 
 
 def _odometer(deltas: list[float], runs: tuple[Mechanism, ...]) -> dict[str, Any]:
-    from dp_sweeps.privacy.renyi_filter import odometer
-
     return odometer(runs, *deltas).model_dump()
 
 
@@ -147,3 +143,34 @@ def _notices(runs: Sequence[Mechanism], swept: bool, spends: Sequence[Spend]) ->
             "individual in every run. Each N is public, and so is the number who joined or left, on balance."
         )
     return tuple(notices)
+
+
+class Headline(Settings):
+    epsilon: float | None  # None is infinite
+    delta: float
+    basis: str
+
+    @classmethod
+    def of(cls, ledger: Summary) -> Self:
+        """The least lifetime budget that holds, or else the ledger's only run, or else its odometer."""
+        if ledger.sweeps:
+            basis = "This data was used without privacy, by a sweep or an exact evaluation."
+            return cls(epsilon=None, delta=ledger.total.delta, basis=basis)
+        if holding := [(budget.epsilon, budget.delta) for budget in ledger.budgets if budget.holds]:
+            epsilon, delta = min(holding)
+            basis = "That is the data's lifetime budget, which holds however its runs are chosen."
+            if any(budget.earlier_runs for budget in ledger.budgets):
+                basis += " It was set after the first run, and must not have depended on earlier results."
+            return cls(epsilon=epsilon, delta=delta, basis=basis)
+        if ledger.odometer:
+            basis = (
+                f"That covers all {len(ledger.runs):,} runs in this ledger so far, even if one was chosen "
+                "after seeing another."
+            )
+            return cls(epsilon=ledger.odometer.epsilon, delta=ledger.odometer.delta, basis=basis)
+        basis = "It is the only run in this ledger so far."
+        return cls(epsilon=ledger.total.epsilon, delta=ledger.total.delta, basis=basis)
+
+    @property
+    def figures(self) -> str:
+        return f"ε = {'∞' if self.epsilon is None else format(self.epsilon, 'g')}, δ = {self.delta}"

@@ -3,8 +3,7 @@
 import json
 
 from dp_sweeps.data.manifest import Manifest
-from dp_sweeps.privacy.statement import TEXT_FILE, Statement
-from dp_sweeps.privacy.statement_text import code_span, protected
+from dp_sweeps.privacy.statement import TEXT_FILE, Statement, code_span, protected
 from dp_sweeps.spec.numbers import show_count
 from dp_sweeps.spec.shape import ModelSpec, show_frozen
 from dp_sweeps.training.private_record import PrivateRun, PublicPoint

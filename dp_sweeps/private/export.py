@@ -16,10 +16,9 @@ from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.manifest import Manifest
 from dp_sweeps.models.exported import FRAMING_FILE
 from dp_sweeps.models.flat import FlatModel, at_positions, mean_losses
-from dp_sweeps.privacy.model_files import ADAPTER_FILE, WEIGHTS_FILE, hashes_of
 from dp_sweeps.privacy.statement import JSON_FILE, StartingWeights, Trained, make_statement
 from dp_sweeps.privacy.summary import Summary
-from dp_sweeps.privacy.verification import read_statement
+from dp_sweeps.privacy.verification import ADAPTER_FILE, WEIGHTS_FILE, hashes_of, read_statement
 from dp_sweeps.private import model_folder
 from dp_sweeps.private.card import card, loading_code
 from dp_sweeps.spec.errors import InputError, RunError

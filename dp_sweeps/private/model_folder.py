@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from dp_sweeps.privacy.model_files import ADAPTER_FILE, WEIGHTS_FILE
 from dp_sweeps.privacy.statement import JSON_FILE
+from dp_sweeps.privacy.verification import ADAPTER_FILE, WEIGHTS_FILE
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.store.files import Location, locate, names_in, names_under, publish_folder, staging_folder
 from dp_sweeps.store.s3 import S3Path

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from dp_sweeps.privacy.headline import Headline
 from dp_sweeps.privacy.statement import JSON_FILE, TEXT_FILE
-from dp_sweeps.privacy.summary import Summary
+from dp_sweeps.privacy.summary import Headline, Summary
 from dp_sweeps.privacy.verification import read_statement
 from dp_sweeps.private import model_folder
 from dp_sweeps.private.resolve import Resolved

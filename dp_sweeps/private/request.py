@@ -8,8 +8,7 @@ from dp_sweeps.data.manifest import Manifest
 from dp_sweeps.planning.plan import Plan, read_plan
 from dp_sweeps.privacy.accountant import certify
 from dp_sweeps.privacy.calibration import calibrate
-from dp_sweeps.privacy.mechanism import Mechanism
-from dp_sweeps.privacy.truncation import truncation_warnings
+from dp_sweeps.privacy.mechanism import Mechanism, truncation_warnings
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.files import overridden, read_yaml
 from dp_sweeps.spec.run import PAPER_OPTIMIZER, Optimization, Recipe, SamplerSettings, TrainSpec

@@ -19,7 +19,7 @@ from dp_sweeps.planning.advice import advise_on_law
 from dp_sweeps.planning.analyses import BudgetGrid
 from dp_sweeps.planning.plan import Plan
 from dp_sweeps.planning.planner import make_plan
-from dp_sweeps.privacy.schemes import scheme_type
+from dp_sweeps.privacy.mechanism import scheme_type
 from dp_sweeps.report.figures import show_scientific
 from dp_sweeps.report.sections import Section, csv_bytes
 from dp_sweeps.spec.errors import InputError

@@ -67,7 +67,7 @@ class OptimizerSpec(Settings):
 PAPER_OPTIMIZER = OptimizerSpec(name="adam")
 
 
-# How a private run draws its batches. `privacy/schemes.py` defines each way.
+# How a private run draws its batches. `privacy/mechanism.py` defines each way.
 Sampling = Literal["poisson", "deterministic", "truncated-poisson", "cyclic-poisson"]
 PlannedSampling = Literal["poisson", "deterministic", "cyclic-poisson"]  # what the planner chooses from
 # The choices for independent noise. Deterministic batches come first: they are quick to certify, and win a

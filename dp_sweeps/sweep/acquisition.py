@@ -16,7 +16,7 @@ import numpy as np
 from dp_sweeps.law.numerics import Floats, Indices, Mask, doublings, ratio_axis
 from dp_sweeps.law.pooling import MAX_RUNS, Surface
 from dp_sweeps.privacy import limits
-from dp_sweeps.privacy.estimate import least_multiplier
+from dp_sweeps.privacy.calibration import least_multiplier
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.numbers import show_power
 from dp_sweeps.spec.sweep import Adaptive

@@ -19,9 +19,8 @@ from dp_sweeps.planning.request import Request
 from dp_sweeps.planning.rules import learning_rate, setting_by_rule
 from dp_sweeps.planning.search import PlanBudget
 from dp_sweeps.privacy import limits
-from dp_sweeps.privacy.estimate import Floats, event_multiplier
-from dp_sweeps.privacy.mechanism import Mechanism
-from dp_sweeps.privacy.schemes import scheme_type
+from dp_sweeps.privacy.calibration import Floats, event_multiplier
+from dp_sweeps.privacy.mechanism import Mechanism, scheme_type
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.numbers import show_power
 from dp_sweeps.spec.run import OptimizerSpec, Schedule

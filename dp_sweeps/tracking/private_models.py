@@ -9,10 +9,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from dp_sweeps.privacy.model_files import ADAPTER_FILE
-from dp_sweeps.privacy.statement import JSON_FILE, TEXT_FILE
-from dp_sweeps.privacy.statement_text import code_span
-from dp_sweeps.privacy.verification import read_statement
+from dp_sweeps.privacy.statement import JSON_FILE, TEXT_FILE, code_span
+from dp_sweeps.privacy.verification import ADAPTER_FILE, read_statement
 from dp_sweeps.store.files import Location, local_copy, locate
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.tracking.client import artifact_link, experiment_id, log_metrics, log_params

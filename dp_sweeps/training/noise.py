@@ -11,9 +11,8 @@ from torch import Tensor
 from torch import distributed as dist
 
 from dp_sweeps.clipping.summing import full_precision
-from dp_sweeps.privacy.mechanism import Mechanism
+from dp_sweeps.privacy.mechanism import BandedNoise, Mechanism
 from dp_sweeps.privacy.randomness import Key
-from dp_sweeps.privacy.schemes import BandedNoise
 
 _STREAM = 2**18  # values from one stream of a secret key: about 5 ms of work for a thread
 _PART = 2**25  # values in one all-reduce: enough to fill a fast link

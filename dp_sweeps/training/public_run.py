@@ -13,9 +13,8 @@ from numpy.typing import NDArray
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.tasks import sequences_for
 from dp_sweeps.privacy.bands import optimised
-from dp_sweeps.privacy.mechanism import Mechanism
+from dp_sweeps.privacy.mechanism import BandedNoise, Mechanism
 from dp_sweeps.privacy.randomness import Key
-from dp_sweeps.privacy.schemes import BandedNoise
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.run import RunSpec
 from dp_sweeps.store.files import remove_folder

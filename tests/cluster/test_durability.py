@@ -6,7 +6,7 @@ from ipaddress import ip_address
 
 import pytest
 
-from dp_sweeps.ledger.log import Log
+from dp_sweeps.ledger.store import Log
 from dp_sweeps.store.files import Format
 from dp_sweeps.store.s3 import S3Path
 from tests.cluster.manifests import Manifests, named

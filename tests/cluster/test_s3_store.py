@@ -13,8 +13,7 @@ import torch
 
 from dp_sweeps import api
 from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.ledger.log import Log
-from dp_sweeps.ledger.store import STEPS
+from dp_sweeps.ledger.store import STEPS, Log
 from dp_sweeps.store import s3
 from dp_sweeps.store.files import names_in, names_under, remove_folder
 from dp_sweeps.store.outages import waiting_out_outages
@@ -28,7 +27,7 @@ from tests.sweep.conftest import data, text  # noqa: F401
 
 RESERVE = """
 from dp_sweeps.api import InputError
-from dp_sweeps.ledger.log import Log
+from dp_sweeps.ledger.store import Log
 from tests.privacy.runs import DELTA, gaussian, ledger
 create = Log.create
 def together(*entry):  # by now, each has read the ledger and found room in it

@@ -11,7 +11,7 @@ from dp_sweeps import api
 from dp_sweeps.planning.candidates import candidate_models
 from dp_sweeps.planning.plan import read_plan
 from dp_sweeps.privacy.accountant import certify
-from dp_sweeps.privacy.estimate import poisson_multiplier
+from dp_sweeps.privacy.calibration import poisson_multiplier
 from dp_sweeps.spec.shape import shape_named
 from tests.planning.brute_force import constant_compute, least_loss
 from tests.planning.known_law import SCHEDULE, best_rate, true_loss

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from dp_sweeps.privacy.accountant import certify
-from dp_sweeps.privacy.calibration import calibrate
-from dp_sweeps.privacy.estimate import PoissonTable, poisson_multiplier
+from dp_sweeps.privacy.calibration import PoissonTable, calibrate, poisson_multiplier
 from dp_sweeps.privacy.limits import round_up
 from dp_sweeps.privacy.mechanism import Mechanism
 from tests.command import DATA

@@ -9,11 +9,10 @@ from hypothesis import strategies as st
 from dp_sweeps.api import InputError
 from dp_sweeps.ledger.ledger import Past
 from dp_sweeps.privacy.accountant import certify
-from dp_sweeps.privacy.budget import LifetimeBudget
+from dp_sweeps.privacy.budget import LifetimeBudget, cost, spend
 from dp_sweeps.privacy.calibration import calibrate
-from dp_sweeps.privacy.renyi_filter import cost, spend
+from dp_sweeps.privacy.mechanism import truncation_chance
 from dp_sweeps.privacy.summary import Reservation
-from dp_sweeps.privacy.truncation import truncation_chance
 from tests.privacy.runs import DELTA, gaussian, ledger, mechanism, truncated
 
 ZERO_OUT = dp.NeighboringRelation.REPLACE_SPECIAL

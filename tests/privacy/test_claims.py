@@ -12,7 +12,7 @@ from scipy import optimize, stats
 from dp_sweeps import api
 from dp_sweeps.cli.budgets import show_account
 from dp_sweeps.privacy.accountant import certify, replace_one_epsilon, true_positive_rates
-from dp_sweeps.privacy.model_files import hashes_of
+from dp_sweeps.privacy.verification import hashes_of
 from tests.privacy.runs import DELTA, banded, gaussian, ledger, mechanism, truncated
 from tests.privacy.test_statement import STORED, edited, statement, written
 

@@ -4,7 +4,7 @@ import dp_accounting as dp
 import pytest
 from scipy import stats
 
-from dp_sweeps.privacy.headline import Headline
+from dp_sweeps.privacy.summary import Headline
 from tests.privacy.runs import DELTA, banded, gaussian, ledger, mechanism, truncated
 
 

@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dp_sweeps.privacy.mechanism import Mechanism
-from dp_sweeps.privacy.randomness import Key
-from dp_sweeps.privacy.sampling import GroupSampler
+from dp_sweeps.privacy.randomness import GroupSampler, Key
 
 SECRET = Key(bytes(32))
 

@@ -9,8 +9,7 @@ from pydantic import ValidationError
 from scipy import stats
 
 from dp_sweeps.privacy.accountant import certify
-from dp_sweeps.privacy.calibration import calibrate
-from dp_sweeps.privacy.estimate import least_multiplier
+from dp_sweeps.privacy.calibration import calibrate, estimated_multiplier, least_multiplier
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.spec.run import PLANNED_SAMPLINGS, Sampling
@@ -112,7 +111,7 @@ def test_the_first_release_has_the_events_noise_over_the_expected_batch_size(run
 def test_the_estimate_agrees_with_the_certificate(sampling):
     run = Mechanism.with_defaults(DELTA, **SIZES, sampling=sampling)
     certified = calibrate(run, 2, DELTA)[0].noise_multiplier
-    assert run.scheme.estimate(2, DELTA) == pytest.approx(certified, rel=0.01)
+    assert estimated_multiplier(run, 2, DELTA) == pytest.approx(certified, rel=0.01)
     sizes = run.individuals, np.array([run.batch_size, run.individuals]), run.steps
     ranked, _ = least_multiplier(sizes, 2, DELTA, [sampling])
     everyone = Mechanism.with_defaults(DELTA, **SIZES | {"batch_size": run.individuals}, sampling=sampling)

@@ -8,7 +8,7 @@ from scipy import stats
 from dp_sweeps import api
 from dp_sweeps.privacy.accountant import certify
 from dp_sweeps.privacy.calibration import calibrate
-from dp_sweeps.privacy.truncation import default_max_batch_size, truncation_chance
+from dp_sweeps.privacy.mechanism import default_max_batch_size, truncation_chance
 from tests.command import cli
 from tests.privacy.runs import DELTA, mechanism, truncated
 

@@ -15,7 +15,6 @@ from scipy import linalg
 from dp_sweeps import api
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.ledger.store import LedgerStore
-from dp_sweeps.privacy import schemes
 from dp_sweeps.privacy.bands import optimised
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.store.workspace import Workspace
@@ -225,7 +224,9 @@ def test_a_banded_run_restarts_with_its_groups_and_coefficients_and_no_history(
         train(BANDED)
     record.write_text(whole)
     # Another machine's optimiser ends elsewhere.
-    monkeypatch.setattr(schemes, "optimised", lambda *sizes: tuple(0.9 * c for c in optimised(*sizes)))
+    monkeypatch.setattr(
+        "dp_sweeps.privacy.mechanism.optimised", lambda *sizes: tuple(0.9 * c for c in optimised(*sizes))
+    )
     result = train(BANDED)
     assert ([step["step"] for step in seen], result["updates"]) == (list(range(1, 31)), 30)
     assert tuple(result["coefficients"]) == optimised(4, 30)

@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 from dp_sweeps import api
-from dp_sweeps.privacy.randomness import Key
-from dp_sweeps.privacy.sampling import CyclicSampler
+from dp_sweeps.privacy.randomness import CyclicSampler, Key
 
 STORED = Path(__file__).parent
 BANDED = STORED / "v2" / "banded"

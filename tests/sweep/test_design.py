@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from dp_sweeps import api
 from dp_sweeps.cli.main import app
-from dp_sweeps.privacy.estimate import event_multiplier
+from dp_sweeps.privacy.calibration import event_multiplier
 from dp_sweeps.spec.files import read_sweep, sweep_settings
 from dp_sweeps.sweep.design import resolve
 

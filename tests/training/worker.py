@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 from torch import distributed as dist
 
-from dp_sweeps.privacy.schemes import BandedNoise
+from dp_sweeps.privacy.mechanism import BandedNoise
 from dp_sweeps.private import preflight
 from dp_sweeps.private.worker import execute_private
 from dp_sweeps.training import noise
