@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dp_sweeps.clipping.clipper import Clipper
-    from dp_sweeps.private.loop import PrivateLoop
+    from dp_sweeps.training.loop import PrivateLoop
 
 __all__ = ["Clipper", "PrivateLoop"]
 

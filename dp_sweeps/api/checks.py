@@ -127,7 +127,7 @@ def _check_plan(plan: StrPath | PlanResult, data: Data | None, device: str) -> "
     from dp_sweeps.checks.audit import direct_findings
     from dp_sweeps.data.dataset import Dataset
     from dp_sweeps.planning.plan import parse_plan
-    from dp_sweeps.private.request import resolve_training
+    from dp_sweeps.private_run.request import resolve_training
     from dp_sweeps.training.weights import resolve_weights
 
     if data is None:

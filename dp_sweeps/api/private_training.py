@@ -45,8 +45,8 @@ def train(
     """
     from dp_sweeps.data.dataset import Dataset
     from dp_sweeps.planning.plan import parse_plan
-    from dp_sweeps.private.driver import train_privately
-    from dp_sweeps.private.resolve import resolve
+    from dp_sweeps.private_run.driver import train_privately
+    from dp_sweeps.private_run.resolve import resolve
     from dp_sweeps.tracking.registry import name_and_alias
 
     settings = list(with_paths(overrides or {}).items())

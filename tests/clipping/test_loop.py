@@ -19,7 +19,7 @@ from torch import nn
 
 from dp_sweeps import Clipper, PrivateLoop
 from dp_sweeps.api import InputError
-from dp_sweeps.private import loop as private_loop
+from dp_sweeps.training import loop as private_loop
 from dp_sweeps.training import noise
 from tests.clipping import reference
 

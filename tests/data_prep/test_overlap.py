@@ -58,7 +58,7 @@ def made(tmp_path, vocabulary, monkeypatch):
 def stop(tmp_path, monkeypatch):
     """Why `train` would not start on a dataset, or `None`. The dry run makes every check, but times no step."""
     spec = write(tmp_path / "spec.yaml", SPEC)
-    monkeypatch.setattr("dp_sweeps.private.driver.measured", lambda job: {})
+    monkeypatch.setattr("dp_sweeps.private_run.driver.measured", lambda job: {})
 
     def stop(dataset, **options):
         try:
@@ -148,11 +148,11 @@ def test_a_run_that_is_paid_for_resumes_whatever_came_since(made, monkeypatch):
 
     old, new, spec = made("old", OLD), made("new", NEW), write(Path("spec.yaml"), SPEC)
     # A new MLflow store takes many seconds.
-    monkeypatch.setattr("dp_sweeps.private.publish.register_model", lambda *_: (None, []))
-    monkeypatch.setattr("dp_sweeps.private.execute.log_progress", lambda *_: None)
-    monkeypatch.setattr("dp_sweeps.private.admit.logged_steps", lambda *_: 0)
+    monkeypatch.setattr("dp_sweeps.private_run.publish.register_model", lambda *_: (None, []))
+    monkeypatch.setattr("dp_sweeps.private_run.execute.log_progress", lambda *_: None)
+    monkeypatch.setattr("dp_sweeps.private_run.admit.logged_steps", lambda *_: 0)
     with monkeypatch.context() as patch:
-        patch.setattr("dp_sweeps.private.export.export", interrupt)
+        patch.setattr("dp_sweeps.private_run.export.export", interrupt)
         with pytest.raises(KeyboardInterrupt):
             api.train(spec, old)
     book(new).reserve("second", RUN, DELTA)

@@ -88,10 +88,10 @@ def trained(home):
             sensitive = api.prepare(file, home / f"{name}-data", seq_len=48, **declared, **columns)
             # A new MLflow store takes many seconds.
             for slow in ("publish.register_model", "execute.log_progress"):
-                patch.setattr(f"dp_sweeps.private.{slow}", lambda *_: (None, []))
+                patch.setattr(f"dp_sweeps.private_run.{slow}", lambda *_: (None, []))
             draws = random.Random(0)
             seeded = SimpleNamespace(token_bytes=draws.randbytes, randbits=draws.getrandbits)
-            patch.setattr("dp_sweeps.private.worker.secrets", seeded)
+            patch.setattr("dp_sweeps.private_run.worker.secrets", seeded)
             return api.train(home / "spec.yaml", sensitive, eval_data=public, workspace=home / name)
 
     return trained

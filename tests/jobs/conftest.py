@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from dp_sweeps import api
-from dp_sweeps.private import worker
+from dp_sweeps.private_run import worker
 from tests.fine_tuning import starts
 from tests.private.conftest import mlflow_uri  # noqa: F401
 

@@ -10,7 +10,7 @@ import pytest
 
 from dp_sweeps import api
 from dp_sweeps.ledger.pointer import ledger_of
-from dp_sweeps.private.admit import _check_reach
+from dp_sweeps.private_run.admit import _check_reach
 from dp_sweeps.store.files import Format
 from dp_sweeps.store.s3 import S3Path
 from dp_sweeps.store.workspace import Workspace

@@ -10,8 +10,8 @@ from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.manifest import Framing
 from dp_sweeps.planning.plan import read_plan
 from dp_sweeps.planning.validation import Validation
-from dp_sweeps.private import forecast
-from dp_sweeps.private.request import resolve_training
+from dp_sweeps.private_run import forecast
+from dp_sweeps.private_run.request import resolve_training
 from dp_sweeps.spec.files import read_sweep
 from dp_sweeps.spec.shape import ResolvedWeights
 from dp_sweeps.store.workspace import Workspace

@@ -273,7 +273,7 @@ def on_two_workers(observer, messages, tmp_path):
 
 
 def test_nothing_is_reserved_when_a_second_worker_fails_its_preflight(train, messages, tmp_path, monkeypatch):
-    monkeypatch.setattr("dp_sweeps.private.worker.preflight", Mock(side_effect=Killed))
+    monkeypatch.setattr("dp_sweeps.private_run.worker.preflight", Mock(side_effect=Killed))
     with pytest.raises(Killed):
         train()
     _, first, second = on_two_workers("observe_failure", messages, tmp_path)
@@ -305,7 +305,7 @@ def test_a_truncated_batch_never_passes_its_cap(train, seen):
 
 
 def test_a_run_without_any_checkpoint_left_exports_nothing(train, tmp_path, monkeypatch):
-    from dp_sweeps.private import export
+    from dp_sweeps.private_run import export
 
     def losing(run, dataset, workspace, *rest):
         shutil.rmtree(workspace.private(run.name) / "checkpoints")

@@ -17,7 +17,7 @@ from dp_sweeps.ledger.ledger import Ledger
 from dp_sweeps.privacy import summary
 from dp_sweeps.privacy.accountant import certify_together
 from dp_sweeps.privacy.mechanism import Mechanism
-from dp_sweeps.private import model_folder
+from dp_sweeps.private_run import model_folder
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.tracking.client import ensure_created
 from dp_sweeps.tracking.registry import fetched_model
@@ -84,7 +84,9 @@ def test_training_on_from_a_private_model_composes_with_it_in_any_workspace(
 ):
     first, keys, chacha = train(QUICK), [], randomgen.ChaCha
     monkeypatch.setattr(randomgen, "ChaCha", lambda **given: keys.append(given["key"]) or chacha(**given))
-    monkeypatch.setattr("dp_sweeps.private.preflight._rehearse", lambda *_: None)  # It has a key of its own.
+    monkeypatch.setattr(
+        "dp_sweeps.private_run.preflight._rehearse", lambda *_: None
+    )  # It has a key of its own.
     Path(messages["path"], "ledger-address.json").unlink()
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another machine"))
     further = QUICK | {"model": {"pretrained": first["model"]}}

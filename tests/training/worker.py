@@ -10,8 +10,8 @@ import torch
 from torch import distributed as dist
 
 from dp_sweeps.privacy.mechanism import BandedNoise
-from dp_sweeps.private import preflight
-from dp_sweeps.private.worker import execute_private
+from dp_sweeps.private_run import preflight
+from dp_sweeps.private_run.worker import execute_private
 from dp_sweeps.training import noise
 from dp_sweeps.training.optimizers import Optimizer
 from dp_sweeps.training.private_record import PrivateAssignment

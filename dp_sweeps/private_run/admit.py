@@ -13,8 +13,8 @@ from dp_sweeps.ledger.ledger import Past
 from dp_sweeps.ledger.overlap import refuse_overlap
 from dp_sweeps.privacy.statement import Statement
 from dp_sweeps.privacy.summary import Reservation, Summary
-from dp_sweeps.private import model_folder
-from dp_sweeps.private.resolve import Resolved
+from dp_sweeps.private_run import model_folder
+from dp_sweeps.private_run.resolve import Resolved
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.store.files import Location, names_in, refuse_job_tempdir
 from dp_sweeps.store.s3 import S3Path
@@ -63,7 +63,7 @@ def admit(job: Resolved, out: Location, again: bool, dry_run: bool) -> Admitted:
             raise InputError(needs_again(job, summary))
         warnings.append(needs_again(job, summary))
 
-    from dp_sweeps.private.rehearsal import rehearse  # It comes last, since it loads the model.
+    from dp_sweeps.private_run.rehearsal import rehearse  # It comes last, since it loads the model.
 
     rehearse(job, out, summary)
     return Admitted(past, summary, warnings)

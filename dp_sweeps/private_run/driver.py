@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from dp_sweeps.private.admit import admit
-from dp_sweeps.private.execute import executed, measured
-from dp_sweeps.private.publish import find_finished, foreseen, publish
-from dp_sweeps.private.resolve import Resolved
+from dp_sweeps.private_run.admit import admit
+from dp_sweeps.private_run.execute import executed, measured
+from dp_sweeps.private_run.publish import find_finished, foreseen, publish
+from dp_sweeps.private_run.resolve import Resolved
 from dp_sweeps.store.files import Location
 
 
@@ -32,7 +32,7 @@ def train_privately(
     if dry_run:
         return foreseen(job, admitted.summary, measured(job))
 
-    from dp_sweeps.private.export import export
+    from dp_sweeps.private_run.export import export
 
     with executed(job, admitted, progress):
         run = export(job.run, job.dataset, job.workspace, job.ledger.summary(), out, job.request.spec.merge)

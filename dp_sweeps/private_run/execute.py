@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from dp_sweeps import cluster
 from dp_sweeps.cluster import MLFLOW_SECONDS, RETRIES, every, run_together
-from dp_sweeps.private.admit import Admitted
-from dp_sweeps.private.resolve import Resolved
+from dp_sweeps.private_run.admit import Admitted
+from dp_sweeps.private_run.resolve import Resolved
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.files import remove_folder
@@ -120,13 +120,13 @@ def _on_ray(execution: Execution) -> bool:
 
 
 def _execute(assignment: PrivateAssignment) -> None:
-    from dp_sweeps.private.worker import execute_private
+    from dp_sweeps.private_run.worker import execute_private
 
     with waiting_out_outages():
         execute_private(assignment)
 
 
 def _measure(*arguments: Any) -> dict[str, Any]:
-    from dp_sweeps.private.preflight import measure
+    from dp_sweeps.private_run.preflight import measure
 
     return measure(*arguments)

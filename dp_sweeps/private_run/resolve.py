@@ -11,8 +11,8 @@ from dp_sweeps.ledger.ledger import Ledger
 from dp_sweeps.ledger.pointer import TextLedger, ledger_of
 from dp_sweeps.planning.plan import Plan
 from dp_sweeps.privacy.accountant import certify
-from dp_sweeps.private import forecast
-from dp_sweeps.private.request import ResolvedTraining, resolve_training
+from dp_sweeps.private_run import forecast
+from dp_sweeps.private_run.request import ResolvedTraining, resolve_training
 from dp_sweeps.spec.declarations import Declarations
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.run import Recipe

@@ -17,7 +17,7 @@ from dp_sweeps.data.manifest import LEDGER_FILE
 from dp_sweeps.ledger.overlap import refuse_overlap
 from dp_sweeps.ledger.pointer import TextLedger, ledger_in
 from dp_sweeps.privacy.randomness import Key
-from dp_sweeps.private.preflight import preflight
+from dp_sweeps.private_run.preflight import preflight
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.store.state import machine_id, machine_lock, state_folder
 from dp_sweeps.store.workspace import Workspace

@@ -19,8 +19,8 @@ from dp_sweeps.models.flat import FlatModel, at_positions, mean_losses
 from dp_sweeps.privacy.statement import JSON_FILE, StartingWeights, Trained, make_statement
 from dp_sweeps.privacy.summary import Summary
 from dp_sweeps.privacy.verification import ADAPTER_FILE, WEIGHTS_FILE, hashes_of, read_statement
-from dp_sweeps.private import model_folder
-from dp_sweeps.private.card import card, loading_code
+from dp_sweeps.private_run import model_folder
+from dp_sweeps.private_run.card import card, loading_code
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.store.files import Location, remove_folder, sha256_of, write_bytes
 from dp_sweeps.store.state import base_file

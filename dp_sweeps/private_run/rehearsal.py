@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 from dp_sweeps.privacy.summary import Summary
-from dp_sweeps.private.export import WrongExport, write_model
-from dp_sweeps.private.resolve import Resolved
+from dp_sweeps.private_run.export import WrongExport, write_model
+from dp_sweeps.private_run.resolve import Resolved
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.store.files import Location, cache_folder, scratch_folder
 from dp_sweeps.training import checkpoints

@@ -7,8 +7,8 @@ from typing import Any
 from dp_sweeps.privacy.statement import JSON_FILE, TEXT_FILE
 from dp_sweeps.privacy.summary import Headline, Summary
 from dp_sweeps.privacy.verification import read_statement
-from dp_sweeps.private import model_folder
-from dp_sweeps.private.resolve import Resolved
+from dp_sweeps.private_run import model_folder
+from dp_sweeps.private_run.resolve import Resolved
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.store.files import Location, locate
 from dp_sweeps.tracking.private_models import log_progress, register_model
