@@ -25,7 +25,7 @@ def serve(checkout, setting, connection):
     from dp_sweeps.spec.shape import WeightsRef, shape_named
     from dp_sweeps.training.made_up import random_rows, scripted
     from dp_sweeps.training.placement import Placement
-    from dp_sweeps.training.trainer import Job, Trainer
+    from dp_sweeps.training.trainer import Trainer, TrainingJob
     from dp_sweeps.training.weights import resolve_weights
 
     if setting == "plan":
@@ -41,7 +41,9 @@ def serve(checkout, setting, connection):
     schedule = Schedule.for_run_of(mechanism.steps)
     recipe = Recipe(shape=shape, learning_rate=1e-3, schedule=schedule, clip_norm=1, mask_rate=0.15)
     rows = random_rows(64, shape, special)
-    job = Job(recipe, mechanism, Key(secrets.token_bytes(32)), lambda _, members: rows[members % len(rows)])
+    job = TrainingJob(
+        recipe, mechanism, Key(secrets.token_bytes(32)), lambda _, members: rows[members % len(rows)]
+    )
     if setting == "adapter":  # A few Poisson batches would differ in size by more than the effect.
         job = scripted(job, rows, [mechanism.batch_size])
     placement = Placement.of(Execution(device="cpu"))

@@ -16,7 +16,7 @@ from dp_sweeps.spec.run import Execution, Recipe, Schedule
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.training.engines import engine_for
 from dp_sweeps.training.placement import Placement
-from dp_sweeps.training.trainer import Job, Trainer
+from dp_sweeps.training.trainer import Trainer, TrainingJob
 
 SPECIAL = Special(pad=0, cls=2, sep=3, mask=4, all=(0, 1, 2, 3, 4))
 MASK_RATE = 0.3
@@ -121,7 +121,7 @@ def job(of, clip_norm=1.0, key=None, **mechanism):
         shape=of, learning_rate=2**-7, schedule=schedule, clip_norm=clip_norm, mask_rate=MASK_RATE
     )
     tokens = sequences(of, mechanism.individuals)
-    return Job(recipe, mechanism, key or Key.seeded(0), lambda _, members: tokens[members])
+    return TrainingJob(recipe, mechanism, key or Key.seeded(0), lambda _, members: tokens[members])
 
 
 def trainer(for_job, tallies=False, **execution):

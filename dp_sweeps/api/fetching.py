@@ -38,7 +38,7 @@ def fetched(model: str, workspace: Workspace, *, hub: bool) -> Iterator[Fetched]
 def _base_of(folder: Path, workspace: Workspace) -> Base | None:
     """A private adapter names only the last part of its base's path. Find the rest."""
     from dp_sweeps.ledger.joining import readable_statement_in
-    from dp_sweeps.training.private_record import PrivateRun
+    from dp_sweeps.private_run.record import PrivateRun
 
     statement = readable_statement_in(folder) if (folder / ADAPTER_CONFIG).is_file() else None
     if not (statement and (start := statement.starting_weights)):

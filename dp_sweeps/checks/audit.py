@@ -32,7 +32,7 @@ from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.training.direct_checks import Findings, check_directly
 from dp_sweeps.training.made_up import throwaway_job
 from dp_sweeps.training.placement import Placement
-from dp_sweeps.training.trainer import Job, Trainer
+from dp_sweeps.training.trainer import Trainer, TrainingJob
 
 SEQ_LEN = 16
 _OTHERS = 1000  # individuals with real text
@@ -99,7 +99,7 @@ def run_with_canaries(audit: Audit, mechanism: Mechanism, dataset: Dataset, key:
     recipe = own_recipe(audit, manifest)
     included = key.generator("canaries", 0).random(audit.canaries) < 0.5
     tokens = np.concatenate([canary_sequences(included, manifest.vocab_size, special), _others(dataset)])
-    job = Job(recipe, mechanism, key, lambda _, members: tokens[members])
+    job = TrainingJob(recipe, mechanism, key, lambda _, members: tokens[members])
 
     placement = Placement.of(Execution(device=audit.device))
     trainer = _Watched(recipe, special, mechanism.batch_size, placement)
@@ -175,14 +175,14 @@ class _Watched(Trainer):
 
     attacker: _Attacker
 
-    def gradient(self, job: Job, step: int, then: Callable[[slice], None] = lambda _: None) -> Tensor:
+    def gradient(self, job: TrainingJob, step: int, then: Callable[[slice], None] = lambda _: None) -> Tensor:
         released, canaries = super().gradient(job, step), np.arange(len(self.attacker.scores))
         self.attacker.see(released * job.mechanism.batch_size, np.isin(canaries, _group(job, step)))
         then(slice(None))
         return released
 
 
-def _group(job: Job, step: int) -> NDArray[np.int64]:
+def _group(job: TrainingJob, step: int) -> NDArray[np.int64]:
     """Who can join a step. Groups are accounted as if everyone knew them, and a Poisson sample as secret."""
     run = job.mechanism
     if not run.scheme.amplifies:

@@ -20,7 +20,7 @@ from dp_sweeps.spec.run import Execution, Recipe, Schedule
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.training.noise import NoisyMean
 from dp_sweeps.training.placement import Placement
-from dp_sweeps.training.trainer import Job, Trainer
+from dp_sweeps.training.trainer import Trainer, TrainingJob
 
 _SPECIAL = Special(pad=0, cls=2, sep=3, mask=4, all=(0, 1, 2, 3, 4))
 _MASK_RATE = 0.15
@@ -122,7 +122,7 @@ class _Entrant:
             seconds.append(_timed(gradients))
         return microbatches.size, min(seconds) / microbatches.size
 
-    def _job(self, examples: int) -> Job:
+    def _job(self, examples: int) -> TrainingJob:
         schedule = Schedule(warmup_steps=1000, decay_steps=128_000)
         recipe = Recipe(
             shape=self.shape, learning_rate=2**-9, schedule=schedule, clip_norm=1, mask_rate=_MASK_RATE
@@ -134,7 +134,7 @@ class _Entrant:
             noise_multiplier=0 if self.placement.engine == "non-private" else 1,
             sampling="deterministic",
         )
-        return Job(recipe, mechanism, _KEY, lambda _, members: self._tokens[members % _SEQUENCES])
+        return TrainingJob(recipe, mechanism, _KEY, lambda _, members: self._tokens[members % _SEQUENCES])
 
 
 def compare(

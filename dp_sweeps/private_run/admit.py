@@ -14,13 +14,13 @@ from dp_sweeps.ledger.overlap import refuse_overlap
 from dp_sweeps.privacy.statement import Statement
 from dp_sweeps.privacy.summary import Reservation, Summary
 from dp_sweeps.private_run import model_folder
+from dp_sweeps.private_run.record import PrivateRun
+from dp_sweeps.private_run.registering import logged_steps
 from dp_sweeps.private_run.resolve import Resolved
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.store.files import Location, names_in, refuse_job_tempdir
 from dp_sweeps.store.s3 import S3Path
 from dp_sweeps.store.workspace import Workspace
-from dp_sweeps.tracking.private_models import logged_steps
-from dp_sweeps.training.private_record import PrivateRun
 
 
 @dataclass(frozen=True)

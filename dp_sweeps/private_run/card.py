@@ -4,9 +4,9 @@ import json
 
 from dp_sweeps.data.manifest import Manifest
 from dp_sweeps.privacy.statement import TEXT_FILE, Statement, code_span, protected
+from dp_sweeps.private_run.record import PrivateRun, PublicPoint
 from dp_sweeps.spec.numbers import show_count
 from dp_sweeps.spec.shape import ModelSpec, show_frozen
-from dp_sweeps.training.private_record import PrivateRun, PublicPoint
 
 _FAMILIES = {
     "bert": "BERT",

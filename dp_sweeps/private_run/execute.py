@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 from dp_sweeps import cluster
 from dp_sweeps.cluster import MLFLOW_SECONDS, RETRIES, every, run_together
 from dp_sweeps.private_run.admit import Admitted
+from dp_sweeps.private_run.record import PrivateAssignment, PrivateRun
+from dp_sweeps.private_run.registering import log_progress
 from dp_sweeps.private_run.resolve import Resolved
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.spec.run import Execution
@@ -16,8 +18,6 @@ from dp_sweeps.store.files import remove_folder
 from dp_sweeps.store.outages import waiting_out_outages
 from dp_sweeps.store.state import machine_id
 from dp_sweeps.store.workspace import exclusive_lock
-from dp_sweeps.tracking.private_models import log_progress
-from dp_sweeps.training.private_record import PrivateAssignment, PrivateRun
 
 T = TypeVar("T")
 

@@ -21,6 +21,7 @@ from dp_sweeps.privacy.summary import Summary
 from dp_sweeps.privacy.verification import ADAPTER_FILE, WEIGHTS_FILE, hashes_of, read_statement
 from dp_sweeps.private_run import model_folder
 from dp_sweeps.private_run.card import card, loading_code
+from dp_sweeps.private_run.record import PrivateRun, PublicPoint
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.store.files import Location, remove_folder, sha256_of, write_bytes
 from dp_sweeps.store.state import base_file
@@ -29,7 +30,6 @@ from dp_sweeps.training import checkpoints
 from dp_sweeps.training.engines import model_of
 from dp_sweeps.training.made_up import single_predictions
 from dp_sweeps.training.optimizers import result_name
-from dp_sweeps.training.private_record import PrivateRun, PublicPoint
 
 _RELEASED = (
     "The model's weights. The guarantee also covers every noisy gradient, and so every checkpoint.",

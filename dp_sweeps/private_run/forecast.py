@@ -12,13 +12,13 @@ from dp_sweeps.data.manifest import Manifest
 from dp_sweeps.data.sketch import share_text, sketch_of
 from dp_sweeps.law.law import Law
 from dp_sweeps.ledger.overlap import refuse_as_public
+from dp_sweeps.private_run.record import PrivateRun
 from dp_sweeps.private_run.request import ResolvedTraining, other_measure
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.spec.run import Recipe
 from dp_sweeps.store.files import Location, StrPath
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.tracking.registry import read_law
-from dp_sweeps.training.private_record import PrivateRun
 
 
 def law_of(request: ResolvedTraining, workspace: Workspace, warnings: list[str]) -> Law | None:

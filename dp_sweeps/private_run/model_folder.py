@@ -10,11 +10,11 @@ from pathlib import Path
 
 from dp_sweeps.privacy.statement import JSON_FILE
 from dp_sweeps.privacy.verification import ADAPTER_FILE, WEIGHTS_FILE
+from dp_sweeps.private_run.record import PrivateRun
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.store.files import Location, locate, names_in, names_under, publish_folder, staging_folder
 from dp_sweeps.store.s3 import S3Path
 from dp_sweeps.store.workspace import Workspace
-from dp_sweeps.training.private_record import PrivateRun
 
 _UPLOADING = ".uploading"  # holds the run's name, so that only this run writes over what a kill left
 # An adapter has some of these, and a merged model has the others.

@@ -22,7 +22,7 @@ from dp_sweeps.training.made_up import random_rows, scripted, throwaway_job
 from dp_sweeps.training.noise import WorkerGroup
 from dp_sweeps.training.optimizers import optimizer_for
 from dp_sweeps.training.placement import Placement, is_out_of_memory
-from dp_sweeps.training.trainer import Job, Trainer
+from dp_sweeps.training.trainer import Trainer, TrainingJob
 
 _ROWS = 64  # that are made up; a larger batch repeats them
 _TIMED_SECONDS = 1.0
@@ -70,7 +70,7 @@ def measure(recipe: Recipe, mechanism: Mechanism, dataset: Dataset, execution: E
     }
 
 
-def _rehearse(trainer: Trainer, job: Job, special: Special) -> None:
+def _rehearse(trainer: Trainer, job: TrainingJob, special: Special) -> None:
     trainer.reset(0)
     if faults := check_directly(trainer, job, special).faults:
         raise RunError(

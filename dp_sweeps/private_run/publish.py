@@ -8,11 +8,11 @@ from dp_sweeps.privacy.statement import JSON_FILE, TEXT_FILE
 from dp_sweeps.privacy.summary import Headline, Summary
 from dp_sweeps.privacy.verification import read_statement
 from dp_sweeps.private_run import model_folder
+from dp_sweeps.private_run.record import PrivateRun
+from dp_sweeps.private_run.registering import log_progress, register_model
 from dp_sweeps.private_run.resolve import Resolved
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.store.files import Location, locate
-from dp_sweeps.tracking.private_models import log_progress, register_model
-from dp_sweeps.training.private_record import PrivateRun
 
 _TRAINED = "These settings were already trained on this data"
 _AGAIN = "Training its plan with --again makes another, and spends more of the privacy budget."

@@ -12,13 +12,13 @@ import torch
 
 from dp_sweeps.privacy.summary import Summary
 from dp_sweeps.private_run.export import WrongExport, write_model
+from dp_sweeps.private_run.record import PublicPoint
 from dp_sweeps.private_run.resolve import Resolved
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.store.files import Location, cache_folder, scratch_folder
 from dp_sweeps.training import checkpoints
 from dp_sweeps.training.engines import model_of
 from dp_sweeps.training.optimizers import optimizer_for
-from dp_sweeps.training.private_record import PublicPoint
 
 _SPARE_BYTES = 2_000_000  # on each disk, for the ledger's entries and other small files
 _NO_STEP = PublicPoint(step=0, updates=0, eval_loss=None)

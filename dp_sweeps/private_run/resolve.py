@@ -12,14 +12,14 @@ from dp_sweeps.ledger.pointer import TextLedger, ledger_of
 from dp_sweeps.planning.plan import Plan
 from dp_sweeps.privacy.accountant import certify
 from dp_sweeps.private_run import forecast
+from dp_sweeps.private_run.record import PrivateRun
+from dp_sweeps.private_run.registering import Prediction
 from dp_sweeps.private_run.request import ResolvedTraining, resolve_training
 from dp_sweeps.spec.declarations import Declarations
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.run import Recipe
 from dp_sweeps.store.files import Location, StrPath
 from dp_sweeps.store.workspace import Workspace
-from dp_sweeps.tracking.private_models import Prediction
-from dp_sweeps.training.private_record import PrivateRun
 from dp_sweeps.training.weights import resolve_weights
 
 

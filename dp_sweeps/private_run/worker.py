@@ -18,13 +18,13 @@ from dp_sweeps.ledger.overlap import refuse_overlap
 from dp_sweeps.ledger.pointer import TextLedger, ledger_in
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.private_run.preflight import preflight
+from dp_sweeps.private_run.record import PrivateAssignment, PrivateRun, PublicPoint
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.store.state import machine_id, machine_lock, state_folder
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.training import checkpoints
 from dp_sweeps.training.divergence import loss_has_diverged, weights_have_diverged
-from dp_sweeps.training.private_record import PrivateAssignment, PrivateRun, PublicPoint
-from dp_sweeps.training.trainer import Job, Trainer, individuals_tokens
+from dp_sweeps.training.trainer import Trainer, TrainingJob, individuals_tokens
 
 _SECRET_BYTES = 32
 
@@ -70,7 +70,7 @@ def execute_private(assignment: PrivateAssignment) -> None:
     charged, updates, *secret = told.tolist()
     key = Key(bytes(secret))
     grouping = Key(groups_key, legacy_shuffle=run.legacy_shuffle)
-    job = Job(recipe, mechanism, key, individuals_tokens(recipe, dataset, key), grouping)
+    job = TrainingJob(recipe, mechanism, key, individuals_tokens(recipe, dataset, key), grouping)
     while charged < mechanism.steps:
         upto = min((charged // assignment.log_every + 1) * assignment.log_every, mechanism.steps)
         for step in range(charged + 1, upto + 1):

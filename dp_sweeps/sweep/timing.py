@@ -16,7 +16,7 @@ from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.spec.sweep import SweepSpec
 from dp_sweeps.training.made_up import random_rows, scripted
 from dp_sweeps.training.placement import Placement
-from dp_sweeps.training.trainer import Job, Trainer
+from dp_sweeps.training.trainer import Trainer, TrainingJob
 
 _PATIENCE_SECONDS = 10  # After this, larger models are taken to be slower in proportion to their FLOPs.
 _LONG_STEP = 0.3  # seconds
@@ -61,7 +61,7 @@ def _step_seconds(run: RunSpec, special: Special, placement: Placement) -> float
     size = trainer.microbatches.size
     mechanism = Mechanism(individuals=size, batch_size=size, steps=1, noise_multiplier=1)
     rows = random_rows(size, run.recipe.shape, special)
-    job = scripted(Job(run.recipe, mechanism, Key.seeded(0), lambda _, members: rows), rows, [size])
+    job = scripted(TrainingJob(run.recipe, mechanism, Key.seeded(0), lambda _, members: rows), rows, [size])
     seconds: list[float] = []
     while len(seconds) < 2 or (sum(seconds) < _LONG_STEP and len(seconds) < 8):
         started = perf_counter()

@@ -19,7 +19,7 @@ from torch import Tensor
 from dp_sweeps.data.manifest import Special
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.training.made_up import hostile_rows, random_rows, scripted, with_batches
-from dp_sweeps.training.trainer import Job, Trainer
+from dp_sweeps.training.trainer import Trainer, TrainingJob
 
 FALSE_ALARM = 1e-9
 _DRAWS = 2**19  # With so many, noise that is off by 0.8% is as likely to be refused as not.
@@ -36,7 +36,7 @@ class Findings:
     faults: list[str]
 
 
-def check_directly(trainer: Trainer, job: Job, special: Special) -> Findings:
+def check_directly(trainer: Trainer, job: TrainingJob, special: Special) -> Findings:
     """Every worker calls it. `job` must have a throwaway key, and its text is not read."""
     sensitivity, faults = _check_sensitivity(trainer, job, special)
     noise_TW, squares = _whitened_noise(trainer, job, special)
@@ -87,7 +87,7 @@ def _exponent(cases: int) -> float:
 
 
 def _whitened_noise(
-    trainer: Trainer, job: Job, special: Special
+    trainer: Trainer, job: TrainingJob, special: Special
 ) -> tuple[NDArray, dict[str, tuple[float, int]]]:
     """C·B·(released − noiseless) / σ for more steps than there are bands, as `noise_faults` takes it.
 
@@ -121,7 +121,7 @@ def _folded(values: Tensor, width: int) -> NDArray:
     return np.asarray(sums.cpu().numpy() / np.sqrt(rows + (np.arange(width) < rest)))
 
 
-def _check_sensitivity(trainer: Trainer, job: Job, special: Special) -> tuple[float, list[str]]:
+def _check_sensitivity(trainer: Trainer, job: TrainingJob, special: Special) -> tuple[float, list[str]]:
     """The hostile individual is clipped alone on every worker, and then joins a batch of others.
 
     The bounds are the same in every precision. A batch of another size may get other kernels, which in bf16
@@ -159,7 +159,7 @@ def _check_sensitivity(trainer: Trainer, job: Job, special: Special) -> tuple[fl
     return most, faults
 
 
-def _noiseless(job: Job) -> Job:
+def _noiseless(job: TrainingJob) -> TrainingJob:
     return replace(job, mechanism=job.mechanism.model_copy(update={"noise_multiplier": 0}))
 
 

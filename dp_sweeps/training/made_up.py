@@ -15,7 +15,7 @@ from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.spec.run import Recipe
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.training.microbatches import Members
-from dp_sweeps.training.trainer import Job
+from dp_sweeps.training.trainer import TrainingJob
 
 _PREDICTIONS = 32
 
@@ -55,10 +55,10 @@ def _tokens(size: tuple[int, int], shape: ModelSpec, special: Special) -> NDArra
     return np.random.default_rng(0).choice(ordinary, size)
 
 
-def throwaway_job(recipe: Recipe, mechanism: Mechanism) -> Job:
+def throwaway_job(recipe: Recipe, mechanism: Mechanism) -> TrainingJob:
     """A run's job under a secret key of its own. It has no text until it is `scripted`."""
     key = Key(secrets.token_bytes(32))
-    return Job(recipe, mechanism, key, lambda step, members: np.empty(0, np.int32))
+    return TrainingJob(recipe, mechanism, key, lambda step, members: np.empty(0, np.int32))
 
 
 @dataclass(frozen=True)
@@ -69,12 +69,12 @@ class _Script:
         return self.batches[min(step, len(self.batches)) - 1]
 
 
-def scripted(job: Job, rows: NDArray[np.int32], sizes: Sequence[int]) -> Job:
+def scripted(job: TrainingJob, rows: NDArray[np.int32], sizes: Sequence[int]) -> TrainingJob:
     """`with_batches`, where step t takes the first `sizes[t − 1]` individuals."""
     return with_batches(job, rows, [np.arange(size) for size in sizes])
 
 
-def with_batches(job: Job, rows: NDArray[np.int32], batches: Sequence[Members]) -> Job:
+def with_batches(job: TrainingJob, rows: NDArray[np.int32], batches: Sequence[Members]) -> TrainingJob:
     """`job` with a noise history of its own, on individuals who own `rows` in turn.
 
     Step t takes `batches[t − 1]`, and later steps take the last batch again.

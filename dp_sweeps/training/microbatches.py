@@ -16,13 +16,14 @@ from dp_sweeps.data.masking import IGNORED, Batch, Objective
 from dp_sweeps.data.windows import in_windows
 from dp_sweeps.models.flat import FlatModel
 from dp_sweeps.spec.errors import RunError
-from dp_sweeps.training.buckets import buckets
 from dp_sweeps.training.engines import Engine
 from dp_sweeps.training.placement import ATTENTION, Placement, is_out_of_memory
 
 Members = NDArray[np.int64]
 Tokens = Callable[[Members], NDArray[np.int32]]  # each member's sequences, one member after another
 _ROWS_AT_ONCE = 8192  # read from the dataset
+_BUCKET_WIDTHS = 8  # how many widths a bucket may have
+_NARROWEST = 16
 _SLACK = 1.1  # in a graph's memory, for the gaps between tensors
 TALLIES = 4  # after the gradient in the buffer: summed loss, labels, clipped examples, examples with labels
 
@@ -203,6 +204,21 @@ class Microbatches:
             torch.empty(needed, dtype=torch.uint8, device=rows.device)
             self._add(rows)
         return graph, rows
+
+
+def buckets(lengths_BK: NDArray[np.int64], seq_len: int) -> Iterator[tuple[NDArray[np.intp], int, int]]:
+    """For each bucket: who is in it, and the number of rows and the width that hold all of their text.
+
+    `lengths_BK` has each individual's sequences, with 0 for a blank one. Both sizes take a few fixed
+    values and follow from those sequences alone, so no one changes how another's gradient is computed.
+    """
+    most = lengths_BK.shape[1]
+    unit = _NARROWEST * -(-seq_len // (_BUCKET_WIDTHS * _NARROWEST))
+    widths_B = np.minimum(unit * -(-np.maximum(lengths_BK.max(1), 1) // unit), seq_len)
+    used_B = np.maximum(((lengths_BK > 0) * np.arange(1, most + 1)).max(1), 1)
+    rows_B = np.minimum(2 ** np.ceil(np.log2(used_B)).astype(np.int64), most)
+    for rows, width in sorted(set(zip(rows_B.tolist(), widths_B.tolist(), strict=True)), reverse=True):
+        yield np.flatnonzero((rows_B == rows) & (widths_B == width)), rows, width
 
 
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -23,7 +23,7 @@ from dp_sweeps.training import checkpoints
 from dp_sweeps.training.divergence import loss_has_diverged
 from dp_sweeps.training.microbatches import Members
 from dp_sweeps.training.placement import Placement
-from dp_sweeps.training.trainer import Job, Trainer, individuals_tokens
+from dp_sweeps.training.trainer import Trainer, TrainingJob, individuals_tokens
 
 _PRUNING_GAP = 0.03
 
@@ -100,7 +100,7 @@ def _trainer(spec: RunSpec, dataset: Dataset, placement: Placement) -> Trainer:
     return _last_trainer[key]
 
 
-def _job(spec: RunSpec, dataset: Dataset) -> Job:
+def _job(spec: RunSpec, dataset: Dataset) -> TrainingJob:
     """As in the paper: batches of one size, from one shuffle of the sequences, or else of the individuals
     where each gives several.
 
@@ -122,7 +122,7 @@ def _job(spec: RunSpec, dataset: Dataset) -> Job:
 
     noise = BandedNoise(mechanism.noise_multiplier, optimised(spec.bands, spec.steps))
     text = individuals_tokens(recipe, dataset, key) if several else tokens
-    return Job(recipe, mechanism, key, text, noise=noise)
+    return TrainingJob(recipe, mechanism, key, text, noise=noise)
 
 
 def _is_due(points: Sequence[CurvePoint], assignment: Assignment) -> bool:

@@ -29,7 +29,7 @@ _MOST_EVAL_SEQUENCES = 2048
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainingJob:
     """What to train: the recipe, the mechanism that is accounted, and the text."""
 
     recipe: Recipe
@@ -51,7 +51,7 @@ class Job:
 def individuals_tokens(
     recipe: Recipe, dataset: Dataset, key: Key
 ) -> Callable[[int, Members], NDArray[np.int32]]:
-    """`Job.tokens` for individuals: `sequences_per_step` each, with blanks if they own too few."""
+    """`TrainingJob.tokens` for individuals: `sequences_per_step` each, with blanks if they own too few."""
     shape, split, count = recipe.shape, dataset.train, recipe.sequences_per_step
     blank = objective_for(shape, dataset.manifest.special, recipe.mask_rate, torch.device("cpu")).blank(
         shape.seq_len
@@ -104,7 +104,7 @@ class Trainer:
         self.model.initialise(seed)
         self.optimizer.reset()
 
-    def gradient(self, job: Job, step: int, then: Callable[[slice], None] = lambda _: None) -> Tensor:
+    def gradient(self, job: TrainingJob, step: int, then: Callable[[slice], None] = lambda _: None) -> Tensor:
         """The step's noisy mean gradient, the same on every worker. The next call overwrites it."""
         job.noisy_mean.begin(self.total, step, self.workers)
         members = job.sampler.members(step)
@@ -114,7 +114,7 @@ class Trainer:
         job.noisy_mean.release(self._buffer, len(self.model.values), step, self.workers, then)
         return self.total
 
-    def step(self, job: Job, step: int, update: int | None = None) -> None:
+    def step(self, job: TrainingJob, step: int, update: int | None = None) -> None:
         """Take one step, counted from 1. Nothing here waits for the device to compute it.
 
         `update` is the optimizer's own count, where that has fallen behind the mechanism's.
@@ -139,7 +139,7 @@ class Trainer:
         )
 
     def curve(
-        self, job: Job, done: int, log_every: int, evaluate: Callable[[], float] | None = None
+        self, job: TrainingJob, done: int, log_every: int, evaluate: Callable[[], float] | None = None
     ) -> Iterator[CurvePoint]:
         """Train on from step `done`, with a point every `log_every` steps and at the end.
 

@@ -12,12 +12,12 @@ from dp_sweeps.law.fitting import fit_laws
 from dp_sweeps.law.table import curves_from
 from dp_sweeps.planning.validation import realised_loss
 from dp_sweeps.privacy.randomness import Key
+from dp_sweeps.private_run.record import PrivateRun
 from dp_sweeps.private_run.request import resolve_training
 from dp_sweeps.report import sections
 from dp_sweeps.spec.files import read_sweep
 from dp_sweeps.store.curves import Provenance, write_curves
 from dp_sweeps.store.workspace import CurvePoint, RunRecord, Workspace
-from dp_sweeps.training.private_record import PrivateRun
 from dp_sweeps.training.trainer import individuals_tokens
 from tests.data_prep.samples import owners_of
 

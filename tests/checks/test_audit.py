@@ -98,7 +98,9 @@ def test_an_excluded_canary_adds_zero_and_an_included_one_is_clipped():
     for included in ([False, False, False], [False, True, False]):
         tokens = audit.canary_sequences(np.array(included), 20, tiny.SPECIAL)
         plain = tiny.job(shape, clip_norm=0.1, individuals=3, batch_size=3)
-        job = audit.Job(plain.recipe, plain.mechanism, plain.key, lambda _, members, t=tokens: t[members])
+        job = audit.TrainingJob(
+            plain.recipe, plain.mechanism, plain.key, lambda _, members, t=tokens: t[members]
+        )
         sums.append(3 * float(tiny.trainer(job).gradient(job, 1).norm()))
     assert sums == [0, pytest.approx(1, abs=1e-3)]
 

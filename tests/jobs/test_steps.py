@@ -11,9 +11,9 @@ from dp_sweeps.models import starting_weights
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.spec.run import Execution
-from dp_sweeps.training.buckets import buckets
+from dp_sweeps.training.microbatches import buckets
 from dp_sweeps.training.placement import Placement
-from dp_sweeps.training.trainer import Job, Trainer, individuals_tokens
+from dp_sweeps.training.trainer import Trainer, TrainingJob, individuals_tokens
 from tests import tiny
 from tests.fine_tuning import starts
 
@@ -42,7 +42,7 @@ def test_an_individuals_sequences_are_averaged_and_clipped_as_one(dataset, execu
     mechanism = Mechanism(
         individuals=12, batch_size=12, steps=1, noise_multiplier=0, sampling="deterministic"
     )
-    job = Job(recipe, mechanism, key, individuals_tokens(recipe, dataset, key))
+    job = TrainingJob(recipe, mechanism, key, individuals_tokens(recipe, dataset, key))
     trainer = Trainer(recipe, special, 12, Placement.of(Execution(device="cpu", **execution)))
     trainer.reset(0)
 

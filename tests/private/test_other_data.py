@@ -11,12 +11,12 @@ from dp_sweeps.data.manifest import Framing
 from dp_sweeps.planning.plan import read_plan
 from dp_sweeps.planning.validation import Validation
 from dp_sweeps.private_run import forecast
+from dp_sweeps.private_run.record import PrivateRun
 from dp_sweeps.private_run.request import resolve_training
 from dp_sweeps.spec.files import read_sweep
 from dp_sweeps.spec.shape import ResolvedWeights
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.sweep.driver import check_data
-from dp_sweeps.training.private_record import PrivateRun
 from tests.law.variants import LABELS, SEQ_LEN, SHAPES
 
 STORED = Path(__file__).parents[1] / "stored"

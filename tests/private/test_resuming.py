@@ -17,12 +17,12 @@ from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.ledger.store import LedgerStore
 from dp_sweeps.privacy.bands import optimised
 from dp_sweeps.privacy.randomness import Key
+from dp_sweeps.private_run.record import PrivateAssignment, PrivateRun
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.training import checkpoints
 from dp_sweeps.training import noise as release
 from dp_sweeps.training.microbatches import Microbatches
 from dp_sweeps.training.placement import Placement
-from dp_sweeps.training.private_record import PrivateAssignment, PrivateRun
 from tests.data_prep.samples import owners_of
 from tests.privacy.runs import matrix
 from tests.training import worker

@@ -7,8 +7,8 @@ import pytest
 
 from dp_sweeps import api
 from dp_sweeps.ledger.pointer import ledger_of
+from dp_sweeps.private_run.record import PrivateRun
 from dp_sweeps.store.workspace import Workspace
-from dp_sweeps.training.private_record import PrivateRun
 
 STORED = Path(__file__).parent
 CONTINUED, RUN = STORED / "v2" / "continued", "private-dae6850ab59b"

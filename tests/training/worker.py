@@ -11,10 +11,10 @@ from torch import distributed as dist
 
 from dp_sweeps.privacy.mechanism import BandedNoise
 from dp_sweeps.private_run import preflight
+from dp_sweeps.private_run.record import PrivateAssignment
 from dp_sweeps.private_run.worker import execute_private
 from dp_sweeps.training import noise
 from dp_sweeps.training.optimizers import Optimizer
-from dp_sweeps.training.private_record import PrivateAssignment
 from dp_sweeps.training.trainer import Trainer
 from tests import tiny
 

@@ -9,8 +9,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
+from dp_sweeps import tracking
 from dp_sweeps.privacy.statement import JSON_FILE, TEXT_FILE, code_span
 from dp_sweeps.privacy.verification import ADAPTER_FILE, read_statement
+from dp_sweeps.private_run.record import PrivateRun
 from dp_sweeps.store.files import Location, local_copy, locate
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.tracking.client import artifact_link, experiment_id, log_metrics, log_params
@@ -22,7 +24,6 @@ from dp_sweeps.tracking.registry import (
     register_version,
     save_pyfunc,
 )
-from dp_sweeps.training.private_record import PrivateRun
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -107,7 +108,7 @@ def _log_model(client: "MlflowClient", run_id: str, run: PrivateRun, folder: Loc
             artifacts["base"] = _weights_alone(Path(start.address), Path(scratch, BASE_FOLDER))
         save_pyfunc(
             Path(scratch, "model"),
-            Path(__file__).with_name("private_model_code.py"),
+            Path(tracking.__file__).with_name("private_model_code.py"),
             artifacts,
             [f"transformers=={version('transformers')}", "torch", *adapters],
         )
