@@ -1,4 +1,7 @@
-"""Sampling a causal model's continuations of a batch of prompts."""
+"""Sample a causal model's continuations of a batch of prompts.
+
+In tensor names, B is the batch, S the sequence and A the tokens that are allowed.
+"""
 
 import inspect
 from collections.abc import Sequence
@@ -20,7 +23,11 @@ class Continuation(NamedTuple):
 
 @dataclass(frozen=True)
 class Decoder:
-    """Nucleus sampling. Unlike Hugging Face's `generate`, it stops computing a row once that has ended."""
+    """Nucleus sampling that drops each row from the batch as soon as it has ended.
+
+    Hugging Face's `generate` computes every row until the longest ends, which is about three times as slow
+    on outputs of uneven length.
+    """
 
     model: Any
     text: Sequence[int]  # the tokens that a text may hold
@@ -32,16 +39,18 @@ class Decoder:
     def continuations(
         self, prompts: Sequence[Sequence[int]], limits: Sequence[int], draws: Sequence[np.random.Generator]
     ) -> list[Continuation]:
-        """A row takes at most its limit of tokens, the end token included, and never starts with that.
+        """Continue each prompt by at most its limit of tokens. An end token counts, and never comes first.
 
         Each row has its own random stream, so only rounding makes it depend on the rest of its batch.
         """
-        device, made = self.model.device, [Continuation([], False) for _ in prompts]
+        device = self.model.device
+        made = [Continuation([], False) for _ in prompts]
         rows = [torch.tensor(prompt, device=device) for prompt in prompts]
         ids_BS = pad_sequence(rows, batch_first=True, padding_value=self.end[0], padding_side="left")
         attend_BS = pad_sequence(list(map(torch.ones_like, rows)), batch_first=True, padding_side="left")
         allowed_A = torch.tensor([*self.text, *self.end], device=device)
-        active, cache = list(range(len(prompts))), None
+        active = list(range(len(prompts)))
+        cache = None
         # Earlier versions of transformers 5 have only the second name.
         cache_name = (
             "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
@@ -78,7 +87,7 @@ class Decoder:
         return made
 
     def _choose(self, logits_BA: Tensor, uniforms: list[float]) -> Tensor:
-        """By the inverse of the distribution function, over the fewest likeliest tokens that hold `top_p`."""
+        """Draw one token for each row by inverse-transform sampling, within the top `top_p` of the mass."""
         if not logits_BA.amax(1).isfinite().all():
             raise RunError("The model's output is not finite. Did its training diverge?")
         if self.temperature == 0:

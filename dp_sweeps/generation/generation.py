@@ -1,4 +1,7 @@
-"""Synthetic records from a private model. They depend on the data through its weights alone, so cost no ε."""
+"""Generate synthetic records with a private model, and write them beside the model's privacy statement.
+
+The records depend on the sensitive data only through the model's weights, so they cost no further ε.
+"""
 
 import json
 import secrets
@@ -31,7 +34,7 @@ from dp_sweeps.models.exported import Fetched, ModelFraming, classes_of, framing
 from dp_sweeps.models.pretrained import is_causal, load_export, longest_input
 from dp_sweeps.privacy.statement import JSON_FILE, TEXT_FILE, Statement
 from dp_sweeps.privacy.verification import compare_files, listing, read_statement, verify_statement
-from dp_sweeps.spec.errors import InputError, RunError
+from dp_sweeps.spec.errors import InputError, RunError, flag
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.spec.settings import Count, NonNegative, Positive, Settings, Whole
 from dp_sweeps.store.files import Location, StrPath, replacing
@@ -39,7 +42,7 @@ from dp_sweeps.store.s3 import S3Path
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.training.placement import Placement
 
-_USUAL_TOKENS = 128  # for a model that does not say how long its training sequences were
+_DEFAULT_MAX_TOKENS = 128  # for a model that does not say how long its training sequences were
 _NO_PROMPT = Chat((Message("user", "", learned=False),), False, "The empty prompt")
 
 
@@ -59,21 +62,22 @@ class Options(Settings):
 class _Request(NamedTuple):
     label: str | None
     prompt: Prompt
-    ids: list[int]  # all that the model is shown
+    ids: list[int]  # the model's whole input
 
 
 @dataclass(frozen=True)
 class _Writer:
-    """A private decoder, and the form of the records that it learned."""
+    """A loaded model, which writes records in the format that it was trained on."""
 
     decoder: Decoder
     tokenizer: TextTokenizer
     framing: ModelFraming
-    longest: int | None
+    longest: int | None  # the most tokens that the model takes as input
 
     @classmethod
     def load(cls, fetched: Fetched, options: Options, device: torch.device) -> Self:
-        folder, name = Path(fetched.address), fetched.name
+        folder = Path(fetched.address)
+        name = fetched.name
         model, missing = load_export(fetched.address, fetched.base)
         if classes_of(model.config):
             raise InputError(
@@ -104,7 +108,7 @@ class _Writer:
         return _Request(framing.labels[label], prompt, ids)
 
     def room(self, request: _Request, most: int) -> int:
-        """How many tokens may follow. The last one needs no position of its own."""
+        """How many tokens may be generated. The last one is never fed back, so it needs no position."""
         if self.longest and len(request.ids) > self.longest:
             raise InputError(
                 f"{request.prompt.chat.place} comes to {len(request.ids):,} tokens, and the model takes at "
@@ -113,7 +117,8 @@ class _Writer:
         return min(most, self.longest + 1 - len(request.ids)) if self.longest else most
 
     def record(self, request: _Request, ids: list[int]) -> dict[str, Any]:
-        prompt, decode = request.prompt, self.tokenizer.decode
+        prompt = request.prompt
+        decode = self.tokenizer.decode
         labelled = {} if request.label is None else {"label": request.label}
         if prompt.chat is _NO_PROMPT:
             return {"text": decode(ids).strip(), **labelled}
@@ -122,8 +127,9 @@ class _Writer:
             return {"messages": [*turns, {"role": "assistant", "content": decode(ids).strip()}]}
         if self.framing.kind == "chat":
             return {"prompt": prompt.text, "completion": decode(ids)}
-        # A tokenizer may spell a token otherwise at the start of a text, so the prompt is decoded with it.
-        start, rest = prompt.text.strip(), decode(prompt.ids + ids)[len(decode(prompt.ids)) :]
+        # A token may decode differently at the start of a text, so decode it together with its prompt.
+        start = prompt.text.strip()
+        rest = decode(prompt.ids + ids)[len(decode(prompt.ids)) :]
         return {"text": start + rest, **labelled, "prompt": start, "completion": rest}
 
 
@@ -136,19 +142,19 @@ def generate_records(
     workspace: Workspace,
     progress: Callable[[int], None],
 ) -> dict[str, Any]:
-    """Every check comes before the first sample."""
+    """Write the records to `out`. All input is checked before the first token is sampled."""
     warnings: list[str] = []
     chats = _chats(prompt_files, out, options, workspace, warnings)
     device = Placement.of(execution).device
     seed = secrets.randbits(32) if options.seed is None else options.seed
     with model as fetched:
-        statement, notices = statement_of(Path(fetched.address), fetched.name)
+        statement, notices = _statement_of(Path(fetched.address), fetched.name)
         statement = statement.model_copy(update={"public_prompts": prompt_files is not None})
-        with writing(out, statement) as file:
+        with _writing(out, statement) as file:
             writer = _Writer.load(fetched, options, device)
             shares = shares_of(options.label_shares, writer.framing.labels)
             prompts = encoded(chats, writer.framing, writer.tokenizer)
-            most = options.max_tokens or writer.framing.seq_len or _USUAL_TOKENS
+            most = options.max_tokens or writer.framing.seq_len or _DEFAULT_MAX_TOKENS
             for label in shares:
                 writer.room(writer.request(label, max(prompts, key=lambda prompt: len(prompt.ids))), most)
             turns = islice(in_turn(shares), options.count)
@@ -162,7 +168,7 @@ def generate_records(
                 cut_short += sum(record["cut_short"] for record in batch)
                 progress(labels.total())
     warnings += _advice(writer.framing, options, chats, labels, len(shares), cut_short)
-    json_path, text_path = statement_paths(out)
+    json_path, text_path = _statement_paths(out)
     return {
         "path": str(out),
         "count": labels.total(),
@@ -187,16 +193,22 @@ def _chats(
 ) -> list[Chat]:
     if given is None:
         if options.prompt_column or options.format:
-            raise InputError("--prompt-column and --format describe a file of prompts. Give it as --prompts.")
+            raise InputError(
+                f"{flag('prompt_column')} and {flag('format')} describe a file of prompts. "
+                f"Give it as {flag('prompts')}.",
+                field="prompts",
+            )
         return [_NO_PROMPT]
-    remedy = "--prompts takes a file, not the prompt itself. Put one prompt on each line of a .txt file."
+    remedy = f"{flag('prompts')} takes a file, not the prompt itself. Put one on each line of a .txt file."
     files = find_files(given, options.format, warnings, remedy)
     if any(file.path.resolve() == out.resolve() for file in files):
-        raise InputError(f"{out} holds the prompts. Choose another --out.")
+        raise InputError(f"{out} holds the prompts. Choose another {flag('out')}.", field="out")
     if not options.public:
         raise InputError(
             "The records repeat their prompts, and no guarantee covers those. If no prompt comes from the "
-            "people in the sensitive data, declare that with --public, which the statement records."
+            f"people in the sensitive data, declare that with {flag('public', True)}, which the statement "
+            "records.",
+            field="public",
         )
     chats, sketch = read_prompts(files, options.prompt_column, warnings)
     remedy = "The records would repeat those people's own words. Write other prompts."
@@ -207,7 +219,7 @@ def _chats(
 def _batches(
     writer: _Writer, requests: Iterator[_Request], most: int, seed: int, size: int
 ) -> Iterator[list[dict[str, Any]]]:
-    """A record's random stream follows from the seed and its number."""
+    """Each record's random numbers depend only on the seed and its position, and not on the batch size."""
     numbered = enumerate(requests)
     while batch := dict(islice(numbered, size)):
         try:
@@ -217,7 +229,9 @@ def _batches(
                 [np.random.default_rng([seed, number]) for number in batch],
             )
         except torch.OutOfMemoryError:
-            raise RunError("The GPU ran out of memory. Lower --batch-size or --max-tokens.") from None
+            raise RunError(
+                f"The GPU ran out of memory. Lower {flag('batch_size')} or {flag('max_tokens')}."
+            ) from None
         pairs = zip(batch.values(), made, strict=True)
         yield [writer.record(request, ids) | {"cut_short": not ended} for request, (ids, ended) in pairs]
 
@@ -227,7 +241,7 @@ def _advice(
 ) -> Iterator[str]:
     if cut_short:
         cause = (
-            "Raise --max-tokens if the model has room, or leave out those marked `cut_short`."
+            f"Raise {flag('max_tokens')} if the model has room, or leave out those marked `cut_short`."
             if framing.seq_len
             else "This model never learned to stop. Prepare its text again and train anew for one that does."
         )
@@ -235,18 +249,21 @@ def _advice(
     if framing.kind == "chat" and chats[0] is _NO_PROMPT:
         yield (
             "This model learned only to reply, so these are replies to an empty prompt. For others, write "
-            "prompts that come from no one in the data, and give them as --prompts with --public."
+            f"prompts that come from no one in the data, and give them as {flag('prompts')} with "
+            f"{flag('public', True)}."
         )
-    if (used := max(labels.values())) < len(chats):
-        yield f"Only the first {used:,} of {len(chats):,} prompts were used. Raise --count for the others."
+    used = max(labels.values())
+    remedy = f"Raise {flag('count')} for the others."
+    if used < len(chats):
+        yield f"Only the first {used:,} of {len(chats):,} prompts were used. {remedy}"
     if len(labels) < asked:
-        yield f"Only {len(labels):,} of {asked:,} labels have a record. Raise --count for the others."
+        yield f"Only {len(labels):,} of {asked:,} labels have a record. {remedy}"
     if options.temperature == 0 and used > len(chats):
-        yield "With --temperature 0, records with the same prompt and label are the same."
+        yield f"With {flag('temperature', 0)}, records with the same prompt and label are the same."
 
 
-def statement_of(folder: Path, shown_as: str) -> tuple[Statement, list[str]]:
-    """An export's recomputed statement, if it is that of the weights in the folder, and its warnings."""
+def _statement_of(folder: Path, shown_as: str) -> tuple[Statement, list[str]]:
+    """Verify a model's statement against its weights. Return the recomputed statement and any warnings."""
     if not (folder / JSON_FILE).is_file():
         raise InputError(
             f"{shown_as} has no {JSON_FILE}, so no guarantee would cover its text. "
@@ -259,27 +276,30 @@ def statement_of(folder: Path, shown_as: str) -> tuple[Statement, list[str]]:
             f"The statement in {shown_as} is for other weights: {wrong[0]} is missing, changed or extra. "
             "Give the folder as `dp-sweeps train` exported it."
         )
-    if compared.changed:  # Text from the same weights keeps their guarantee.
+    if compared.changed:  # The guarantee depends only on the weights, so this is no error.
         warnings.append(
             f"These files of {shown_as} were changed after its export: {listing(compared.changed)}."
         )
     return statement, [*statement.notices, *warnings, *compared.warnings(folder)]
 
 
-def statement_paths(out: Location) -> tuple[Location, Location]:
-    """Its JSON and its text. They bear the records' name, since a folder may hold those of several models."""
+def _statement_paths(out: Location) -> tuple[Location, Location]:
+    """The statement's JSON and Markdown files. They are named after `out`, since a folder may hold many."""
     return out.with_suffix(f".{JSON_FILE}"), out.with_suffix(f".{TEXT_FILE}")
 
 
 @contextmanager
-def writing(out: Location, statement: Statement) -> Iterator[TextIO]:
-    """A file that becomes `out` if the block succeeds. It replaces only this model's earlier records."""
-    json_path, _ = statement_paths(out)
+def _writing(out: Location, statement: Statement) -> Iterator[TextIO]:
+    """Open a file that becomes `out` if the block succeeds. Only this model's own records are overwritten."""
+    json_path, _ = _statement_paths(out)
 
     def check() -> None:
         taken = out.is_dir() or (out.is_file() and out.stat().st_size > 0)
         if taken and not (json_path.is_file() and read_statement(json_path).run == statement.run):
-            raise InputError(f"{out} exists, and this model did not generate it. Choose another --out.")
+            raise InputError(
+                f"{out} exists, and this model did not generate it. Choose another {flag('out')}.",
+                field="out",
+            )
 
     check()
     if isinstance(out, S3Path):

@@ -1,4 +1,4 @@
-"""What a model is asked to write: public prompts and label shares, framed as its training text was."""
+"""Read the prompts and label shares that steer generation, and encode prompts as training did."""
 
 import heapq
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ from dp_sweeps.data.records import unreadable
 from dp_sweeps.data.sketch import Sketch, Sketcher
 from dp_sweeps.data.tokenizer import TextTokenizer
 from dp_sweeps.models.exported import ModelFraming
-from dp_sweeps.spec.errors import InputError, suggestion
+from dp_sweeps.spec.errors import InputError, flag, suggestion
 from dp_sweeps.spec.numbers import Number, parse_number
 
 _USUAL_COLUMNS = ("prompt", "messages", "text")
@@ -26,7 +26,7 @@ _UNCUT = 2**31
 
 class Prompt(NamedTuple):
     chat: Chat  # the turns before the reply; a plain prompt is one turn of the user's
-    ids: list[int]  # of a chat, all that the model is shown; of a text, its own tokens
+    ids: list[int]  # for a chat, the model's whole input; for plain text, only the text's own tokens
 
     @property
     def text(self) -> str:
@@ -36,9 +36,9 @@ class Prompt(NamedTuple):
 def read_prompts(
     files: Sequence[InputFile], column: str | None, warnings: list[str]
 ) -> tuple[list[Chat], Sketch]:
-    """Strings, or lists of messages. Replies at the end of a list are left for the model to write.
+    """Read prompts that are strings or lists of messages. Replies at the end of a list are dropped.
 
-    The sketch is of what the records would repeat.
+    Also return a sketch of the prompts, with which to detect text that comes from sensitive data.
     """
     prompts = []
     for file in files:
@@ -55,7 +55,7 @@ def read_prompts(
             if any(message.content.strip() for message in messages):
                 prompts.append(chat._replace(messages=tuple(messages)))
     if not prompts:
-        raise InputError("--prompts holds no prompt.")
+        raise InputError(f"{flag('prompts')} holds no prompt.", field="prompts")
     sketcher = Sketcher()
     sketcher.add(["\n".join(message.content for message in chat.messages) for chat in prompts])
     return prompts, sketcher.sketch()
@@ -77,8 +77,9 @@ def _cells(file: InputFile, column: str | None, warnings: list[str]) -> list[tup
 
 
 def encoded(chats: list[Chat], framing: ModelFraming, tokenizer: TextTokenizer) -> list[Prompt]:
-    """A chat's ids are those that training would have shown before the first token of a reply."""
-    if not framing.templated and (listed := next((chat for chat in chats if chat.templated), None)):
+    """Tokenize the prompts. A chat gets the tokens that would precede a reply in training."""
+    listed = next((chat for chat in chats if chat.templated), None)
+    if listed and not framing.templated:
         raise InputError(
             f"{listed.place} has a list of messages, and this model learned no chats. Give text."
         )
@@ -93,34 +94,42 @@ def encoded(chats: list[Chat], framing: ModelFraming, tokenizer: TextTokenizer) 
 
 
 def shares_of(given: str | Mapping[str, Number] | None, labels: Sequence[str]) -> dict[int, float]:
-    """The positive weights, by the label's number. They are equal by default: the data's own are secret."""
+    """The shares above 0, by label index. They are equal by default, since the data's own are secret."""
     if given is None:
         return dict.fromkeys(range(len(labels) or 1), 1.0)
     if not labels:
-        raise InputError("--label-shares is for a model that was trained on labelled text. This one was not.")
+        raise _bad_shares("is for a model that was trained on labelled text. This one was not.")
     numbers = {as_label(label): number for number, label in enumerate(labels)}
     shares: dict[int, float] = {}
     for label, share in given.items() if isinstance(given, Mapping) else _pairs(given):
-        if (number := numbers.get(as_label(label))) is None:
+        number = numbers.get(as_label(label))
+        if number is None:
             hint = suggestion(str(label), labels) or f" It has: {', '.join(labels[:20])}."
-            raise InputError(f"--label-shares names {label!r}, which is not a label of this model.{hint}")
+            raise _bad_shares(f"names {label!r}, which is not a label of this model.{hint}")
         if number in shares:
-            raise InputError(f"--label-shares names {label!r} twice.")
+            raise _bad_shares(f"names {label!r} twice.")
         shares[number] = parse_number(share)
     if min(shares.values(), default=0) < 0 or not any(shares.values()):
-        raise InputError("--label-shares needs a share above 0, and none below.")
+        raise _bad_shares("needs a share above 0, and none below.")
     return {number: share for number, share in sorted(shares.items()) if share}
+
+
+def _bad_shares(problem: str) -> InputError:
+    return InputError(f"{flag('label_shares')} {problem}", field="label_shares")
 
 
 def _pairs(typed: str) -> list[tuple[str, str]]:
     parts = [part.rpartition("=") for part in typed.split(",") if part.strip()]
     if bare := [share for _, equals, share in parts if not equals]:
-        raise InputError(f"--label-shares takes LABEL=SHARE with commas between, not {bare[0]!r}.")
+        raise _bad_shares(f"takes LABEL=SHARE with commas between, not {bare[0]!r}.")
     return [(label.strip(), share) for label, _, share in parts]
 
 
 def in_turn(shares: Mapping[int, float]) -> Iterator[tuple[int, int]]:
-    """Labels, each with how often it came before. By Sainte-Laguë's method, every prefix keeps the shares."""
+    """Yield labels without end, each with the number of times that it has already been yielded.
+
+    The order is that of Sainte-Laguë's method, so the shares are close to right wherever the caller stops.
+    """
     turns = sorted((1 / share, label, 0) for label, share in shares.items())
     while True:
         _, label, before = turns[0]
