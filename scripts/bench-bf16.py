@@ -8,9 +8,9 @@ import torch
 from dp_sweeps import Clipper
 from dp_sweeps.clipping import per_example, summing
 from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.data.masking import Masker
 from dp_sweeps.models.transformer import Transformer
 from dp_sweeps.spec.shape import shape_named
+from dp_sweeps.tasks.objectives import Masker
 
 
 def without_margin(squares, clip_norm):

@@ -47,8 +47,8 @@ from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from dp_sweeps import api
-from dp_sweeps.data.masking import IGNORED
 from dp_sweeps.spec.run import Schedule
+from dp_sweeps.tasks.objectives import IGNORED
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -7,13 +7,12 @@ import torch
 
 from dp_sweeps.clipping import per_example
 from dp_sweeps.data.manifest import Special
-from dp_sweeps.data.masking import IGNORED, Batch
-from dp_sweeps.data.tasks import objective_for
 from dp_sweeps.models.transformer import Transformer
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.spec.run import Execution, Recipe, Schedule
 from dp_sweeps.spec.shape import ModelSpec
+from dp_sweeps.tasks.objectives import IGNORED, Batch, objective_for
 from dp_sweeps.training.engines import engine_for
 from dp_sweeps.training.placement import Placement
 from dp_sweeps.training.trainer import Trainer, TrainingJob

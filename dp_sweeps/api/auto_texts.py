@@ -10,8 +10,7 @@ from dp_sweeps.api.auto_job import Job, Question
 from dp_sweeps.api.boundary import path_of
 from dp_sweeps.api.datasets import prepare
 from dp_sweeps.api.results import PrepareResult
-from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.data.folder import described, replacing_folder
+from dp_sweeps.data.dataset import Dataset, described, replacing_folder
 from dp_sweeps.data.manifest import is_dataset
 from dp_sweeps.data.sketch import share_text
 from dp_sweeps.spec.errors import InputError

@@ -189,7 +189,7 @@ def plan(
     if throughput is not None:
         bench = read_bench(throughput if isinstance(throughput, Mapping) else locate(throughput))
     if model is not None:
-        from dp_sweeps.data.labels import read_labels
+        from dp_sweeps.data.cells import read_labels
 
         said: list[str] = []
         shape = shape_of(

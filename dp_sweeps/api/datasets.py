@@ -65,13 +65,13 @@ def prepare(
     whole result, only `individuals` and the settings may be logged or published.
     """
     from dp_sweeps.cluster import encode_on_cluster, joins
+    from dp_sweeps.data.cells import read_labels
     from dp_sweeps.data.dataset import Dataset
-    from dp_sweeps.data.labels import read_labels
     from dp_sweeps.data.options import Options
-    from dp_sweeps.data.prepare import prepare_dataset
-    from dp_sweeps.data.shards import encode_here
     from dp_sweeps.data.sketch import sketch_of
     from dp_sweeps.ledger.pointer import remember
+    from dp_sweeps.preparation.prepare import prepare_dataset
+    from dp_sweeps.preparation.shards import encode_here
 
     path = refuse_job_tempdir(locate(out).resolve(), "The dataset")
     name = path.name if name is None else name

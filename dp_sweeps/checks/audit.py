@@ -20,7 +20,6 @@ from torch import Tensor
 
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.manifest import Manifest, Special
-from dp_sweeps.data.masking import Batch
 from dp_sweeps.models.flat import FlatModel
 from dp_sweeps.models.transformer import TOKENS
 from dp_sweeps.privacy.mechanism import Mechanism
@@ -29,6 +28,7 @@ from dp_sweeps.spec.errors import RunError
 from dp_sweeps.spec.run import Bands, Execution, Recipe, Sampling, Schedule
 from dp_sweeps.spec.settings import AnyCase, Count, Positive, Settings, as_input_error
 from dp_sweeps.spec.shape import ModelSpec
+from dp_sweeps.tasks.objectives import Batch
 from dp_sweeps.training.direct_checks import Findings, check_directly
 from dp_sweeps.training.made_up import throwaway_job
 from dp_sweeps.training.placement import Placement

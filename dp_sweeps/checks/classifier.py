@@ -9,8 +9,8 @@ from sklearn.metrics import f1_score
 from transformers import AutoTokenizer
 
 from dp_sweeps.checks.scoring import Scorer
+from dp_sweeps.data.cells import as_label
 from dp_sweeps.data.examples import Sample
-from dp_sweeps.data.labels import as_label
 from dp_sweeps.data.split import NO_LABEL, Split
 from dp_sweeps.spec.errors import InputError
 

@@ -13,13 +13,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from dp_sweeps.data.examples import SEQ_LEN
 from dp_sweeps.data.manifest import Special
-from dp_sweeps.data.masking import IGNORED, Masker, NextToken, Objective
-from dp_sweeps.data.tasks import GivenTokens
 from dp_sweeps.data.tokenizer import TextTokenizer, load_tokenizer
-from dp_sweeps.data.windows import in_windows
 from dp_sweeps.models.exported import Fetched, classes_of
 from dp_sweeps.models.pretrained import is_causal, load_export, longest_input
 from dp_sweeps.spec.errors import InputError, RunError
+from dp_sweeps.tasks.objectives import IGNORED, GivenTokens, Masker, NextToken, Objective, in_windows
 
 _LOGITS_AT_ONCE = 50_000_000
 _TOKENS_AT_ONCE = 8192

@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dp_sweeps.data.chats import Chat, Message
+from dp_sweeps.data.chats import Chat, Message, Rendered, Span, Template, TemplateError
 from dp_sweeps.data.manifest import token_dtype
-from dp_sweeps.data.template import Rendered, Span, Template, TemplateError
 from dp_sweeps.data.tokenizer import TextTokenizer
 from dp_sweeps.spec.errors import InputError
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from dp_sweeps.data.cells import as_label
 from dp_sweeps.data.chat_encoder import ChatEncoder
 from dp_sweeps.data.chats import Chat
 from dp_sweeps.data.inputs import InputFile, place_of
-from dp_sweeps.data.labels import as_label
 from dp_sweeps.data.readers import NoColumn, Reading
 from dp_sweeps.data.records import decoded_rows, read_records
 from dp_sweeps.data.sketch import Sketch, Sketcher

@@ -4,11 +4,10 @@ from pathlib import Path
 
 import numpy as np
 
-from dp_sweeps.spec.data_form import DataForm, Kind
 from dp_sweeps.spec.declarations import Declarations
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.settings import Count, Settings, Whole, as_input_error
-from dp_sweeps.spec.shape import ModelSpec
+from dp_sweeps.spec.shape import DataForm, Kind, ModelSpec
 from dp_sweeps.store.files import Format, Location
 
 DATASET = Format("dataset", 3)

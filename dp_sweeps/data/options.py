@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from dp_sweeps.data.inputs import FormatName
 from dp_sweeps.data.manifest import Kind
 from dp_sweeps.data.readers import Reading
-from dp_sweeps.data.wordpiece import MAX_VOCAB_SIZE, MIN_VOCAB_SIZE
+from dp_sweeps.preparation.vocabulary import MAX_VOCAB_SIZE, MIN_VOCAB_SIZE
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.settings import AnyCase, Count, Settings
 from dp_sweeps.store.text import column_key

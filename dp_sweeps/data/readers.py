@@ -1,5 +1,6 @@
 """One streaming reader for each format. No error here repeats the contents of a sensitive file."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,10 +14,17 @@ import pyarrow.parquet as pq
 from dp_sweeps.data.csv_rows import RowCheck
 from dp_sweeps.data.ids import ROUNDED
 from dp_sweeps.data.inputs import Position
-from dp_sweeps.data.json_objects import json_objects
 from dp_sweeps.spec.errors import InputError, suggestion
 from dp_sweeps.store.files import Location, opened
-from dp_sweeps.store.text import MAX_RECORD_CHARS, column_key, first_line, read_lines, read_table, too_long
+from dp_sweeps.store.text import (
+    MAX_RECORD_CHARS,
+    column_key,
+    first_line,
+    opened_text,
+    read_lines,
+    read_table,
+    too_long,
+)
 
 Rows = Iterator[tuple[Position, Any, Any, Any]]  # with the text, user and other cell, as stored
 _ABSENT = object()
@@ -27,6 +35,9 @@ _USER_NAME = re.compile(
     r"|employee|student|agent|name|e_?mail|from|source)([_.]?(id|name|number|no))?|u"
 )
 _EXACT_UP_TO = {pa.float16(): 2**11, pa.float32(): 2**24}  # whole numbers
+_DECODER = json.JSONDecoder(strict=False)
+_GAP = re.compile(r"[\s\ufeff]*")
+_FORMS = "Give JSON Lines, with one object on each line, or one array of objects."
 
 
 class NoColumn(InputError):
@@ -266,3 +277,53 @@ def _no_column(path: Location, name: str, present: list[str], reading: Reading, 
     if may_list and present:
         listed = suggestion(name, present) + f" It has: {', '.join(other[:40] for other in present[:20])}."
     return NoColumn(f"{path} has no column {name!r}.{listed} Name the right one with {option}.")
+
+
+def json_objects(path: Location) -> Iterator[tuple[Position, dict[str, Any]]]:
+    with opened_text(path) as text:
+        is_array = text.read(1000).lstrip().startswith("[")
+    return _array_items(path) if is_array else _lines(path)
+
+
+def _lines(path: Location) -> Iterator[tuple[Position, dict[str, Any]]]:
+    for number, line in enumerate(read_lines(path), 1):
+        if line.isspace():
+            continue
+        try:
+            row = _DECODER.decode(line.lstrip("\ufeff"))
+        except (ValueError, RecursionError):
+            row = None
+        if not isinstance(row, dict):
+            raise InputError(f"{path}, line {number}, is not one JSON object. {_FORMS}")
+        yield number, row
+
+
+def _array_items(path: Location) -> Iterator[tuple[Position, dict[str, Any]]]:
+    """Arrays may follow one another, where files were joined. A whole array is often on one line."""
+    follows = {"": "[", "[": "{]", "{": ",]", ",": "{]", "]": "["}
+    buffer, last, at, line, items = "", "", 0, 1, 0
+    with opened_text(path) as text:
+        while True:
+            if len(buffer) - at <= MAX_RECORD_CHARS and (more := text.read(2 * MAX_RECORD_CHARS)):
+                buffer, at = buffer[at:] + more, 0
+            if at == len(buffer):
+                break
+            end = _GAP.match(buffer, at).end()  # type: ignore[union-attr]
+            if end == at:
+                mark, end = buffer[at], at + 1
+                if mark not in follows[last]:
+                    raise InputError(f"{path}, line {line}, is not one JSON object. {_FORMS}")
+                if (last := mark) == "{":
+                    place = f"line {line}, item {(items := items + 1)}"
+                    try:
+                        row, end = _DECODER.raw_decode(buffer, at)
+                    except (ValueError, RecursionError):
+                        raise InputError(
+                            f"{path}, {place}, is not valid JSON, or is longer than the limit of "
+                            f"{MAX_RECORD_CHARS:,} characters for one record."
+                        ) from None
+                    yield place, row
+            line += buffer.count("\n", at, end)
+            at = end
+    if last != "]":
+        raise InputError(f"{path} ends at line {line}, inside its array. Was it cut short?")

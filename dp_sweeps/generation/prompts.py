@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dp_sweeps.data.cells import as_label
 from dp_sweeps.data.chat_encoder import ChatEncoder
 from dp_sweeps.data.chats import Chat, Message, from_pair
 from dp_sweeps.data.inputs import InputFile, Position, place_of
-from dp_sweeps.data.labels import as_label
 from dp_sweeps.data.readers import READERS, NoColumn, Reading
 from dp_sweeps.data.records import unreadable
 from dp_sweeps.data.sketch import Sketch, Sketcher

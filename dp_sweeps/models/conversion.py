@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
 from dp_sweeps.data.manifest import Special
-from dp_sweeps.models.layers import NORM_EPSILON, ROTARY_BASE
-from dp_sweeps.models.starting_weights import reload
+from dp_sweeps.models.pretrained import reload
+from dp_sweeps.models.transformer import NORM_EPSILON, ROTARY_BASE
 from dp_sweeps.spec.shape import ModelSpec
 
 _ENCODER_BLOCK = {

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from dp_sweeps.clipping.per_example import Jit, at_least_fp32, uncompiled
 from dp_sweeps.clipping.sliced_logits import mean_cross_entropy
 from dp_sweeps.data.manifest import Special
-from dp_sweeps.data.masking import IGNORED, Batch
 from dp_sweeps.spec.shape import ModelSpec
+from dp_sweeps.tasks.objectives import IGNORED, Batch
 
 
 class FlatModel(nn.Module, ABC):

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from dp_sweeps.data.manifest import Special
-from dp_sweeps.data.masking import Batch
 from dp_sweeps.models.flat import FlatModel, at_positions, mean_losses
-from dp_sweeps.models.starting_weights import trainable
+from dp_sweeps.models.pretrained import trainable
 from dp_sweeps.spec.shape import ModelSpec
+from dp_sweeps.tasks.objectives import Batch
 
 
 class HuggingFaceModel(FlatModel):

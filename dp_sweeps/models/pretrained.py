@@ -1,5 +1,6 @@
 """Reading a Hugging Face model from a folder or the hub."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import hf_hub_download
+from torch import nn
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -17,10 +20,14 @@ from transformers import (
 )
 from transformers.utils import logging as transformers_logging
 
+from dp_sweeps.data.manifest import Manifest
 from dp_sweeps.models.exported import ADAPTER_CONFIG, Base, classes_of
 from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec.shape import ModelSpec, WeightsInfo, WeightsRef
 
 _NOT_CONTENT = ("transformers_version", "_name_or_path", "_commit_hash")
+_TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh")
+_last_read: dict[tuple, tuple[Any, list[str]]] = {}  # one model, with the names of its new weights
 
 
 def load(address: str, revision: str | None = None, labels: Sequence[str] = ()) -> tuple[Any, list[str]]:
@@ -120,3 +127,145 @@ def longest_input(model: Any) -> int | None:
     # RoBERTa and its kin count positions on from the padding token's id.
     skipped = 0 if getattr(table, "padding_idx", None) is None else table.padding_idx + 1  # type: ignore[union-attr]
     return places - skipped if places and places > 0 else None
+
+
+def reload(shape: ModelSpec) -> Any:
+    """The very weights that `describe` saw. They are read once in a process, so do not write into them."""
+    start = shape.pretrained
+    assert start
+    if (key := (start.sha256, start.address, shape.labels)) not in _last_read:
+        model, fresh = load(start.address, start.revision, shape.labels)
+        start.check_is(_remember(model, fresh, start.address, start.revision, shape.labels))
+    model = _last_read[key][0]
+    return copy.deepcopy(model, {id(p): nn.Parameter(p.data) for p in model.parameters()})
+
+
+def trainable(shape: ModelSpec) -> Any:
+    """The model with its adapter, if it has one. Only what is to be trained requires a gradient."""
+    model, start = reload(shape), shape.pretrained
+    assert start
+    if shape.labels:  # A decoder finds an example's last token by the padding.
+        model.config.get_text_config().pad_token_id = start.pad_token
+    if not start.lora:
+        for name, part in parts_of(model).items():
+            model.get_parameter(name).requires_grad_(part not in start.frozen)
+        return model
+    from dp_sweeps.models.adapters import with_adapter
+
+    task_type = "SEQ_CLS" if shape.labels else "CAUSAL_LM" if shape.causal else None
+    fresh = _last_read[start.sha256, start.address, shape.labels][1]
+    return with_adapter(model, start.lora, task_type, fresh, start.revision)
+
+
+def check_adapter(shape: ModelSpec) -> None:
+    """Refuse an adapter that names a module which the model lacks."""
+    if shape.pretrained and shape.pretrained.lora:
+        from dp_sweeps.models.adapters import check_modules
+
+        check_modules(reload(shape), shape.pretrained.lora)
+
+
+def describe(start: WeightsRef, manifest: Manifest | None, labels: tuple[str, ...] = ()) -> ModelSpec:
+    """Read the weights at `start`, whose address is a name on the hub or an absolute path."""
+    labels = (manifest.labels if manifest else labels) if start.task == "classify" else ()
+    model, fresh = load(start.pretrained, start.revision, labels)
+    config, address = model.config.get_text_config(), start.pretrained
+    revision = None
+    if not Path(address).is_dir():  # The hub's cache keeps each commit's files in a folder of that name.
+        revision = Path(hf_hub_download(address, "config.json", revision=start.revision)).parent.name
+    theirs: tuple[Any, dict[str, Any]] = "other-causal" if is_causal(config) else "other-masked", {}
+    variant, settings = theirs if start.lora else _as_ours(model) or theirs
+    layers = len(_blocks(model)[1]) or getattr(config, "num_hidden_layers", 1)
+    table, parts, frozen = model.get_input_embeddings().weight, parts_of(model), start.frozen(layers)
+    name = address if revision else Path(address).name
+    if lacking := [part for part in frozen if part not in parts.values()]:
+        raise InputError(f"Cannot freeze {lacking[0]}: {name} has no such weights of its own.")
+    if set(parts.values()).issubset(frozen):
+        raise InputError(f"All of {name} is frozen, so there is nothing to train.")
+    if any(parts.get(weight) in frozen for weight in fresh):
+        raise InputError(f"Cannot freeze the head: {name} has none for these labels, so it must be trained.")
+    if start.lora and frozen:
+        raise InputError(
+            "An adapter freezes all the weights, so leave out `freeze`. `target_modules` places it."
+        )
+    pretrained = WeightsInfo(
+        name=start.name or (f"{name} lora={start.lora.rank}" if start.lora else name),
+        address=address,
+        revision=revision,
+        sha256=_remember(model, fresh, address, revision, labels),
+        architecture=type(model).__name__,
+        params=1,
+        frozen=frozen,
+        table_rows=len(table),
+        longest=longest_input(model),
+        lora=start.lora,
+        task=start.task,
+        pad_token=(manifest.special.pad if manifest else 0) if labels else None,
+        **settings,
+    )
+    shape = ModelSpec(
+        variant=variant,
+        layers=layers,
+        heads=getattr(config, "num_attention_heads", 1),
+        width=getattr(config, "hidden_size", table.shape[1]),
+        vocab_size=manifest.vocab_size if manifest else len(table),
+        seq_len=3,
+        tied=getattr(model.get_output_embeddings(), "weight", None) is table,
+        pretrained=pretrained,
+        labels=labels,
+    )
+    weights = list(trainable(shape).parameters())
+    counts = {
+        "params": sum(p.numel() for p in weights),
+        "frozen_params": sum(p.numel() for p in weights if not p.requires_grad),
+    }
+    return shape.model_copy(update={"pretrained": pretrained.model_copy(update=counts)})
+
+
+def parts_of(model: Any) -> dict[str, str]:
+    """For each parameter: embeddings, blocks.N or head. A tied matrix belongs to the embeddings."""
+    prefix, parts = _blocks(model)[0], {}
+    for name, _ in model.named_parameters():
+        owner = name.rpartition(".")[0]
+        if prefix and name.startswith(prefix):
+            parts[name] = f"blocks.{name.removeprefix(prefix).partition('.')[0]}"
+        elif isinstance(model.get_submodule(owner), nn.Embedding) or "embeddings" in owner.split("."):
+            parts[name] = "embeddings"
+        else:
+            parts[name] = "head"
+    return parts
+
+
+def _blocks(model: Any) -> tuple[str, nn.ModuleList]:
+    """The list of layers that holds the most weights, and how its parameters' names begin."""
+    lists = [(f"{name}.", part) for name, part in model.named_modules() if isinstance(part, nn.ModuleList)]
+    return max(
+        lists, key=lambda pair: sum(p.numel() for p in pair[1].parameters()), default=("", nn.ModuleList())
+    )
+
+
+def _as_ours(model: Any) -> tuple[Any, dict[str, Any]] | None:
+    """The variant and settings under which our own transformer computes just what `model` does, if any."""
+    config, architecture = model.config, type(model).__name__
+    if architecture == "BertForMaskedLM":
+        variant, activation, epsilon = "bert", config.hidden_act, config.layer_norm_eps
+        feed, usual = config.intermediate_size, True
+    elif architecture == "GPT2LMHeadModel":
+        variant, activation, epsilon = "gpt2", config.activation_function, config.layer_norm_epsilon
+        feed = config.n_inner or 4 * config.n_embd
+        usual = config.scale_attn_weights and not config.scale_attn_by_inverse_layer_idx
+    else:
+        return None
+    if not usual or config.add_cross_attention or activation not in ("gelu", *_TANH_GELUS):
+        return None
+    return variant, {"feed_width": feed, "norm_epsilon": epsilon, "tanh_gelu": activation in _TANH_GELUS}
+
+
+def _remember(
+    model: Any, fresh: list[str], address: str, revision: str | None, labels: tuple[str, ...]
+) -> str:
+    """Keep a model under its hash."""
+    sha256 = content_hash(model, fresh, address, revision)
+    _last_read.clear()
+    _last_read[sha256, address, labels] = model, fresh
+    return sha256

@@ -7,11 +7,10 @@ from pydantic import Field
 
 from dp_sweeps.privacy.accountant import Guarantee
 from dp_sweeps.privacy.mechanism import Mechanism
-from dp_sweeps.spec.data_form import DataForm
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.run import Optimization, Recipe
 from dp_sweeps.spec.settings import Settings, as_input_error
-from dp_sweeps.spec.shape import ModelSpec
+from dp_sweeps.spec.shape import DataForm, ModelSpec
 from dp_sweeps.store.files import Format, Location
 
 PLAN = Format("plan", 3)

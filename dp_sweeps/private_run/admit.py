@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from dp_sweeps import cluster
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.sketch import share_text
-from dp_sweeps.data.vocabulary import has_unknown_tokenizer
 from dp_sweeps.ledger.joining import is_of, past_of, readable_statement_in, statement_of_weights
 from dp_sweeps.ledger.ledger import Past
 from dp_sweeps.ledger.overlap import refuse_overlap
+from dp_sweeps.preparation.vocabulary import has_unknown_tokenizer
 from dp_sweeps.privacy.statement import Statement
 from dp_sweeps.privacy.summary import Reservation, Summary
 from dp_sweeps.private_run import model_folder

@@ -28,7 +28,7 @@ _MOVED_BY = 0.02  # Each weight gets this much noise, since a new adapter would 
 def rehearse(job: Resolved, out: Location, ledger: Summary) -> None:
     shape, start = job.run.recipe.shape, job.run.recipe.shape.pretrained
     if start and start.lora and not job.is_reserved:
-        from dp_sweeps.models.starting_weights import check_adapter
+        from dp_sweeps.models.pretrained import check_adapter
 
         check_adapter(shape)
     _check_room(job, out)

@@ -12,6 +12,7 @@ from dp_sweeps.spec.settings import AnyCase, Count, NonNegative, Positive, Setti
 
 Text = Annotated[str, Field(pattern=r"\S", max_length=1000)]
 _BLOCKS = re.compile(r"(?:blocks?|layers?)(?:[ .]?(\d{1,4})(?: ?[-–] ?(\d{1,4}))?)?")
+Kind = Literal["text", "chat", "labelled"]  # a prompt with its completion is a chat
 
 
 def _parts(given: Any) -> tuple[str, ...]:
@@ -332,3 +333,22 @@ def shape_named(
 def training_flops(params: int, sequences: int, seq_len: int, steps: int, frozen_params: int = 0) -> float:
     """The paper's measure of compute, 6·M·B·S·T, less 2 FLOPs a token for each frozen weight."""
     return (6.0 * params - 2.0 * frozen_params) * sequences * seq_len * steps
+
+
+class DataForm(Settings):
+    kind: Kind = "text"
+    labels: Whole = 0  # the number of classes
+    packed: bool = False
+
+    def __str__(self) -> str:
+        called = {"text": "plain text", "chat": "chats", "labelled": f"text with {self.labels:,} labels"}
+        return f"packed {called[self.kind]}" if self.packed else called[self.kind]
+
+    @property
+    def loss_slack(self) -> float:
+        """The nats to add to two losses before their ratio is judged.
+
+        A class or a short reply has few predictions, so its mean loss is noisy and can come near 0. The
+        ratio of two such losses would often look like a spike or like divergence.
+        """
+        return 0.0 if self.kind == "text" else 2.0

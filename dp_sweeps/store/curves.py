@@ -7,9 +7,8 @@ from operator import itemgetter
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dp_sweeps.spec.data_form import DataForm
 from dp_sweeps.spec.run import OptimizerSpec, Schedule, SweepOptimization
-from dp_sweeps.spec.shape import ModelSpec, training_flops
+from dp_sweeps.spec.shape import DataForm, ModelSpec, training_flops
 from dp_sweeps.spec.sweep import Aim
 from dp_sweeps.store.files import Format, Location, opened, write_bytes
 from dp_sweeps.store.workspace import RunRecord

@@ -10,11 +10,11 @@ from dp_sweeps.clipping.clipper import Clipper, TransformerClipper
 from dp_sweeps.clipping.mixing import perturbed
 from dp_sweeps.clipping.per_example import squared_norms
 from dp_sweeps.clipping.summing import full_precision
-from dp_sweeps.data.masking import IGNORED, Batch
 from dp_sweeps.models.flat import FlatModel
 from dp_sweeps.models.transformer import Transformer
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.shape import ModelSpec
+from dp_sweeps.tasks.objectives import IGNORED, Batch
 from dp_sweeps.training.placement import is_out_of_memory
 
 # A share of each parameter's sum, where float32 leaves about 1e-5 and a fault about 1; and a share of one

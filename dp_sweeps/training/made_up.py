@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 
 from dp_sweeps.data.manifest import Special
-from dp_sweeps.data.masking import IGNORED, Batch
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.spec.run import Recipe
 from dp_sweeps.spec.shape import ModelSpec
+from dp_sweeps.tasks.objectives import IGNORED, Batch
 from dp_sweeps.training.microbatches import Members
 from dp_sweeps.training.trainer import TrainingJob
 

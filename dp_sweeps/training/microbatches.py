@@ -12,10 +12,9 @@ from torch.nn.attention import sdpa_kernel
 
 from dp_sweeps.clipping.clipper import TransformerClipper
 from dp_sweeps.clipping.per_example import uncompiled
-from dp_sweeps.data.masking import IGNORED, Batch, Objective
-from dp_sweeps.data.windows import in_windows
 from dp_sweeps.models.flat import FlatModel
 from dp_sweeps.spec.errors import RunError
+from dp_sweeps.tasks.objectives import IGNORED, Batch, Objective, in_windows
 from dp_sweeps.training.engines import Engine
 from dp_sweeps.training.placement import ATTENTION, Placement, is_out_of_memory
 

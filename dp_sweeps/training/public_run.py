@@ -11,7 +11,6 @@ import torch
 from numpy.typing import NDArray
 
 from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.data.tasks import sequences_for
 from dp_sweeps.privacy.bands import optimised
 from dp_sweeps.privacy.mechanism import BandedNoise, Mechanism
 from dp_sweeps.privacy.randomness import Key
@@ -19,6 +18,7 @@ from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.run import RunSpec
 from dp_sweeps.store.files import remove_folder
 from dp_sweeps.store.workspace import Assignment, CurvePoint, RunRecord, Status, Workspace
+from dp_sweeps.tasks.objectives import sequences_for
 from dp_sweeps.training import checkpoints
 from dp_sweeps.training.divergence import loss_has_diverged
 from dp_sweeps.training.microbatches import Members

@@ -14,11 +14,11 @@ from torch import Tensor
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.manifest import Special
 from dp_sweeps.data.split import Split
-from dp_sweeps.data.tasks import objective_for, sequences_for
 from dp_sweeps.privacy.mechanism import BandedNoise, Mechanism
 from dp_sweeps.privacy.randomness import Key, Sampler
 from dp_sweeps.spec.run import Recipe
 from dp_sweeps.store.workspace import CurvePoint
+from dp_sweeps.tasks.objectives import objective_for, sequences_for
 from dp_sweeps.training.engines import engine_for, model_of
 from dp_sweeps.training.microbatches import TALLIES, Members, Microbatches, Tokens
 from dp_sweeps.training.noise import NoisyMean, WorkerGroup

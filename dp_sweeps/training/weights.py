@@ -21,10 +21,7 @@ def resolve_weights(
 
     A private run does without the `check` that the model can be clipped, since its workers make it.
     """
-    from dp_sweeps.models.starting_weights import (  # Only fine-tuning should wait for these.
-        check_adapter,
-        describe,
-    )
+    from dp_sweeps.models.pretrained import check_adapter, describe
     from dp_sweeps.training.engines import check_model
 
     start = start.model_copy(update={"pretrained": _address(start.pretrained)})

@@ -6,12 +6,11 @@ import torch
 
 from dp_sweeps import api
 from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.data.masking import IGNORED, Masker, NextToken
-from dp_sweeps.data.windows import in_windows
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.files import read_sweep
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.sweep.grid import GridSearch
+from dp_sweeps.tasks.objectives import IGNORED, Masker, NextToken, in_windows
 from tests import tiny
 from tests.tiny import SPECIAL
 

@@ -6,8 +6,8 @@ import torch
 from dp_sweeps.api import bench
 from dp_sweeps.clipping import sliced_logits
 from dp_sweeps.clipping.clipper import Clipper
-from dp_sweeps.data.masking import IGNORED
 from dp_sweeps.models.flat import mean_losses
+from dp_sweeps.tasks.objectives import IGNORED
 from tests import tiny
 
 ghosts = pytest.mark.parametrize("ghost", [True, False], ids=["ghost", "direct"])

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from dp_sweeps.clipping import clipper
 from dp_sweeps.clipping.per_example import Dense, Outer, Runner, cheaper_as_ghost
-from dp_sweeps.data.masking import IGNORED, Batch
+from dp_sweeps.tasks.objectives import IGNORED, Batch
 from tests import tiny
 
 RULES = {

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dp_sweeps.api import InputError
-from dp_sweeps.data import index, shards
 from dp_sweeps.data.dataset import Dataset
+from dp_sweeps.preparation import index, shards
 from tests.data_prep.samples import WORDS, by_individual, spelled, write, write_jsonl
 
 RECORDS = st.lists(

@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, processors
 from transformers import AutoTokenizer
 
 from dp_sweeps.api import InputError
-from dp_sweeps.data.labels import read_labels
+from dp_sweeps.data.cells import read_labels
 from tests.data_prep.samples import spelled, write, write_rows
 
 TEXTS = ["w1", "w2 w3 w4 w5", "w1 w2 w3 w4 w5 w6 w7 w8 w9"]

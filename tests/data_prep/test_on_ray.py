@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from dp_sweeps import cluster
-from dp_sweeps.data import shards
 from dp_sweeps.data.tokenizer import TextTokenizer, load_tokenizer
+from dp_sweeps.preparation import shards
 from tests.data_prep.samples import write_jsonl
 
 BATCHES = 50

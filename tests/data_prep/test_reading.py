@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from dp_sweeps.api import InputError
-from dp_sweeps.data import json_objects
+from dp_sweeps.data import readers
 from dp_sweeps.data.cells import normal_id
 from dp_sweeps.store.text import MAX_RECORD_CHARS
 from tests.command import SHARED
@@ -108,8 +108,8 @@ def test_folders_and_globs_are_read_by_name_and_each_file_once(prepare, tmp_path
 
 
 def test_an_array_on_one_line_may_be_longer_than_a_record(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_objects, "MAX_RECORD_CHARS", 50)
-    found = json_objects.json_objects(write(tmp_path / "a.json", json.dumps(OBJECTS * 100)))
+    monkeypatch.setattr(readers, "MAX_RECORD_CHARS", 50)
+    found = readers.json_objects(write(tmp_path / "a.json", json.dumps(OBJECTS * 100)))
     assert [row for _, row in found] == OBJECTS * 100
 
 

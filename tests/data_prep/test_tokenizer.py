@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from dp_sweeps.api import InputError
-from dp_sweeps.data import stand_in, word_cache
+from dp_sweeps.data import stand_in
 from dp_sweeps.data.tokenizer import TextTokenizer, load_tokenizer
-from dp_sweeps.data.wordpiece import train_wordpiece
+from dp_sweeps.preparation.vocabulary import train_wordpiece
 from tests.data_prep.samples import by_individual, write
 
 BERT = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
@@ -103,7 +103,7 @@ def test_remembered_words_give_the_ids_of_whole_texts(vocabulary, batches):
     plain = Tokenizer.from_file(f"{vocabulary}/tokenizer/tokenizer.json")
     plain.encode_special_tokens = True
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(word_cache, "_MOST_CHARS", 20)
+        patch.setattr("dp_sweeps.data.tokenizer._MOST_CHARS", 20)
         for texts in batches:
             expected = [plain.encode(text, add_special_tokens=False).ids for text in texts]
             tokens, lengths = tokenizer.encode(texts)

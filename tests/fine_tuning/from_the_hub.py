@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from dp_sweeps import api
 from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.data.tasks import objective_for
+from dp_sweeps.tasks.objectives import objective_for
 from dp_sweeps.training.engines import model_of
 from tests import tiny
 from tests.command import cli_error, cli_json

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
-from dp_sweeps.data.masking import IGNORED
 from dp_sweeps.spec.shape import WeightsRef
+from dp_sweeps.tasks.objectives import IGNORED
 from dp_sweeps.training.weights import resolve_weights
 
 _USUAL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 20}

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer, BertTokenizer
 
 from dp_sweeps import api
 from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.models import starting_weights
+from dp_sweeps.models import pretrained
 from dp_sweeps.models.transformer import Transformer
 from dp_sweeps.spec.files import read_sweep
 from dp_sweeps.spec.shape import WeightsRef
@@ -71,7 +71,7 @@ def test_a_run_is_named_by_the_weights_and_not_by_where_they_lie(write, data, be
 def test_weights_that_were_replaced_are_not_trained(tmp_path, monkeypatch):
     shape = starts.shape_of(starts.saved("bert", tmp_path))
     starts.saved("bert", tmp_path, initializer_range=0.1)
-    monkeypatch.setattr(starting_weights, "_last_read", {})  # as on a worker, which reads them itself
+    monkeypatch.setattr(pretrained, "_last_read", {})  # as on a worker, which reads them itself
     with pytest.raises(api.InputError, match="no longer holds the weights"):
         Transformer(shape)
 

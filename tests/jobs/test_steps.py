@@ -6,11 +6,11 @@ import torch
 
 from dp_sweeps import api
 from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.data.tasks import objective_for
-from dp_sweeps.models import starting_weights
+from dp_sweeps.models import pretrained
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.spec.run import Execution
+from dp_sweeps.tasks.objectives import objective_for
 from dp_sweeps.training.microbatches import buckets
 from dp_sweeps.training.placement import Placement
 from dp_sweeps.training.trainer import Trainer, TrainingJob, individuals_tokens
@@ -79,7 +79,7 @@ def test_a_bucket_holds_all_of_an_individuals_text_and_depends_on_no_one_else():
 
 def test_frozen_weights_are_read_once_held_in_bf16_and_in_no_state(weights, monkeypatch):
     shape = starts.shape_of(weights("llama"), lora={"rank": 2})
-    monkeypatch.delattr(starting_weights, "load")
+    monkeypatch.delattr(pretrained, "load")
     job = tiny.job(shape)
     exact, rounded = (tiny.trainer(job, precision=precision) for precision in ("float32", "bf16"))
     matrices = [p for p in rounded.model.parameters() if p.dim() == 2]

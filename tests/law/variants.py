@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from dp_sweeps.spec.data_form import DataForm
 from dp_sweeps.spec.run import Recipe, RunSpec, Schedule
-from dp_sweeps.spec.shape import Lora, ModelSpec, WeightsInfo
+from dp_sweeps.spec.shape import DataForm, Lora, ModelSpec, WeightsInfo
 from dp_sweeps.store.curves import Provenance, write_curves
 from dp_sweeps.store.workspace import CurvePoint, RunRecord
 

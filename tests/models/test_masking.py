@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from dp_sweeps.data.masking import IGNORED, Masker
+from dp_sweeps.tasks.objectives import IGNORED, Masker
 from tests import tiny
 
 SHAPE = tiny.shape(vocab_size=1000, seq_len=42)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from dp_sweeps.data.manifest import Special
-from dp_sweeps.data.masking import IGNORED, NextToken
 from dp_sweeps.spec.run import Recipe
+from dp_sweeps.tasks.objectives import IGNORED, NextToken
 from tests import tiny
 
 ONE_FOR_ALL = Special(pad=1, cls=1, sep=1, mask=None, all=(1,))

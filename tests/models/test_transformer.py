@@ -2,9 +2,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
-from dp_sweeps.data.masking import Batch
 from dp_sweeps.models.transformer import Transformer
 from dp_sweeps.spec.shape import PAPER_SIZES, shape_named
+from dp_sweeps.tasks.objectives import Batch
 from tests import tiny
 
 variants = pytest.mark.parametrize("variant", ["bert", "rotary", "decoder"])

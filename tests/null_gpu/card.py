@@ -10,7 +10,7 @@ import torch
 from torch._inductor import config
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from dp_sweeps.models import starting_weights
+from dp_sweeps.models import pretrained
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.spec.run import Execution, Recipe, Schedule
 from dp_sweeps.spec.shape import WeightsRef
@@ -43,10 +43,8 @@ def llama(seq_len, lora=None, **sizes):
     with torch.device("meta"):
         model = LlamaForCausalLM(LlamaConfig(tie_word_embeddings=True, **sizes))
     model.to_empty(device="cpu").tie_weights()
-    with mock.patch.multiple(
-        starting_weights, load=lambda *_: (model.eval(), []), content_hash=lambda *_: ""
-    ):
-        shape = starting_weights.describe(WeightsRef(pretrained=os.getcwd(), lora=lora), None)
+    with mock.patch.multiple(pretrained, load=lambda *_: (model.eval(), []), content_hash=lambda *_: ""):
+        shape = pretrained.describe(WeightsRef(pretrained=os.getcwd(), lora=lora), None)
     return shape.at_length(seq_len).for_data(ends=True)
 
 

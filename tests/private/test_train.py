@@ -16,10 +16,10 @@ from transformers import AutoModelForMaskedLM, AutoTokenizer
 from dp_sweeps import api
 from dp_sweeps.cli.private_training import show_dry_run
 from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.data.masking import Masker
 from dp_sweeps.data.split import Split
 from dp_sweeps.spec.run import TrainSpec
 from dp_sweeps.store.workspace import Workspace
+from dp_sweeps.tasks.objectives import Masker
 from dp_sweeps.tracking.client import connect
 from tests.api.shapes import check
 from tests.command import cli_json

@@ -9,7 +9,7 @@ import torch
 from scipy import stats
 
 from dp_sweeps.clipping import summing
-from dp_sweeps.models.layers import Embedding
+from dp_sweeps.models.transformer import Embedding
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.training import direct_checks, noise
 from dp_sweeps.training.direct_checks import check_directly

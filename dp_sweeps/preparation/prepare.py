@@ -7,24 +7,23 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
-from dp_sweeps.data.advice import advice, doubts_about_individuals
 from dp_sweeps.data.chat_encoder import ChatEncoder
-from dp_sweeps.data.folder import check_replaceable, described, replacing_folder
-from dp_sweeps.data.index import Held, Owners, SplitWriter, sequences, write_splits
+from dp_sweeps.data.dataset import check_replaceable, described, replacing_folder
 from dp_sweeps.data.inputs import InputFile, find_files
 from dp_sweeps.data.manifest import (
     SKETCH_FILE,
     TOKENIZER_FOLDER,
+    TRAINED_PREFIX,
     Framing,
     Manifest,
 )
 from dp_sweeps.data.options import Options
 from dp_sweeps.data.readers import likely_user_columns
 from dp_sweeps.data.records import read_records
-from dp_sweeps.data.shards import Mapper, ShardWriter
 from dp_sweeps.data.tokenizer import TextTokenizer, load_tokenizer
-from dp_sweeps.data.vocabulary import Origin, origin_of, with_vocabulary
-from dp_sweeps.data.wordpiece import train_wordpiece
+from dp_sweeps.preparation.index import HELD_OUT_EVERY, Held, Owners, SplitWriter, sequences, write_splits
+from dp_sweeps.preparation.shards import Losses, Mapper, ShardWriter
+from dp_sweeps.preparation.vocabulary import Origin, origin_of, train_wordpiece, with_vocabulary
 from dp_sweeps.spec.declarations import Declarations
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.store.files import Location, StrPath, names_under, sha256_of
@@ -35,6 +34,7 @@ from dp_sweeps.store.text import column_key
 _BERT_VOCAB_SIZE = 30_522
 _MOST_UNKNOWN = 0.5  # as a share of the tokens
 _CHARS_PER_TOKEN = 5  # generous, for guessing how much text `max_tokens` will take
+_ENOUGH_RECORDS = 10  # to say who owns most of them
 
 
 def prepare_dataset(
@@ -233,3 +233,77 @@ def _finish(
         framing=framing,
         loss_tokens=shards.loss_tokens,
     )
+
+
+def doubts_about_individuals(manifest: Manifest, options: Options, largest_share: float) -> Iterator[str]:
+    """`largest_share` is that of the records which one individual owns."""
+    if largest_share > 0.5 and manifest.records >= _ENOUGH_RECORDS:
+        effect = "" if options.public else "They count as one person's, and so hardly affect the model. "
+        yield (
+            f"One id owns most of the records: {largest_share:.0%}. {effect}Check that --user-column names "
+            "the author, and that this id is not a bot's or a placeholder."
+        )
+
+
+def advice(
+    manifest: Manifest,
+    options: Options,
+    tokenizer: TextTokenizer,
+    shards: ShardWriter,
+    split_by_individual: bool,
+) -> Iterator[str]:
+    yield from _lost(shards.losses, manifest)
+    # An encoder's own tokenizer serves no model that generates.
+    may_generate = tokenizer.special.mask is None or tokenizer.name.startswith(TRAINED_PREFIX)
+    if may_generate and shards.losses.endless > shards.losses.cut:
+        yield (
+            f"A model that generates text is shown each record after its label's name, so for it "
+            f"{shards.losses.endless:,} records are cut. A classifier is not affected."
+        )
+    if shards.looks_templated:
+        yield (
+            "The text looks like chats that a template has already been applied to. Its special tokens stay "
+            "plain text, and every turn bears loss. Give the messages with --messages-column instead, "
+            "under the same --name, so that the ledger knows them."
+        )
+    if options.pack and not options.user_column:
+        yield "--pack joins only one individual's records, so without --user-column it joins none."
+    if options.public and manifest.eval is None:
+        yield "One sequence is too little to split, so there is no evaluation split."
+    elif options.public and not split_by_individual:
+        few = f"fewer than {HELD_OUT_EVERY}" if manifest.individuals < HELD_OUT_EVERY else "so few small"
+        yield (
+            f"With {few} individuals, the evaluation split is every "
+            f"{HELD_OUT_EVERY}th sequence, so its authors may also be in the training split."
+        )
+    if options.vocab_size and tokenizer.vocab_size < options.vocab_size:
+        yield f"The text has words for only {tokenizer.vocab_size:,} of {options.vocab_size:,} tokens."
+    if shards.unknown_share > 0.05:
+        yield (
+            f"{shards.unknown_share:.0%} of the tokens are unknown to the tokenizer. Does it suit this "
+            "language?"
+        )
+    mean = shards.tokens / sum(split.sequences for split in (manifest.train, manifest.eval) if split)
+    if options.public and manifest.kind == "text" and mean + 2 < options.seq_len / 3:
+        yield (
+            f"Sequences average {mean:.0f} tokens of {options.seq_len}, so most compute would go to padding. "
+            "Lower --seq-len, give --pack or, for plain text, give `--record paragraph` or `--record file`."
+        )
+
+
+def _lost(losses: Losses, manifest: Manifest) -> Iterator[str]:
+    if losses.empty:
+        owners = "" if manifest.public else " Their owners, where known, still count as individuals."
+        yield f"Records skipped for having no text: {losses.empty:,}.{owners}"
+    if losses.unanswered:
+        yield f"Records with no reply to learn from: {losses.unanswered:,}. Their owners still count."
+    too_long = f"{losses.cut:,} of {manifest.records:,} records are too long for {manifest.seq_len:,} tokens"
+    if losses.cut and manifest.kind == "chat":
+        share = losses.tokens / (losses.tokens + sum(manifest.shards))
+        emptied = f" Nothing is left of {losses.emptied:,}, whose owners still count as individuals."
+        yield (
+            f"{too_long}. Dropped {losses.turns:,} whole turns from their ends: {losses.tokens:,} tokens, "
+            f"{share:.1%} of all.{emptied if losses.emptied else ''} Raise --seq-len to keep more."
+        )
+    elif losses.cut:
+        yield f"{too_long}, and were cut: {losses.tokens:,} tokens dropped. Raise --seq-len to keep more."

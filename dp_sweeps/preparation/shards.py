@@ -12,11 +12,11 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from dp_sweeps.data.index import Owners, append
 from dp_sweeps.data.manifest import SHARD_FILE, Framing, Kind
 from dp_sweeps.data.records import Record
 from dp_sweeps.data.sketch import Sketcher
 from dp_sweeps.data.tokenizer import TextTokenizer
+from dp_sweeps.preparation.index import Owners, append
 
 SHARD_TOKENS = 2**29  # a shard ends with the batch that passes this, so no record spans two
 BATCH_CHARS = 500_000

@@ -1,0 +1,1 @@
+"""`prepare`: from files of text to a dataset folder."""
