@@ -42,10 +42,13 @@ def compare(law: Law) -> tuple[list[float], list[float], int]:
             budget = PlanBudget(epsilon, DELTA, individuals, examples * model.example_flops)
             asked = {"epsilon": epsilon, "delta": DELTA, "individuals": individuals, "flops": budget.compute}
             request = Request.model_validate(asked | {"bands": bands, "optimizer": law.optimizer})
-            batch_size, steps, choice, _ = rules.setting_by_rule(
+            setting, _ = rules.setting_by_rule(
                 replace(model, shape=shape), budget, model.example_flops, request
             )
-            multiplier = float(ranker.noise_multiplier(budget, batch_size, steps, choice))
+            batch_size, steps, choice = setting.batch_size, setting.steps, setting.choice
+            multiplier = float(
+                ranker.noise_multiplier(budget, batch_size, steps, choice.sampling, choice.bands)
+            )
             point = model.size, steps, multiplier / batch_size
             known = choice.bands <= law.recipes[law.optimizer][1]
             scored = law.given(batch_size, choice.bands, law.optimizer, model.layers) if known else None

@@ -160,11 +160,10 @@ def plan(
     without a law, the plan is then made to suit that dataset's ledger.
     """
     from dp_sweeps.planning.plan import check_plan_path, write_plan
-    from dp_sweeps.planning.planner import best_plan
+    from dp_sweeps.planning.planner import best_plan, suited
     from dp_sweeps.planning.request import Request
     from dp_sweeps.planning.rules import plan_by_rule
     from dp_sweeps.planning.speed import read_bench
-    from dp_sweeps.planning.suiting import suited
 
     if law is None and model is None:
         raise InputError("Give a law, such as starter; or --model, for a plan from rules of thumb.")
@@ -231,7 +230,8 @@ def analysis(
     `doubling` and `membership` need no law. The others are `allocation`, `best_loss`, `saturation`,
     `tokens_per_param`, `baselines`, `noiseless`, `batch_sizes`, `batch_effect`, `lengths` and `explorer`.
     """
-    from dp_sweeps.planning.analyses import BudgetGrid, analysis_named
+    from dp_sweeps.planning.analyses import analysis_named
+    from dp_sweeps.planning.budget_grid import BudgetGrid
 
     compute = analysis_named(name)
     fitted = None if law is None else load_law(law, workspace, seq_len)

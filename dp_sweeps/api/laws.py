@@ -40,7 +40,7 @@ def fit(
     """
     from dp_sweeps.law.diagnostics import losses_by_batch_size, summary
     from dp_sweeps.law.fitting import fit_laws
-    from dp_sweeps.planning.analyses import BudgetGrid
+    from dp_sweeps.planning.budget_grid import BudgetGrid
     from dp_sweeps.report.page import write_page
     from dp_sweeps.report.sections import all_sections, export, fit_sections
     from dp_sweeps.tracking.registry import add_to_version, law_arguments, name_and_alias, register_law

@@ -12,7 +12,7 @@ from dp_sweeps.store.files import Location, StrPath, job_tempdir_warnings, locat
 
 if TYPE_CHECKING:
     from dp_sweeps.law.law import Law
-    from dp_sweeps.planning.analyses import BudgetGrid
+    from dp_sweeps.planning.budget_grid import BudgetGrid
     from dp_sweeps.planning.plan import Plan
 
 
@@ -35,7 +35,7 @@ def report(
     and the page opens on a certified plan: for the budget that the sweep was designed for, or the middle one.
     Of a law with several sequence lengths, one section compares them, and the rest are for `seq_len`.
     """
-    from dp_sweeps.planning.analyses import BudgetGrid
+    from dp_sweeps.planning.budget_grid import BudgetGrid
 
     path, folder = locate(out), None if export is None else locate(export)
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
@@ -51,7 +51,7 @@ def report_on_plan(
     planned: PlanResult, law: FitResult | None, path: Location, options: Mapping[str, Any], workspace: StrPath
 ) -> ReportResult:
     """The page that opens on this plan, and explores around it. `options` are those that it was made with."""
-    from dp_sweeps.planning.analyses import BudgetGrid
+    from dp_sweeps.planning.budget_grid import BudgetGrid
     from dp_sweeps.planning.plan import parse_plan
     from dp_sweeps.spec.sweep import Aim
 

@@ -1,4 +1,4 @@
-"""What to know before paying for a plan."""
+"""The warnings that a user should read before running a plan."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
@@ -12,6 +12,7 @@ from dp_sweeps.planning.plan import Asked, Plan
 from dp_sweeps.planning.request import Request
 from dp_sweeps.planning.search import NEAR_OPTIMAL, option
 from dp_sweeps.privacy.accountant import guarantee_warnings
+from dp_sweeps.spec.errors import flag
 from dp_sweeps.spec.numbers import show_count, show_list, show_power
 from dp_sweeps.spec.run import Optimization, OptimizerSpec
 from dp_sweeps.spec.shape import ModelSpec
@@ -28,7 +29,7 @@ AXES = {
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Outline:
     """What the advice needs to know of a plan, whether its noise is certified or estimated."""
 
     model: str
@@ -53,13 +54,13 @@ def advise(plan: Plan, law: Law, request: Request) -> list[str]:
     """Privacy first, then the budget, then how far the prediction can be trusted."""
     warnings = [
         *guarantee_warnings(plan, plan.individuals),
-        *advise_on_budget(Candidate.of(plan), law, request),
+        *advise_on_budget(Outline.of(plan), law, request),
         *advise_on_law(plan, law),
     ]
     return list(dict.fromkeys(warnings))
 
 
-def advise_on_budget(plan: Candidate, law: Law, request: Request) -> list[str]:
+def advise_on_budget(plan: Outline, law: Law, request: Request) -> list[str]:
     return [*_spending(plan, law, request), *_edges(plan, law, request)]
 
 
@@ -76,7 +77,7 @@ def advise_on_length(best: Plan, plans: list[Plan], law: Law) -> Iterator[str]:
     if close and not best.budget.solved_for:
         yield (
             f"The choice of length is a close call: the interval at {show_list(close)} tokens overlaps this "
-            "plan's. --seq-len fixes the length."
+            f"plan's. {flag('seq_len')} fixes the length."
         )
     unsure = [
         plan.seq_len
@@ -90,24 +91,26 @@ def advise_on_length(best: Plan, plans: list[Plan], law: Law) -> Iterator[str]:
         )
 
 
-def _spending(plan: Candidate, law: Law, request: Request) -> Iterator[str]:
+def _spending(plan: Outline, law: Law, request: Request) -> Iterator[str]:
     unit = "flops" if plan.budget.flops else "gpu_hours"
     if plan.saturating_compute and plan.saturating_compute < getattr(plan.budget, unit):
         yield (
             f"Compute has saturated: {option('compute', plan.saturating_compute, unit)} comes within "
             f"{NEAR_OPTIMAL - 1:.0%} of the best loss at any compute, for the models and steps considered"
-            + (f" at {law.seq_len:,} tokens." if law.other_lengths else ".")
+            + (f" at {law.seq_len:,} tokens." if law.has_several_lengths else ".")
         )
-    if (drawn := plan.passes * law.sequences_per_step) > request.sequences_per_individual:
+    drawn = plan.passes * law.sequences_per_step
+    if drawn > request.sequences_per_individual:
         yield (
             f"Each individual is reused: the run draws about {show_count(drawn)} sequences from each, and "
-            f"--sequences-per-individual says that each has {request.sequences_per_individual:g}. The law "
-            "assumes fresh text each time, so the loss may be higher. The guarantee is not affected."
+            f"{flag('sequences_per_individual')} says that each has {request.sequences_per_individual:g}. "
+            "The law assumes fresh text each time, so the loss may be higher. The guarantee is not affected."
         )
     if plan.batch_size * _SMALL_BATCH < law.batch_size and not law.batch_sizes:
         yield (
             f"The batch of {plan.batch_size:,} is far below the sweep's {law.batch_size:,}. The law ignores "
-            "the sampling noise of a small batch, so the loss may be higher. --min-batch-size sets a floor."
+            "the sampling noise of a small batch, so the loss may be higher. "
+            f"{flag('min_batch_size')} sets a floor."
         )
     if warning := _large_batch(plan, law):
         yield warning
@@ -118,22 +121,26 @@ def _spending(plan: Candidate, law: Law, request: Request) -> Iterator[str]:
         )
 
 
-def _large_batch(plan: Plan | Candidate, law: Law) -> str | None:
+def _large_batch(plan: Plan | Outline, law: Law) -> str | None:
     if law.batch_sizes:
         return None
     size = law.size_of(plan.model, plan.params)
     return large_batch_warning(law, size, plan.batch_size, plan.noise_batch_ratio)
 
 
-def _edges(plan: Candidate, law: Law, request: Request) -> Iterator[str]:
-    (smallest, largest), (fewest, most) = law.params_range, law.steps_range
-    noisiest, most_bands = law.noise_batch_ratio_range[1], law.recipes[plan.optimizer][1]
+def _edges(plan: Outline, law: Law, request: Request) -> Iterator[str]:
+    smallest, largest = law.params_range
+    fewest, most = law.steps_range
+    noisiest = law.noise_batch_ratio_range[1]
+    most_bands = law.recipes[plan.optimizer][1]
     law = law.given(plan.batch_size, plan.bands, plan.optimizer, plan.shape.layers if plan.shape else None)
     point = law.size_of(plan.model, plan.params), plan.steps, plan.noise_batch_ratio
     edges = {
         "the largest model": plan.params >= largest and request.max_params is None and not law.per_model,
         "the smallest model": plan.params <= smallest and not law.per_model,
-        f"the most steps ({most:,.0f}; --max-steps extrapolates)": most / _AT_EDGE <= plan.steps <= most,
+        f"the most steps ({most:,.0f}; {flag('max_steps')} extrapolates)": (
+            most / _AT_EDGE <= plan.steps <= most
+        ),
         f"the fewest steps ({fewest:,.0f})": plan.steps <= fewest * _AT_EDGE,
         f"the most noise ({show_power(noisiest)})": law.equivalent_ratio(*point) * _AT_EDGE >= noisiest,
         f"the most bands ({most_bands})": 1 < most_bands == plan.bands and not request.bands,
@@ -158,12 +165,13 @@ def _missing(plan: Plan) -> Iterator[str]:
 
 
 _FAR = 4  # the factor beyond which two batch sizes, model sizes or noise-batch ratios are not alike
-_DROWNED = 5  # the added noise's energy over the sampling noise's, from which the batch size stops mattering
+_DROWNED = 5  # The batch size stops mattering once the added noise has this many times the sampling's energy.
 
 
 def large_batch_warning(law: Law, size: float, batch_size: int, ratio: float) -> str | None:
-    """Decided by the law's batch-size ablation if that has a similar setting, else by which noise is larger.
+    """A warning if the batch is so far above the sweep's that the law may be wrong about it.
 
+    If the sweep ran a similar setting at several batch sizes, that decides. Otherwise the larger noise does.
     A mean of B clipped gradients has sampling noise of squared norm up to 1/B. The added noise has σ̄²·M,
     where M counts only the trained parameters, since frozen ones get no noise.
     """
@@ -193,7 +201,7 @@ def large_batch_warning(law: Law, size: float, batch_size: int, ratio: float) ->
 def _measured(law: Law, model: str, size: float, ratio: float) -> tuple[int, int, float] | None:
     """Two batch sizes of the nearest setting, the sweep's and one beside it, and the change in loss."""
     table = losses_by_batch_size(law).query("noise_batch_ratio > 0")
-    table = table[~table["model"].isin(law.variants(model))]  # These are of its size, and get other noise.
+    table = table[~table["model"].isin(law.variants(model))]  # They have its size, but not its noise.
     settings = table[["params", "noise_batch_ratio"]].astype(float)
     distance = np.abs(np.log(settings / [size, ratio])).max(axis=1)
     if table.empty or distance.min() > np.log(_FAR):

@@ -6,260 +6,24 @@ budget and never a guarantee.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable
+from contextlib import suppress
 from itertools import product
-from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
 from dp_sweeps.law import diagnostics
 from dp_sweeps.law.diagnostics import losses_by_batch_size
-from dp_sweeps.law.law import Law
-from dp_sweeps.planning.advice import Candidate, advise_on_budget
-from dp_sweeps.planning.candidates import Choice, Model
-from dp_sweeps.planning.plan import Asked
-from dp_sweeps.planning.request import Request
+from dp_sweeps.planning.budget_grid import BudgetGrid, Unavailable, round_series
 from dp_sweeps.planning.search import (
-    ANY_LOSS,
     NEAR_OPTIMAL,
     PlanBudget,
-    SettingRanker,
     least,
-    saturating_compute,
 )
-from dp_sweeps.privacy import limits
-from dp_sweeps.privacy.accountant import beyond_pld, delta_warnings, guarantee_warnings
-from dp_sweeps.privacy.calibration import Floats, gaussian_multiplier, least_multiplier
-from dp_sweeps.privacy.mechanism import Mechanism
+from dp_sweeps.privacy.calibration import Floats, least_multiplier
 from dp_sweeps.spec.errors import InputError, suggestion
-from dp_sweeps.spec.numbers import Number, Numbers, parse_count, parse_number, show_power
-from dp_sweeps.spec.run import OptimizerSpec
 from dp_sweeps.spec.shape import BERT_SEQ_LEN
-from dp_sweeps.spec.sweep import Aim
-
-MAX_BUDGETS = 20_000
-_EPSILONS = (1.0, 4.0, 16.0, 64.0)
-_EXPLORED_EPSILONS = tuple(2.0**power for power in range(-1, 7))
-_SETTINGS = 3000  # ranked for each budget, a quarter as many as for a plan
-N = TypeVar("N", bound=float)
-
-
-class Unavailable(InputError):
-    """The data does not allow an analysis. The message says why."""
-
-
-class BudgetGrid:
-    """By default the paper's ε and δ, with individuals and compute that span what the law measured.
-
-    Each default also holds `aim`, the user's own budget, which is else the one that the sweep was designed
-    for. No default brings δ up to 1/N. `options` are `plan`'s `memory` and `sequences_per_individual`.
-    """
-
-    def __init__(
-        self,
-        law: Law | None = None,
-        *,
-        epsilons: Numbers = None,
-        delta: Number | None = None,
-        individuals: Numbers = None,
-        flops: Numbers = None,
-        aim: Aim | None = None,
-        options: Mapping[str, Any] | None = None,
-    ) -> None:
-        self._law = law
-        self.options = {name: parse_number(value) for name, value in (options or {}).items() if value}
-        self.aim = aim or (law.provenance.aim if law and law.provenance else None) or Aim()
-        self.given_epsilons = sorted({parse_number(value) for value in _listed(epsilons)})
-        self.given_individuals = sorted({parse_count(value) for value in _listed(individuals)})
-        self.given_flops = sorted({parse_number(value) for value in _listed(flops)})
-        self.epsilons = self.given_epsilons or _holding(self.aim.epsilon, _EPSILONS)
-        self.explored_epsilons = self.given_epsilons or _holding(self.aim.epsilon, _EXPLORED_EPSILONS)
-        self.delta = self.aim.delta if delta is None else parse_number(delta)
-        if delta is None and self.delta * (most := max(self.given_individuals, default=1)) >= 1:
-            self.delta = float(f"1e-{math.ceil(math.log10(most)) + 1}")
-        self._best: dict[PlanBudget, dict[str, Any]] = {}
-        self._saturation: dict[tuple[float, int], float | None] = {}
-        for epsilon, count in product(self.epsilons, self.given_individuals or [1]):
-            limits.check_budget(epsilon, self.delta, count)
-        for compute in self.given_flops:
-            limits.check_within("FLOPs", compute, (1, 1e40))
-
-    @property
-    def law(self) -> Law:
-        if self._law is None:
-            raise Unavailable("This analysis needs a law: run a sweep, then `dp-sweeps fit`.")
-        return self._law
-
-    @cached_property
-    def ranker(self) -> SettingRanker:
-        memory = self.request({"epsilon": 1, "individuals": 1, "flops": 1}).memory_bytes
-        return SettingRanker(self.law, memory=memory, settings=_SETTINGS)
-
-    def request(self, row: Mapping[Any, Any]) -> Request:
-        """What `plan` is asked for a row's budget."""
-        amounts = {name: row[name] for name in ("epsilon", "individuals", "flops")}
-        return Request.model_validate(amounts | {"delta": self.delta} | self.options)
-
-    @cached_property
-    def models(self) -> dict[str, Model]:
-        return {model.name: model for model in self.ranker.models}
-
-    @cached_property
-    def optimizers(self) -> dict[str, OptimizerSpec]:
-        return {each.label: each for each in self.law.recipes}
-
-    @property
-    def most_individuals(self) -> int:
-        """The largest power of ten below 1/δ."""
-        return int(10 ** max(math.ceil(round(-math.log10(self.delta), 9)) - 1, 0))
-
-    @cached_property
-    def individuals(self) -> list[int]:
-        """Up to five powers of ten, from the first at which ε = 1 lies well inside the measured noise."""
-        if not (noisiest := self.law.noise_batch_ratio_range[1]):
-            raise Unavailable("This analysis needs runs with noise, and the law has none.")
-        full_batch = gaussian_multiplier(1.0, self.delta) * math.sqrt(self.law.steps_range[0]) / noisiest
-        first = min(10 ** max(math.ceil(math.log10(2 * full_batch)), 1), self.most_individuals // 100) or 1
-        powers = [count for power in range(5) if (count := first * 10**power) <= self.most_individuals]
-        return self.given_individuals or _holding(self.aim.individuals, powers)
-
-    @cached_property
-    def flops(self) -> list[float]:
-        """1, 2, 5, 10, ... from the least compute that allows a plan until past the last saturation."""
-        if self.given_flops:
-            return self.given_flops
-        low = least(self.ranker, self.budget(self.epsilons[-1], self.individuals[-1]), "compute", ANY_LOSS)
-        if low is None:
-            raise self._too_noisy()
-        high = max(self.saturation(*pair) or 0 for pair in product(self.explored_epsilons, self.individuals))
-        return _holding(self.aim.flops, round_series(low, max(2.5 * high, 100 * low)))
-
-    def saturation(self, epsilon: float, individuals: int) -> float | None:
-        if (key := (epsilon, individuals)) not in self._saturation:
-            self._saturation[key] = saturating_compute(self.ranker, self.budget(*key))
-        return self._saturation[key]
-
-    def budget(self, epsilon: float, individuals: int, flops: float = math.inf) -> PlanBudget:
-        return PlanBudget(epsilon, self.delta, individuals, flops)
-
-    def budgets(self, epsilons: Sequence[float]) -> list[PlanBudget]:
-        if (count := len(self.individuals) * len(epsilons) * len(self.flops)) > MAX_BUDGETS:
-            raise InputError(f"That is {count:,} budgets; the limit for one analysis is {MAX_BUDGETS:,}.")
-        return [self.budget(e, n, c) for n in self.individuals for e in epsilons for c in self.flops]
-
-    def table(self, budgets: Sequence[PlanBudget]) -> pd.DataFrame:
-        """One row for each budget. Where none is `possible`, there is no table to give."""
-        table = pd.DataFrame([self._row(budget) for budget in budgets])
-        if table.empty or not table["possible"].any():
-            raise self._too_noisy()
-        for optimizer, found in table[table["possible"]].groupby("optimizer"):
-            sizes, layers = zip(
-                *((self.models[name].size, self.models[name].layers) for name in found["model"]), strict=True
-            )
-            batch_size, bands, *place = (
-                found[["batch_size", "bands", "steps", "noise_batch_ratio"]].to_numpy().T
-            )
-            law = self.law.given(batch_size, bands, self.optimizers[str(optimizer)], layers)
-            table.loc[found.index, "low"], table.loc[found.index, "high"] = law.interval(sizes, *place)
-            table.loc[found.index, "learning_rate"] = law.learning_rate(sizes, *place)
-        return table
-
-    def warnings(self, row: Mapping[Any, Any]) -> list[str]:
-        """What `plan` says of a possible row of `table`, apart from what it says at every budget."""
-        request = self.request(row)
-        known = {name: row[name] for name in ("model", "noise_batch_ratio", "passes", "high")}
-        known |= {name: int(row[name]) for name in ("params", "bands", "batch_size", "steps")}
-        candidate = Candidate(
-            **known,
-            shape=self.models[row["model"]].shape,
-            optimizer=self.optimizers[row["optimizer"]],
-            saturating_compute=self.saturation(row["epsilon"], row["individuals"]),
-            budget=Asked(**request.model_dump(include=set(Asked.model_fields)), solved_for=None),
-        )
-        return [*row["privacy_warnings"], *advise_on_budget(candidate, self.law, request)]
-
-    def _row(self, budget: PlanBudget) -> dict[str, Any]:
-        if budget in self._best:
-            return self._best[budget]
-        ranking = self.ranker.rank(budget)
-        row = self._best[budget] = {
-            "individuals": budget.individuals,
-            "epsilon": budget.epsilon,
-            "delta": budget.delta,
-            "flops": budget.compute,
-            "possible": bool(ranking.loss.size),
-        }
-        if ranking.loss.size:
-            place = ranking.best()
-            model, choice = (
-                self.ranker.models[ranking.model[place]],
-                self.ranker.choices[ranking.choice[place]],
-            )
-            batch_size, steps = int(ranking.batch_size[place]), int(ranking.steps[place])
-            row |= {
-                "model": model.name,
-                "params": model.params,
-                "rank": model.shape.rank if model.shape else 0,
-                "batch_size": batch_size,
-                "steps": steps,
-                "sampling": choice.sampling,
-                "bands": choice.bands,
-                "optimizer": choice.optimizer.label,
-                "noise_batch_ratio": ranking.noise_multiplier[place] / batch_size,
-                "loss": ranking.loss[place],
-                "tokens_per_param": batch_size
-                * steps
-                * self.law.sequences_per_step
-                * self.law.seq_len
-                / model.params,
-                "passes": batch_size * steps / budget.individuals,
-            }
-            for name, (low, high) in ranking.near_optimal_ranges().items():
-                row |= {f"{name}_low": low, f"{name}_high": high}
-            row |= self._as_certified(budget, model, choice, batch_size, steps)
-        return row
-
-    def _as_certified(
-        self, budget: PlanBudget, model: Model, choice: Choice, batch_size: int, steps: int
-    ) -> dict[str, Any]:
-        """The estimate follows the tight accountant. Where that does not apply, a plan needs more noise."""
-        run = Mechanism(
-            individuals=budget.individuals, batch_size=batch_size, steps=steps, noise_multiplier=0
-        )
-        if not beyond_pld((run,), budget.epsilon, budget.delta):
-            return {"privacy_warnings": delta_warnings(budget.delta, budget.individuals)}
-        run, guarantee = budget.calibrated(batch_size, steps, choice.sampling, choice.bands)
-        law = self.law.of_run(run, choice.optimizer, model.shape)
-        return {
-            "noise_batch_ratio": run.noise_batch_ratio,
-            "loss": float(law.loss(model.size, steps, run.noise_batch_ratio)),
-            "privacy_warnings": guarantee_warnings(guarantee, budget.individuals),
-        }
-
-    def _too_noisy(self) -> Unavailable:
-        return Unavailable(
-            "None of these budgets pays for a setting with a noise-batch ratio of "
-            f"{show_power(self.law.noise_batch_ratio_range[1])} or less, the most that the law measured."
-        )
-
-
-def round_series(low: float, high: float) -> list[float]:
-    """The numbers 1, 2, 5, 10, ... from `low` to `high`."""
-    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
-    series = (float(f"{digit}e{power}") for power in powers for digit in (1, 2, 5))
-    return [number for number in series if low <= number <= high]
-
-
-def _holding(own: N | None, usual: Iterable[N]) -> list[N]:
-    return sorted({*usual, own} if own else usual)
-
-
-def _listed(values: Any) -> list[Any]:
-    """No value, one, or many."""
-    return [] if values is None else list(values) if pd.api.types.is_list_like(values) else [values]
-
 
 _BUDGET = ["individuals", "epsilon", "delta", "flops"]
 _COUNTS = ["params", "batch_size", "steps"]
@@ -395,8 +159,8 @@ def batch_sizes(grid: BudgetGrid) -> pd.DataFrame:
 
     Columns: model, params, batch_size, noise_batch_ratio, learning_rate, seed, steps, loss, smoothed.
     """
-    several = len({curve.batch_size for curve in grid.law.evidence.curves}) > 1
-    if not several or (table := diagnostics.batch_sizes(grid.law)).empty:
+    table = diagnostics.batch_sizes(grid.law)
+    if table.empty:
         raise _one_batch_size(grid)
     return table
 
@@ -418,16 +182,14 @@ def lengths(grid: BudgetGrid) -> pd.DataFrame:
     Columns: individuals, epsilon, delta, flops, seq_len, model, params, batch_size, steps, loss, low, high
     and best.
     """
-    if not grid.law.other_lengths:
+    if not grid.law.has_several_lengths:
         raise Unavailable("This analysis needs a law for several sequence lengths: sweep with `seq_lens`.")
     budgets = grid.budgets(grid.epsilons)
     tables = []
-    for length in grid.law.lengths:
-        at_length = grid if length == grid.law.seq_len else BudgetGrid(grid.law.at(length))
-        try:
+    for length, law in grid.law.by_length().items():
+        at_length = grid if length == grid.law.seq_len else BudgetGrid(law)
+        with suppress(Unavailable):
             tables.append(at_length.table(budgets).query("possible").assign(seq_len=length))
-        except Unavailable:
-            continue
     if not tables:
         raise Unavailable("None of these budgets pays for a setting that the law measured, at any length.")
     table = pd.concat(tables, ignore_index=True)
@@ -487,7 +249,7 @@ def _arguments(grid: BudgetGrid, budget: PlanBudget) -> str:
     """The options of `plan` for exactly this budget."""
     options = {"epsilon": budget.epsilon, "delta": budget.delta, "individuals": budget.individuals}
     options |= {"flops": budget.compute} | grid.options
-    if grid.law.other_lengths:
+    if grid.law.has_several_lengths:
         options["seq_len"] = grid.law.seq_len
 
     def exactly(value: float) -> str:

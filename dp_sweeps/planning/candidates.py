@@ -1,19 +1,21 @@
 """The models, optimizers, samplings and bands that a plan may name."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple, Self
 
 from dp_sweeps.law.law import Law
 from dp_sweeps.privacy.bands import history_bytes
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.run import PAPER_OPTIMIZER, PLANNED_SAMPLINGS, OptimizerSpec, Sampling
 from dp_sweeps.spec.shape import ModelSpec
 
 
 class Choice(NamedTuple):
+    """How a run is optimized and sampled, and over how many steps (`bands`) its noise is correlated."""
+
     optimizer: OptimizerSpec
     sampling: Sampling
     bands: int
@@ -29,20 +31,37 @@ def choices_of(
     sampling: Sampling | None = None,
     bands: int | None = None,
 ) -> list[Choice]:
-    """All that agree with the arguments. Unless given, bands are the measured extremes and powers of two."""
+    """The choices that the law measured and that agree with the arguments.
+
+    Unless `bands` is given, they have the fewest and the most measured bands, and the powers of two between.
+    """
     choices = []
     for each, (low, high) in law.recipes.items():
-        counts = {bands} if bands else {low, high, *(2**power for power in range(high.bit_length()))}
-        for count in sorted(count for count in counts if low <= count <= high):
-            fitting: tuple[Sampling, ...] = PLANNED_SAMPLINGS if count == 1 else ("cyclic-poisson",)
-            if count == 1 and sampling:  # Any sampler can run with one band.
-                fitting = (sampling,)
-            if optimizer in (None, each):
-                choices += [Choice(each, name, count) for name in fitting if sampling in (None, name)]
+        if optimizer in (None, each):
+            counts = {bands} if bands else {low, high, *(2**power for power in range(high.bit_length()))}
+            choices += choices_with(each, sorted(count for count in counts if low <= count <= high), sampling)
     if not choices:
-        law.given(bands=bands or 1, optimizer=optimizer)  # It names what the law measured.
-        raise InputError(f"{bands} bands need cyclic-poisson sampling. Leave out --sampling or --bands.")
+        law.given(bands=bands or 1, optimizer=optimizer)  # It refuses these if the law did not measure them.
+        raise wrong_sampling(bands)
     return choices
+
+
+def choices_with(optimizer: OptimizerSpec, bands: Iterable[int], sampling: Sampling | None) -> list[Choice]:
+    """Each number of bands with each sampling that can run it. Any sampling can run one band."""
+    choices = []
+    for count in bands:
+        if count == 1:
+            choices += [
+                Choice(optimizer, name, 1) for name in ([sampling] if sampling else PLANNED_SAMPLINGS)
+            ]
+        elif sampling in (None, "cyclic-poisson"):
+            choices.append(Choice(optimizer, "cyclic-poisson", count))
+    return choices
+
+
+def wrong_sampling(bands: int | None) -> InputError:
+    remedy = f"Leave out {flag('sampling')} or {flag('bands')}."
+    return InputError(f"{bands} bands need cyclic-poisson sampling. {remedy}")
 
 
 DEFAULT_MEMORY = 80e9  # bytes, of one device
@@ -56,15 +75,20 @@ class Model:
     params: int
     shape: ModelSpec | None
     measured: bool
-    size: float  # where to read the law
+    size: float  # the M at which to read the law
     example_flops: float
     layers: int
 
     @classmethod
     def of(cls, law: Law, name: str, params: int, shape: ModelSpec | None) -> Self:
         measured = params in law.models.values()
-        size, layers = law.size_of(name, params), shape.layers if shape else law.measured_layers(params)
+        layers = shape.layers if shape else law.measured_layers(params)
+        size = law.size_of(name, params)
         return cls(name, params, shape, measured, size, law.example_flops(name, params), layers)
+
+    @classmethod
+    def without_law(cls, shape: ModelSpec, example_flops: float) -> Self:
+        return cls(shape.name, shape.params, shape, False, shape.params, example_flops, shape.layers)
 
     def state_bytes(self, choice: Choice) -> float:
         trained = self.shape.trained_params if self.shape else self.params

@@ -1,13 +1,14 @@
 """A plan, as printed and as stored: all that a private run needs apart from its data."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
+from dp_sweeps.planning.request import Request
 from dp_sweeps.privacy.accountant import Guarantee
 from dp_sweeps.privacy.mechanism import Mechanism
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.run import Optimization, Recipe
 from dp_sweeps.spec.settings import Settings, as_input_error
 from dp_sweeps.spec.shape import DataForm, ModelSpec
@@ -28,8 +29,14 @@ class Asked(Settings):
     target_loss: float | None
     solved_for: Literal["epsilon", "individuals", "flops", "gpu_hours"] | None
 
+    @classmethod
+    def of(cls, request: Request, **answer: float) -> Self:
+        """`answer` holds the amount that the planner found, if the request left one out."""
+        given = request.model_dump(include=set(cls.model_fields))
+        return cls.model_validate(given | answer | {"solved_for": next(iter(answer), None)})
 
-class _Choice(Settings):
+
+class _Summary(Settings):
     model: str
     params: int
     batch_size: int
@@ -37,19 +44,19 @@ class _Choice(Settings):
     loss: float
 
 
-class Alternative(_Choice):
+class Alternative(_Summary):
     """The best setting for one model. Its noise is estimated, so it has no ε."""
 
     measured: bool
 
 
-class PaperRecipe(_Choice):
+class PaperRecipe(_Summary):
     """The best setting with the paper's Adam and independent noise. Its noise is estimated."""
 
     matching_compute: float | None  # at which it reaches the plan's loss, in the budget's unit, if it can
 
 
-class AtLength(_Choice):
+class AtLength(_Summary):
     """The best plan at one sequence length."""
 
     seq_len: int
@@ -78,13 +85,13 @@ class Plan(Guarantee, Optimization, Mechanism):
     seq_len: int
     tokenizer: str | None
     learning_rate: float
-    clip_norm: float | None  # the curves' own, which may be one that `train` refuses
+    clip_norm: float | None  # that of the law's curves, although `train` may refuse it
 
     loss: float | None = None
     low: float | None = None  # with `high`, the law's 90% interval
     high: float | None = None
     extrapolated: list[str] = Field(default=[])
-    rules: tuple[str, ...] = ()  # of thumb, in words
+    rules: tuple[str, ...] = ()  # the rules of thumb that were followed, in words
 
     law: str | None = None  # its file or registered address
     swept: Swept | None = None
@@ -134,13 +141,15 @@ class Plan(Guarantee, Optimization, Mechanism):
 
 
 def check_plan_path(path: Location) -> Location:
-    """A plan may replace an earlier plan, and nothing else: a slip of --out must not cost a law."""
+    """A plan may replace only an earlier plan, so that a mistyped path cannot destroy a law."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a file for the plan, such as {path / 'plan.json'}.")
     if path.is_file() and path.stat().st_size:
         with path.open("rb") as file:
             if f'"dp-sweeps/{PLAN.name}"'.encode() not in file.read(1_000_000):
-                raise InputError(f"{path} exists and is not a plan. Choose another --out.")
+                raise InputError(
+                    f"{path} exists and is not a plan. Choose another {flag('out')}.", field="out"
+                )
     return path
 
 

@@ -1,20 +1,27 @@
 """From a law and a request to a plan: rank by estimate, then certify the winner."""
 
 import math
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from dp_sweeps.law.evidence import Throughput
 from dp_sweeps.law.law import Law
+from dp_sweeps.law.numerics import Mask
+from dp_sweeps.ledger.ledger import admits, budgets_in, runs_in
+from dp_sweeps.ledger.store import Entry
 from dp_sweeps.planning.advice import advise, advise_on_length
-from dp_sweeps.planning.candidates import Choice, Model, candidate_models, choices_of
+from dp_sweeps.planning.candidates import Model, candidate_models, choices_of
 from dp_sweeps.planning.plan import Alternative, Asked, AtLength, PaperRecipe, Plan, Swept
 from dp_sweeps.planning.request import RESOURCES, Request, Resource
 from dp_sweeps.planning.search import (
+    CertifiedSetting,
     PlanBudget,
     Ranking,
+    Setting,
     SettingRanker,
     impossible,
     least,
@@ -23,9 +30,8 @@ from dp_sweeps.planning.search import (
     with_amount,
 )
 from dp_sweeps.planning.speed import Speed, speed_of
-from dp_sweeps.privacy.accountant import Guarantee
-from dp_sweeps.privacy.mechanism import Mechanism
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.privacy.budget import odometer
+from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.numbers import show_list
 from dp_sweeps.spec.run import SweepOptimization
 
@@ -33,25 +39,21 @@ _MAX_CERTIFIED = 4
 _WORTHWHILE = 0.001  # the least share of the loss that doubling a budget must save
 _MAX_EXTRAPOLATION = 16  # times the measured steps
 
-
-@dataclass(frozen=True)
-class _Winner:
-    model: int
-    choice: Choice
-    mechanism: Mechanism
-    guarantee: Guarantee
-    loss: float
+_MOST_DOUBLINGS = 5  # of the batch, to suit a ledger
 
 
 def best_plan(law: Law, request: Request, throughput: list[Throughput] | None = None) -> Plan:
-    """Of each sequence length's plan, the one with the least loss or, for a target loss, the least budget."""
-    if request.seq_len or not law.other_lengths:
+    """Plan at each of the law's sequence lengths, and choose the one with the least loss.
+
+    For a target loss, choose the one that needs the least budget. Nothing else chooses a plan's length.
+    """
+    if request.seq_len or not law.has_several_lengths:
         return make_plan(law.at(request.seq_len), request, throughput)
     plans = []
     reasons: dict[str, list[int]] = {}
-    for length in law.lengths:
+    for length, at_length in law.by_length().items():
         try:
-            plans.append(make_plan(law.at(length), request, throughput))
+            plans.append(make_plan(at_length, request, throughput))
         except InputError as error:
             reasons.setdefault(str(error), []).append(length)
     refusals = [f"At {show_list(lengths)} tokens: {reason}" for reason, lengths in reasons.items()]
@@ -66,197 +68,258 @@ def best_plan(law: Law, request: Request, throughput: list[Throughput] | None = 
 def make_plan(law: Law, request: Request, throughput: list[Throughput] | None = None) -> Plan:
     """The plan at one length. `throughput`, from `bench`, replaces what the law's sweep measured."""
     models = _allowed_models(law, request)
-    asks_time = bool(request.gpu_hours or request.device or throughput) or request.price is not None
-    speed = speed_of(law, models, throughput, request.device, required=asks_time)
+    timed = asks_time(request, throughput)
+    speed = speed_of(law, models, throughput, request.device, required=timed)
+    hours = None
+    if speed and timed and not request.flops:
+        hours = np.array([speed.hours_per_example[model] for model in models])
     choices = choices_of(law, request.optimizer, request.sampling, request.bands)
-    ranker = SettingRanker(
+    unrestricted = SettingRanker(
         law,
         models,
         choices=list(dict.fromkeys(choices_of(law) + choices)),
-        hours=speed.hours_per_example if speed and asks_time and not request.flops else None,
+        hours=hours,
         max_steps=request.max_steps,
         min_batch_size=request.min_batch_size,
         memory=request.memory_bytes,
     )
-    every, ranker = ranker, ranker.among(choices)
-    compute = request.flops or request.gpu_hours
-    budget = PlanBudget(request.epsilon or 1.0, request.delta, request.individuals or 1, compute or math.inf)
+    ranker = unrestricted.among(choices)
+    budget = budget_of(request)
     if request.target_loss is None:
-        winner = _certified_best(ranker, budget)
+        winner, loss = _certified_best(ranker, budget)
+        asked = Asked.of(request)
     else:
-        budget, winner = _reach(ranker, budget, request.left_out[0], request.target_loss)
-    plan = _describe(ranker, budget, winner, request, speed)
-    plan = plan.model_copy(update=_against_the_paper(every, budget, winner))
+        (resource,) = request.left_out
+        budget, winner, loss = _reach(ranker, budget, resource, request.target_loss)
+        name = ranker.unit if resource == "compute" else resource
+        asked = Asked.of(request, **{name: getattr(budget, resource)})
+    plan = build_plan(
+        winner,
+        request,
+        speed,
+        example_tokens=law.sequences_per_step * law.seq_len,
+        budget=asked,
+        **winner.predicted(law),
+        **_from_the_sweep(law),
+        **_comparisons(ranker, budget, winner, loss),
+        **_against_the_paper(unrestricted, budget, winner, loss),
+    )
     warnings = advise(plan, law, request)
-    if speed and asks_time:
+    if speed and timed:
         warnings += speed.warnings(winner.model, plan.batch_size)
     return plan.model_copy(update={"warnings": warnings})
+
+
+def asks_time(request: Request, throughput: list[Throughput] | None) -> bool:
+    return bool(request.gpu_hours or request.device or throughput) or request.price is not None
+
+
+def budget_of(request: Request) -> PlanBudget:
+    """An amount that the request leaves out gets a placeholder, which the search for it replaces."""
+    compute = request.flops or request.gpu_hours or math.inf
+    return PlanBudget(request.epsilon or 1.0, request.delta, request.individuals or 1, compute)
+
+
+def build_plan(
+    setting: CertifiedSetting, request: Request, speed: Speed | None, example_tokens: int, **fields: Any
+) -> Plan:
+    """The plan of a setting, with its costs. `fields` are those that come from a law or a rule of thumb."""
+    model = setting.model
+    examples = setting.batch_size * setting.steps
+    hours = speed.hours_per_example[model] * examples if speed else None
+    own = {
+        **setting.mechanism.model_dump(),
+        **setting.guarantee.model_dump(),
+        "model": model.name,
+        "params": model.params,
+        "shape": model.shape,
+        "optimizer": setting.choice.optimizer,
+        "flops": model.example_flops * examples,
+        "gpu_hours": hours,
+        "device": speed.device if speed else None,
+        "assumed_share": speed.assumed_share if speed else None,
+        "cost": hours * request.price if hours is not None and request.price is not None else None,
+        "tokens_per_param": examples * example_tokens / model.params,
+        "memory_bytes": model.state_bytes(setting.choice),
+    }
+    return Plan.model_validate({"warnings": []} | fields | own)
 
 
 def _allowed_models(law: Law, request: Request) -> list[Model]:
     fewest, most = math.ceil(law.steps_range[0]), math.floor(_MAX_EXTRAPOLATION * law.steps_range[1])
     if request.max_steps and not fewest <= request.max_steps <= most:
         raise InputError(
-            f"--max-steps must lie between {fewest:,}, the fewest that the law measured, "
-            f"and {most:,}, which is {_MAX_EXTRAPOLATION} times the most."
+            f"{flag('max_steps')} must lie between {fewest:,}, the fewest that the law measured, "
+            f"and {most:,}, which is {_MAX_EXTRAPOLATION} times the most.",
+            field="max_steps",
         )
     models = candidate_models(law)
     if request.max_params and request.max_params < models[0].params:
         raise InputError(
             f"No plan fits this cap: the smallest model that the law measured is {models[0].name}. "
-            f"The nearest possible is --max-params {models[0].params}."
+            f"The nearest possible is {flag('max_params', models[0].params)}.",
+            field="max_params",
         )
     return [model for model in models if model.params <= (request.max_params or math.inf)]
 
 
-def _certified_best(ranker: SettingRanker, budget: PlanBudget) -> _Winner:
-    """Certify the best by estimate. If other step counts are estimated to beat it, certify those too."""
+def _certified_best(ranker: SettingRanker, budget: PlanBudget) -> tuple[CertifiedSetting, float]:
+    """The best certified setting, and its loss.
+
+    The best by estimate is certified first. Other step counts are certified if their estimates beat it.
+    """
     ranking = ranker.rank(budget)
     if not ranking.loss.size:
         raise impossible(ranker, budget)
     untried = np.ones(ranking.loss.size, bool)
-    certified: list[_Winner] = []
+    certified: list[tuple[CertifiedSetting, float]] = []
     while len(certified) < _MAX_CERTIFIED and untried.any():
-        place = ranking.best(untried)
-        certified.append(_certify(ranker, budget, ranking, place))
-        untried &= np.abs(np.log(ranking.steps / ranking.steps[place])) > math.log(1.5)
-        untried &= ranking.loss * 1.001 < certified[-1].loss
-    return min(certified, key=lambda winner: winner.loss)
+        setting = _with_best_sampling(ranker, budget, ranking.setting(ranking.best(untried)))
+        loss = setting.predicted(ranker.law)["loss"]
+        certified.append((setting, loss))
+        untried &= np.abs(np.log(ranking.steps / setting.steps)) > math.log(1.5)
+        untried &= ranking.loss * 1.001 < loss
+    return min(certified, key=itemgetter(1))
 
 
-def _certify(ranker: SettingRanker, budget: PlanBudget, ranking: Ranking, place: int) -> _Winner:
-    batch_size, steps = int(ranking.batch_size[place]), int(ranking.steps[place])
-    model, ranked = ranker.models[ranking.model[place]], ranker.choices[ranking.choice[place]]
-    options: list[tuple[Choice, Mechanism, Guarantee]] = []
+def _with_best_sampling(ranker: SettingRanker, budget: PlanBudget, setting: Setting) -> CertifiedSetting:
+    """Certify the setting under each sampling, and keep the one with the least noise."""
+    options: list[CertifiedSetting] = []
     for choice in ranker.choices:
+        if (choice.optimizer, choice.bands) != (setting.choice.optimizer, setting.choice.bands):
+            continue
+        sizes = setting.batch_size, setting.steps
+        estimate = ranker.noise_multiplier(budget, *sizes, choice.sampling, choice.bands)
         # Certifying is slow, so a sampling is left out where its estimate is well behind an earlier one.
-        if choice._replace(sampling=ranked.sampling) == ranked:
-            estimate = ranker.noise_multiplier(budget, batch_size, steps, choice)
-            if all(estimate < 1.05 * mechanism.noise_multiplier for _, mechanism, _ in options):
-                options.append((choice, *budget.calibrated(batch_size, steps, choice.sampling, choice.bands)))
-    choice, mechanism, guarantee = min(options, key=lambda option: option[1].noise_multiplier)
-    law = ranker.law.of_run(mechanism, choice.optimizer, model.shape)
-    loss = law.loss(model.size, mechanism.steps, mechanism.noise_batch_ratio)
-    return _Winner(int(ranking.model[place]), choice, mechanism, guarantee, float(loss))
+        if all(estimate < 1.05 * option.mechanism.noise_multiplier for option in options):
+            options.append(replace(setting, choice=choice).certified(budget))
+    return min(options, key=lambda option: option.mechanism.noise_multiplier)
 
 
 def _reach(
     ranker: SettingRanker, budget: PlanBudget, resource: Resource, target: float
-) -> tuple[PlanBudget, _Winner]:
+) -> tuple[PlanBudget, CertifiedSetting, float]:
     """The least of `resource` whose certified plan, and not just its estimate, reaches the target."""
     aim = target * (1 - 2e-4)
     for _ in range(5):
-        if (amount := least(ranker, budget, resource, aim)) is None:
+        amount = least(ranker, budget, resource, aim)
+        if amount is None:
             break
         enough = with_amount(budget, resource, amount)
-        winner = _certified_best(ranker, enough)
-        if winner.loss <= target:
-            return enough, winner
-        aim = min(aim, ranker.least_loss(enough)) * (target / winner.loss) ** 1.5
+        winner, loss = _certified_best(ranker, enough)
+        if loss <= target:
+            return enough, winner, loss
+        aim = min(aim, ranker.least_loss(enough)) * (target / loss) ** 1.5
     raise unreachable(ranker, budget, resource, target)
 
 
-def _describe(
-    ranker: SettingRanker, budget: PlanBudget, winner: _Winner, request: Request, speed: Speed | None
-) -> Plan:
-    model, mechanism = ranker.models[winner.model], winner.mechanism
-    law = ranker.law.of_run(mechanism, winner.choice.optimizer, model.shape)
-    point = model.size, mechanism.steps, mechanism.noise_batch_ratio
-    low, high = law.interval(*point)
-    examples = mechanism.batch_size * mechanism.steps
-    hours = float(speed.hours_per_example[winner.model] * examples) if speed else None
-    return Plan(
-        **mechanism.model_dump(),
-        **winner.guarantee.model_dump(),
-        **_from_the_sweep(law, winner.choice),
-        **_comparisons(ranker, budget, winner),
-        model=model.name,
-        params=model.params,
-        shape=model.shape,
-        learning_rate=float(f"{float(law.learning_rate(*point)):.3g}"),
-        loss=winner.loss,
-        low=float(low),
-        high=float(high),
-        extrapolated=[name for name, beyond in law.extrapolated(*point).items() if beyond],
-        budget=_asked(request, budget, ranker.unit),
-        flops=model.example_flops * mechanism.batch_size * mechanism.steps,
-        gpu_hours=hours,
-        device=speed.device if speed else None,
-        assumed_share=speed.assumed_share if speed else None,
-        cost=hours * request.price if hours is not None and request.price is not None else None,
-        tokens_per_param=examples * law.sequences_per_step * law.seq_len / model.params,
-        memory_bytes=model.state_bytes(winner.choice),
-        warnings=[],
-    )
-
-
-def _asked(request: Request, budget: PlanBudget, unit: str) -> Asked:
-    amounts = {unit if name == "compute" else name: amount for name, amount in asdict(budget).items()}
-    solved_for = next((unit if name == "compute" else name for name in request.left_out), None)
-    return Asked.model_validate(amounts | {"target_loss": request.target_loss, "solved_for": solved_for})
-
-
-def _from_the_sweep(law: Law, choice: Choice) -> dict[str, Any]:
+def _from_the_sweep(law: Law) -> dict[str, Any]:
     """What a run must repeat for the law to hold."""
-    known: dict[str, Any] = {
-        "seq_len": law.seq_len,
-        "clip_norm": law.clip_norm,
-        "optimizer": choice.optimizer,
+    known = {"seq_len": law.seq_len, "clip_norm": law.clip_norm}
+    sweep = law.provenance
+    if sweep is None:
+        return known | dict.fromkeys(["tokenizer", "schedule", "mask_rate", "measured_on"])
+    return {
+        **sweep.fields_of(SweepOptimization),
+        **known,
+        "tokenizer": sweep.tokenizer,
+        "swept": Swept(**sweep.fields_of(Swept)) if sweep.text_hash else None,
+        "measured_on": sweep.measured_on,
     }
-    if (made := law.provenance) is None:
-        return known | {"tokenizer": None, "schedule": None, "mask_rate": None, "measured_on": None}
-    swept = Swept(**made.fields_of(Swept)) if made.text_hash else None
-    known |= {"tokenizer": made.tokenizer, "swept": swept, "measured_on": made.measured_on}
-    return made.fields_of(SweepOptimization) | known
 
 
-def _comparisons(ranker: SettingRanker, budget: PlanBudget, winner: _Winner) -> dict[str, Any]:
+def _comparisons(ranker: SettingRanker, budget: PlanBudget, winner: Setting, loss: float) -> dict[str, Any]:
     """The winner beside other settings and larger budgets. All of this is estimated."""
     ranking = ranker.rank(budget)
-    chosen = {"params": ranker.models[winner.model].params, **winner.mechanism.model_dump()}
-    ranges = ranking.near_optimal_ranges()
+    chosen = _summary(winner, loss)
+    alternatives = []
+    for index in np.unique(ranking.model):
+        model = ranking.models[index]
+        summary = chosen if model == winner.model else _best_of(ranking, ranking.model == index)
+        alternatives.append(Alternative(**summary, measured=model.measured))
     doubled = {}
-    for name in RESOURCES:  # the estimated gain is applied to the certified loss
+    for name in RESOURCES:  # The estimated gain is applied to the certified loss.
         more = with_amount(budget, name, 2 * getattr(budget, name))
-        doubled[name] = winner.loss * min(1.0, ranker.least_loss(more) / float(ranking.loss.min()))
+        doubled[name] = loss * min(1.0, ranker.least_loss(more) / float(ranking.loss.min()))
     best = min(doubled, key=doubled.__getitem__)
+    ranges = ranking.near_optimal_ranges()
     return {
         "settings_ranked": ranking.distinct,
         "near_optimal": {key: (min(a, chosen[key]), max(b, chosen[key])) for key, (a, b) in ranges.items()},
-        "smallest_near_optimal": ranker.models[ranking.model[ranking.near_optimal].min()].name,
-        "alternatives": [_alternative(ranker, ranking, winner, index) for index in np.unique(ranking.model)],
+        "smallest_near_optimal": ranking.models[ranking.model[ranking.near_optimal].min()].name,
+        "alternatives": alternatives,
         "loss_if_doubled": doubled,
-        "worth_doubling": best if doubled[best] < winner.loss * (1 - _WORTHWHILE) else None,
+        "worth_doubling": best if doubled[best] < loss * (1 - _WORTHWHILE) else None,
         "saturating_compute": saturating_compute(ranker, budget),
     }
 
 
-def _against_the_paper(ranker: SettingRanker, budget: PlanBudget, winner: _Winner) -> dict[str, Any]:
+def _against_the_paper(
+    ranker: SettingRanker, budget: PlanBudget, winner: Setting, loss: float
+) -> dict[str, Any]:
     """The estimated best of the paper's recipe, if the law measured it and the budget allows it."""
     if winner.choice.is_the_papers:
         return {"gain": 0.0}
-    if not (choices := [choice for choice in ranker.choices if choice.is_the_papers]):
+    choices = [choice for choice in ranker.choices if choice.is_the_papers]
+    if not choices:
         return {}
     paper = ranker.among(choices)
-    if not (ranking := paper.rank(budget)).loss.size:
+    ranking = paper.rank(budget)
+    if not ranking.loss.size:
         return {}
-    place = ranking.best()
-    model, loss = paper.models[ranking.model[place]], float(ranking.loss[place])
-    rival = PaperRecipe(
-        model=model.name,
-        params=model.params,
-        batch_size=int(ranking.batch_size[place]),
-        steps=int(ranking.steps[place]),
-        loss=loss,
-        matching_compute=least(paper, budget, "compute", winner.loss),
-    )
-    return {"gain": 1 - winner.loss / loss, "paper_recipe": rival}
+    rival = PaperRecipe(**_best_of(ranking), matching_compute=least(paper, budget, "compute", loss))
+    return {"gain": 1 - loss / rival.loss, "paper_recipe": rival}
 
 
-def _alternative(ranker: SettingRanker, ranking: Ranking, winner: _Winner, index: int) -> Alternative:
-    model, place = ranker.models[index], ranking.best(ranking.model == index)
-    batch_size, steps, loss = ranking.batch_size[place], ranking.steps[place], ranking.loss[place]
-    if index == winner.model:
-        batch_size, steps, loss = winner.mechanism.batch_size, winner.mechanism.steps, winner.loss
-    setting: dict[str, Any] = {"batch_size": int(batch_size), "steps": int(steps), "loss": float(loss)}
-    return Alternative(model=model.name, params=model.params, measured=model.measured, **setting)
+def _best_of(ranking: Ranking, among: Mask | None = None) -> dict[str, Any]:
+    place = ranking.best(among)
+    return _summary(ranking.setting(place), float(ranking.loss[place]))
+
+
+def _summary(setting: Setting, loss: float) -> dict[str, Any]:
+    model = {"model": setting.model.name, "params": setting.model.params}
+    return model | {"batch_size": setting.batch_size, "steps": setting.steps, "loss": loss}
+
+
+def suited(plan_for: Callable[[Request], Plan], request: Request, history: Sequence[Entry]) -> Plan:
+    """The best plan if it suits the data's ledger, or else the first that does as the batch is made larger.
+
+    A ledger adds up runs by their Rényi divergence, at an order that its first run fixed. For a run with
+    little noise, that can be far above its own ε. A larger batch needs more noise for the same ε, and so
+    costs less in the ledger.
+    """
+
+    def with_note(plan: Plan, change: str) -> Plan:
+        note = f"{change}, so that the run costs less in this data's ledger."
+        return plan.model_copy(update={"warnings": [*plan.warnings, note]})
+
+    best = plan = plan_for(request)
+    if _suits(best, history):
+        return best
+    for _ in range(_MOST_DOUBLINGS):
+        try:
+            plan = plan_for(request.model_copy(update={"min_batch_size": 2 * plan.batch_size}))
+        except InputError:
+            break
+        if _suits(plan, history):
+            return with_note(plan, "The batch was made larger")
+    # Fixed batches have no sampling, whose benefit is what a high Rényi order loses.
+    if request.sampling is None and request.bands is None:
+        try:
+            plan = plan_for(request.model_copy(update={"sampling": "deterministic"}))
+        except InputError:
+            return best
+        if _suits(plan, history):
+            return with_note(plan, "It takes fixed batches")
+    return best
+
+
+def _suits(plan: Plan, history: Sequence[Entry]) -> bool:
+    """A lifetime budget must admit the plan. Without one, it must add no more than its own ε to the total."""
+    earlier = runs_in(history)
+    if budgets_in(history) or not earlier:
+        return admits(history, plan.mechanism)
+    mechanisms = [run.mechanism for run in earlier]
+    before = odometer(mechanisms, earlier[0].delta, plan.delta)
+    after = odometer([*mechanisms, plan.mechanism], earlier[0].delta, plan.delta)
+    return after.epsilon <= before.epsilon + plan.epsilon

@@ -8,31 +8,32 @@ import math
 from typing import NamedTuple
 
 from dp_sweeps.law.evidence import Throughput
-from dp_sweeps.planning.candidates import Choice, Model
+from dp_sweeps.planning.candidates import Choice, Model, choices_with, wrong_sampling
 from dp_sweeps.planning.plan import Asked, Plan
+from dp_sweeps.planning.planner import asks_time, budget_of, build_plan
 from dp_sweeps.planning.request import Request
-from dp_sweeps.planning.search import PlanBudget
+from dp_sweeps.planning.search import PlanBudget, Setting
 from dp_sweeps.planning.speed import speed_of
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.accountant import guarantee_warnings
 from dp_sweeps.privacy.bands import best_error_factor
 from dp_sweeps.privacy.calibration import event_multiplier, gaussian_multiplier
 from dp_sweeps.privacy.mechanism import Mechanism, scheme_type
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.numbers import show_count
-from dp_sweeps.spec.run import PLANNED_SAMPLINGS, Optimization, OptimizerSpec, Sampling, Schedule
+from dp_sweeps.spec.run import Optimization, OptimizerSpec, Schedule
 from dp_sweeps.spec.shape import ModelSpec
 
 _BANDS = (1, 2, 4, 8, 16, 32)
 _MOST_NOISE = 4  # the noise multiplier past which a larger batch lowers σ/B by only a few percent
 _FEWEST_STEPS = 10
 _SHORT_RUN = 100  # steps
-_RATES = {"adamw": 3.5, "adam": 1.4}  # over parameters^0.4
+_RATES = {"adamw": 3.5, "adam": 1.4}  # The learning rate is this, divided by parameters^0.4.
 
 
 class _Kind(NamedTuple):
     title: str
-    steps: float  # times the cube root of the examples
+    steps: float  # A run has this many steps, times the cube root of its examples.
     rate: float | None  # in a run of `_SHORT_RUN` steps; `None` where it follows the model's size
 
 
@@ -42,88 +43,77 @@ _ADAPTER = _Kind("an adapter", 3, 3e-3)
 _HEAD = _Kind("a head alone", 3, 2e-2)
 
 
-class Setting(NamedTuple):
-    batch_size: int
-    steps: int
-    choice: Choice
-    saturated: bool  # whether compute is left over, since it would not lower the noise
-
-
 def plan_by_rule(
     shape: ModelSpec, tokenizer: str | None, request: Request, bench: list[Throughput] | None
 ) -> Plan:
     if request.target_loss is not None or request.max_params:
-        raise InputError("--target-loss and --max-params need a law. Leave them out, or give a law.")
-    assert request.epsilon
-    assert request.individuals
-    model = Model(shape.name, shape.params, shape, False, shape.params, _example_flops(shape), shape.layers)
-    asks_time = bool(request.gpu_hours or request.device or bench) or request.price is not None
-    speed = speed_of(None, [model], bench, request.device, required=asks_time)
-    hours_each = float(speed.hours_per_example[0]) if speed else None
-    cost = hours_each if request.gpu_hours and hours_each else model.example_flops
-    compute = request.flops or request.gpu_hours or 0
-    budget = PlanBudget(request.epsilon, request.delta, request.individuals, compute)
-    batch_size, steps, choice, saturated = setting_by_rule(model, budget, cost, request)
-    mechanism, guarantee = budget.calibrated(batch_size, steps, choice.sampling, choice.bands)
-    examples, kind = batch_size * steps, _kind_of(shape)
-    hours = hours_each and hours_each * examples
+        options = f"{flag('target_loss')} and {flag('max_params')}"
+        raise InputError(f"{options} need a law. Leave them out, or give a law.")
+    model = Model.without_law(shape, Optimization().example_flops(shape))
+    speed = speed_of(None, [model], bench, request.device, required=asks_time(request, bench))
+    cost = speed.hours_per_example[model] if speed and request.gpu_hours else model.example_flops
+    budget = budget_of(request)
+    estimated, saturated = setting_by_rule(model, budget, cost, request)
+    setting = estimated.certified(budget)
+    optimizer = setting.choice.optimizer
     warnings = [
-        *guarantee_warnings(guarantee, request.individuals),
+        *guarantee_warnings(setting.guarantee, budget.individuals),
         "This plan comes from rules of thumb, and predicts no loss. Its guarantee is certified all the same. "
         "A sweep on public text would measure the best model, steps and learning rate.",
-        *(speed.warnings(0, batch_size) if speed else ()),
+        *(speed.warnings(model, setting.batch_size) if speed else ()),
     ]
     if saturated:
+        share = setting.batch_size * setting.steps * cost / budget.compute
         warnings.append(
-            f"The plan spends only {100 * examples * cost / compute:.2g}% of the compute: for this ε and "
+            f"The plan spends only {100 * share:.2g}% of the compute: for this ε and "
             "these individuals, a larger batch would hardly lower the noise."
         )
-    if (passes := mechanism.passes) > request.sequences_per_individual:
+    passes = setting.mechanism.passes
+    if passes > request.sequences_per_individual:
         warnings.append(
             f"Each individual is reused: the run draws about {show_count(passes)} sequences from each. "
             "The guarantee is not affected."
         )
-    schedule = Schedule.for_run_of(steps)
-    return Plan(
-        **mechanism.model_dump(),
-        **guarantee.model_dump(),
-        model=shape.name,
-        params=shape.params,
-        shape=shape,
+    schedule = Schedule.for_run_of(setting.steps)
+    if not shape.pretrained:
+        schedule = schedule.model_copy(update={"decay_steps": 2 * setting.steps})
+    return build_plan(
+        setting,
+        request,
+        speed,
+        example_tokens=shape.seq_len,
+        budget=Asked.of(request),
         seq_len=shape.seq_len,
         tokenizer=tokenizer,
-        optimizer=choice.optimizer,
-        learning_rate=learning_rate(shape, choice.optimizer, mechanism),
-        schedule=schedule if shape.pretrained else schedule.model_copy(update={"decay_steps": 2 * steps}),
+        learning_rate=learning_rate(shape, optimizer, setting.mechanism),
+        schedule=schedule,
         clip_norm=1.0,
-        rules=_stated(kind, choice.optimizer),
+        rules=_stated(_kind_of(shape), optimizer),
         measured_on=None,
-        budget=Asked(**request.model_dump(include=set(Asked.model_fields)), solved_for=None),
-        flops=model.example_flops * examples,
-        gpu_hours=hours,
-        device=speed.device if speed else None,
-        assumed_share=speed.assumed_share if speed else None,
-        cost=hours * request.price if hours is not None and request.price is not None else None,
-        tokens_per_param=examples * shape.seq_len / shape.params,
-        memory_bytes=model.state_bytes(choice),
         smallest_near_optimal=shape.name,
         warnings=warnings,
     )
 
 
-def setting_by_rule(model: Model, budget: PlanBudget, cost: float, request: Request) -> Setting:
-    """`cost` is that of one example, in the budget's unit."""
+def setting_by_rule(model: Model, budget: PlanBudget, cost: float, request: Request) -> tuple[Setting, bool]:
+    """The setting, and whether it leaves compute unspent because more would not lower the noise.
+
+    `cost` is that of one example, in the budget's unit.
+    """
     assert model.shape
-    factor, least = _kind_of(model.shape).steps, request.min_batch_size
+    factor = _kind_of(model.shape).steps
+    least = request.min_batch_size
     if least > budget.individuals:
         raise InputError(f"A batch of {least:,} cannot be drawn from {budget.individuals:,} individuals.")
     fewest = min(_FEWEST_STEPS, request.max_steps or _FEWEST_STEPS)
-    if (affordable := math.floor(budget.compute / cost)) < fewest * least:
-        flag = "--flops" if request.flops else "--gpu-hours"
+    affordable = math.floor(budget.compute / cost)
+    if affordable < fewest * least:
+        unit = "flops" if request.flops else "gpu_hours"
         enough = limits.round_up(1.001 * fewest * least * cost, 3)
         raise InputError(
             f"No plan fits this budget: it does not pay for {fewest} steps of {model.name} with a batch of "
-            f"{least:,}. The nearest possible is {flag} {enough:g}."
+            f"{least:,}. The nearest possible is {flag(unit, enough)}.",
+            field=unit,
         )
     # By the central limit theorem, a large noise multiplier is about σ₁·B·√T / N, where σ₁ is one release's.
     scale = _MOST_NOISE * budget.individuals / gaussian_multiplier(budget.epsilon, budget.delta)
@@ -133,7 +123,8 @@ def setting_by_rule(model: Model, budget: PlanBudget, cost: float, request: Requ
     steps = min(steps, math.floor(examples / least), request.max_steps or steps)
     batch_size = min(math.floor(examples / steps), budget.individuals // (request.bands or 1))
     if batch_size < least:
-        raise InputError(f"{request.bands} bands leave too few individuals for a batch. Give fewer --bands.")
+        message = f"{request.bands} bands leave too few individuals for a batch. Give fewer {flag('bands')}."
+        raise InputError(message, field="bands")
     if batch_size == affordable // steps:  # Rounding a small batch down may leave compute for more steps.
         steps = min(affordable // batch_size, request.max_steps or affordable)
 
@@ -144,41 +135,32 @@ def setting_by_rule(model: Model, budget: PlanBudget, cost: float, request: Requ
         multiplier = event_multiplier(rate, count, budget.epsilon, budget.delta)
         return float(multiplier * _error_factor(choice.bands, steps))
 
+    optimizer = request.optimizer or OptimizerSpec.model_validate("adamw")
+    offered = choices_with(optimizer, [request.bands] if request.bands else _BANDS, request.sampling)
+    if not offered:
+        raise wrong_sampling(request.bands)
     choices = [
         choice
-        for choice in _choices(request)
+        for choice in offered
         if batch_size * choice.bands <= budget.individuals
         and (request.bands or (choice.bands <= steps and model.fits(choice, request.memory_bytes)))
     ]
     saturated = useful < affordable or batch_size < math.floor(examples / steps)
-    return Setting(batch_size, steps, min(choices, key=running_error), saturated)
+    return Setting(model, min(choices, key=running_error), batch_size, steps), saturated
 
 
 def learning_rate(shape: ModelSpec, optimizer: OptimizerSpec, mechanism: Mechanism) -> float:
     """Adam divides by each step's whole noise, which bands do not lower, so the rate rises with them."""
-    kind, shorter = _kind_of(shape), math.sqrt(_SHORT_RUN / mechanism.steps)
+    kind = _kind_of(shape)
+    shorter = math.sqrt(_SHORT_RUN / mechanism.steps)
     if kind.rate:
         rate = kind.rate * shorter
     else:
         rate = _RATES[optimizer.name] * shape.params**-0.4 * (min(shorter, 1) if shape.pretrained else 1)
-    # The added noise's energy over that of sampling, which is at most 1/B.
+    # This is the squared norm of the added noise, divided by that of the sampling noise (at most 1/B).
     energy = mechanism.noise_batch_ratio**2 * shape.trained_params * mechanism.batch_size
     rate /= _error_factor(mechanism.bands, mechanism.steps) ** (energy / (1 + energy))
     return float(f"{rate:.3g}")
-
-
-def _choices(request: Request) -> list[Choice]:
-    optimizer, choices = request.optimizer or OptimizerSpec.model_validate("adamw"), []
-    for bands in (request.bands,) if request.bands else _BANDS:
-        fitting: tuple[Sampling, ...] = ("cyclic-poisson",)
-        if bands == 1:  # Any sampler can run with one band.
-            fitting = (request.sampling,) if request.sampling else PLANNED_SAMPLINGS
-        choices += [Choice(optimizer, name, bands) for name in fitting if request.sampling in (None, name)]
-    if not choices:
-        raise InputError(
-            f"{request.bands} bands need cyclic-poisson sampling. Leave out --sampling or --bands."
-        )
-    return choices
 
 
 def _kind_of(shape: ModelSpec) -> _Kind:
@@ -201,10 +183,6 @@ def _stated(kind: _Kind, optimizer: OptimizerSpec) -> tuple[str, ...]:
         f"Bands and sampling: those with the least error in the noise's running sums, up to {_BANDS[-1]}.",
         f"Learning rate: {rate}, raised by up to the factor by which the bands lower that error.",
     )
-
-
-def _example_flops(shape: ModelSpec) -> float:
-    return Optimization().example_flops(shape)
 
 
 def _error_factor(bands: int, steps: int) -> float:

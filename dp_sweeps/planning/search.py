@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,12 +18,12 @@ from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.accountant import Guarantee
 from dp_sweeps.privacy.calibration import Floats, PoissonTable, calibrate, event_multiplier
 from dp_sweeps.privacy.mechanism import Mechanism, scheme_type
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.numbers import show_power
 from dp_sweeps.spec.run import OptimizerSpec, Sampling
 
 NEAR_OPTIMAL = 1.01  # the paper's band: within 1% of the least loss
-_HEADROOM = 0.99  # keeps the certified noise inside the measured range, where the estimate is a little low
+_HEADROOM = 0.99  # The estimate is a little low, and the certified noise must stay in the measured range.
 _table = lru_cache(maxsize=64)(PoissonTable)
 
 
@@ -37,26 +37,58 @@ class PlanBudget:
     def calibrated(
         self, batch_size: int, steps: int, sampling: Sampling, bands: int = 1
     ) -> tuple[Mechanism, Guarantee]:
-        """One setting with the least noise that is certified within this budget."""
+        """The mechanism with the least noise that is certified within this budget, and its guarantee."""
         sizes = {"individuals": self.individuals, "batch_size": batch_size, "steps": steps}
-        return calibrate(
-            Mechanism.with_defaults(self.delta, **sizes, sampling=sampling, bands=bands),
-            self.epsilon,
-            self.delta,
-        )
+        noiseless = Mechanism.with_defaults(self.delta, **sizes, sampling=sampling, bands=bands)
+        return calibrate(noiseless, self.epsilon, self.delta)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One way to spend a budget."""
+
+    model: Model
+    choice: Choice
+    batch_size: int
+    steps: int
+
+    def certified(self, budget: PlanBudget) -> "CertifiedSetting":
+        calibrated = budget.calibrated(self.batch_size, self.steps, self.choice.sampling, self.choice.bands)
+        return CertifiedSetting(self.model, self.choice, self.batch_size, self.steps, *calibrated)
+
+
+@dataclass(frozen=True)
+class CertifiedSetting(Setting):
+    """A setting whose noise comes from the accountant, and not from an estimate."""
+
+    mechanism: Mechanism
+    guarantee: Guarantee
+
+    def predicted(self, law: Law) -> dict[str, Any]:
+        """What the law expects of this run, under the names that a `Plan` gives those figures."""
+        size = self.model.name if law.per_model else self.model.size
+        own = law.of_run(self.mechanism, self.choice.optimizer, self.model.shape)
+        expected = own.predict(size, self.steps, self.mechanism.noise_batch_ratio)
+        return {
+            **{name: float(expected[name]) for name in ("loss", "low", "high")},
+            "learning_rate": float(f"{float(expected['learning_rate']):.3g}"),
+            "extrapolated": [name for name, beyond in expected["extrapolated"].items() if beyond],
+        }
 
 
 @dataclass(frozen=True)
 class Ranking:
-    """One entry for each setting whose noise the law has measured."""
+    """Each array has an entry for each setting whose noise the law has measured."""
 
-    model: NDArray[np.intp]  # its place in `SettingRanker.models`
+    models: Sequence[Model]
+    choices: Sequence[Choice]
+    model: NDArray[np.intp]  # its place in `models`
     params: Floats  # as `Model.size`
     flops: Floats
     batch_size: Floats
     steps: Floats
     noise_multiplier: Floats
-    choice: NDArray[np.intp]  # its place in `SettingRanker.choices`
+    choice: NDArray[np.intp]  # its place in `choices`
     loss: Floats
 
     def best(self, among: NDArray[np.bool_] | None = None) -> int:
@@ -64,6 +96,11 @@ class Ranking:
         loss = self.loss if among is None else np.where(among, self.loss, np.inf)
         tied = np.flatnonzero(loss == loss.min())
         return int(tied[np.argmin(self.flops[tied])])
+
+    def setting(self, place: int) -> Setting:
+        model = self.models[self.model[place]]
+        choice = self.choices[self.choice[place]]
+        return Setting(model, choice, int(self.batch_size[place]), int(self.steps[place]))
 
     @property
     def distinct(self) -> int:
@@ -97,7 +134,8 @@ class SettingRanker:
         memory: float = DEFAULT_MEMORY,
         settings: int = 12_000,
     ) -> None:
-        self.law, self.min_batch_size = law, min_batch_size
+        self.law = law
+        self.min_batch_size = min_batch_size
         self.choices = list(choices or choices_of(law))
         self.models = list(models or candidate_models(law))
         self.params = np.array([model.size for model in self.models], dtype=float)
@@ -110,15 +148,17 @@ class SettingRanker:
         self._model = np.repeat(np.arange(len(self.models)), len(steps))
         self._steps = np.tile(steps, len(self.models))
         self.layers = np.array([model.layers for model in self.models])
-        self._fits = np.array(
-            [[model.fits(choice, memory) for model in self.models] for choice in self.choices]
-        )
-        # What each choice's noise counts as, for each unit of the noise-batch ratio.
+        self._fits = {
+            choice: np.array([model.fits(choice, memory) for model in self.models]) for choice in self.choices
+        }
+        # At each of these steps, a factor gives the main grid's equivalent of a choice's noise-batch ratio.
         self._knots = np.geomspace(*self.steps_range, 64)
-        self._harms = [
-            law.given(bands=bands, optimizer=optimizer).equivalent_ratio(self.params[0], self._knots, 1)
-            for optimizer, _, bands in self.choices
-        ]
+        self._ratio_factors = {
+            choice: law.given(bands=choice.bands, optimizer=choice.optimizer).equivalent_ratio(
+                self.params[0], self._knots, 1
+            )
+            for choice in self.choices
+        }
 
     @property
     def _recipes(self) -> list[tuple[OptimizerSpec, int]]:
@@ -126,9 +166,8 @@ class SettingRanker:
 
     def among(self, choices: Sequence[Choice]) -> "SettingRanker":
         """The same ranker, for some of its choices."""
-        other, places = copy(self), [self.choices.index(choice) for choice in choices]
-        other.choices, other._fits = list(choices), self._fits[places]
-        other._harms = [self._harms[place] for place in places]
+        other = copy(self)
+        other.choices = list(choices)
         return other
 
     def rank(self, budget: PlanBudget) -> Ranking:
@@ -141,42 +180,50 @@ class SettingRanker:
 
         With several bands, a batch is cut down to one of their groups.
         """
-        batches = {
-            each.bands: np.minimum(batch_size, budget.individuals // each.bands) for each in self.choices
-        }
-        schemes = {choice[1:]: choice for choice in self.choices}
-        multipliers = {
-            key: self.noise_multiplier(budget, np.maximum(batches[one.bands], 1), steps, one)
-            for key, one in schemes.items()
-        }
+
+        @cache  # Optimizers share their estimates.
+        def estimated(sampling: Sampling, bands: int) -> Floats:
+            batch = np.maximum(np.minimum(batch_size, budget.individuals // bands), 1)
+            return self.noise_multiplier(budget, batch, steps, sampling, bands)
+
+        noisiest = _HEADROOM * self.law.noise_batch_ratio_range[1]
         columns = []
         for optimizer, bands in self._recipes:
-            own = np.flatnonzero(
-                [(each.optimizer, each.bands) == (optimizer, bands) for each in self.choices]
-            )
-            each = np.array([multipliers[self.choices[place][1:]] for place in own])
-            batch, multiplier, choice = batches[bands], each.min(0), own[each.argmin(0)]
+            own = [each for each in self.choices if (each.optimizer, each.bands) == (optimizer, bands)]
+            by_sampling = np.array([estimated(each.sampling, bands) for each in own])
+            multiplier = by_sampling.min(axis=0)
+            choice = np.array([self.choices.index(each) for each in own])[by_sampling.argmin(axis=0)]
+            batch = np.minimum(batch_size, budget.individuals // bands)
             ratio = multiplier / np.maximum(batch, 1)
-            harm = ratio * np.interp(steps, self._knots, self._harms[own[0]])
-            known = self._fits[own[0], model] & (harm <= _HEADROOM * self.law.noise_batch_ratio_range[1])
+            equivalent_ratio = ratio * np.interp(steps, self._knots, self._ratio_factors[own[0]])
+            known = self._fits[own[0]][model] & (equivalent_ratio <= noisiest)
             known &= batch >= np.minimum(batch_size, self.min_batch_size)
-            law = self.law.given(batch[known], bands, optimizer, self.layers[model[known]])
-            loss = (
-                law.loss(self.params[model[known]], steps[known], ratio[known])
-                if known.any()
-                else np.empty(0)
-            )
+            loss = np.empty(0)
+            if known.any():
+                law = self.law.given(batch[known], bands, optimizer, self.layers[model[known]])
+                loss = law.loss(self.params[model[known]], steps[known], ratio[known])
             columns.append((*(column[known] for column in (model, batch, steps, multiplier, choice)), loss))
-        model, batch_size, steps, multiplier, choice, loss = map(np.concatenate, zip(*columns, strict=True))
-        params, flops = self.params[model], self._flops[model] * batch_size * steps
-        return Ranking(model, params, flops, batch_size, steps, multiplier, choice, loss)
+        model, batch, count, multiplier, choice, loss = map(np.concatenate, zip(*columns, strict=True))
+        flops = self._flops[model] * batch * count
+        return Ranking(
+            self.models,
+            self.choices,
+            model,
+            self.params[model],
+            flops,
+            batch,
+            count,
+            multiplier,
+            choice,
+            loss,
+        )
 
     def least_loss(self, budget: PlanBudget) -> float:
         """Infinite where the budget allows no setting."""
         return float(self.rank(budget).loss.min(initial=np.inf))
 
     def noise_multiplier(
-        self, budget: PlanBudget, batch_size: ArrayLike, steps: ArrayLike, choice: Choice
+        self, budget: PlanBudget, batch_size: ArrayLike, steps: ArrayLike, sampling: Sampling, bands: int
     ) -> Floats:
         """The estimate. It is infinite where the bands leave a group smaller than the batch."""
         least_rate = next(rate for rate in (1e-5, 1e-8, 1e-13) if rate * budget.individuals <= 1)
@@ -188,7 +235,7 @@ class SettingRanker:
 
         individuals, batch_size, steps = np.broadcast_arrays(budget.individuals, batch_size, steps)
         with np.errstate(divide="ignore"):
-            rate, count = scheme_type(choice.sampling).releases(individuals, batch_size, steps, choice.bands)
+            rate, count = scheme_type(sampling).releases(individuals, batch_size, steps, bands)
         multiplier = event_multiplier(np.minimum(rate, 1), count, budget.epsilon, budget.delta, table)
         return np.where(np.asarray(rate) <= 1, np.maximum(multiplier, limits.NOISE_MULTIPLIER[0]), np.inf)
 
@@ -198,12 +245,14 @@ class SettingRanker:
         examples = np.floor(budget.compute / self.cost)[self._model]
         batch_size = np.minimum(np.floor(examples / self._steps), individuals)
         affordable = batch_size >= self.min_batch_size
-        model, examples = self._model[affordable], examples[affordable]
-        batch_size, steps = batch_size[affordable], self._steps[affordable]
+        model, examples, batch_size, steps = (
+            column[affordable] for column in (self._model, examples, batch_size, self._steps)
+        )
         # Rounding a small batch down leaves compute over, which may pay for more steps.
         longer = np.minimum(np.floor(examples / batch_size), self.steps_range[1])
         spare = (longer > steps) & (batch_size < np.minimum(1000, individuals))
-        # Without amplification each pass begun costs a release, so a smaller B that ends on a pass may win.
+        # With fixed batches, a pass that is only begun costs as much privacy as a whole one. So a smaller
+        # batch with which the run ends at the end of a pass may be better.
         passes = np.floor(steps / (individuals // batch_size))
         smaller = individuals // np.ceil(steps / np.maximum(passes, 1))
         by_the_pass = [not scheme_type(choice.sampling).amplifies for choice in self.choices]
@@ -260,9 +309,9 @@ def saturating_compute(ranker: SettingRanker, budget: PlanBudget) -> float | Non
 
 
 def option(resource: Resource, amount: float, unit: str) -> str:
-    """The amount as it is typed on the command line. `unit` is `flops` or `gpu_hours`."""
-    name = unit.replace("_", "-") if resource == "compute" else resource
-    return f"--{name} {math.ceil(amount) if resource == 'individuals' else format(amount, 'g')}"
+    """The amount as its user would type it. `unit` is `flops` or `gpu_hours`."""
+    name = unit if resource == "compute" else resource
+    return flag(name, math.ceil(amount) if resource == "individuals" else float(amount))
 
 
 def impossible(ranker: SettingRanker, budget: PlanBudget) -> InputError:
@@ -287,7 +336,7 @@ def impossible(ranker: SettingRanker, budget: PlanBudget) -> InputError:
     if ways:
         nearest = f"The nearest possible budget changes one thing: {', or '.join(ways)}."
     elif together := _least_together(ranker, budget):
-        both = f"{option('compute', together.compute, ranker.unit)} --individuals {together.individuals}"
+        both = f"{flag(ranker.unit, together.compute)} {flag('individuals', together.individuals)}"
         nearest = f"No one change is enough. The nearest possible budget at this ε: {both}."
     else:
         nearest = "No budget is enough for this law."
@@ -308,7 +357,7 @@ def _next_sweep(ranker: SettingRanker, budget: PlanBudget) -> str:
 
 
 def unreachable(ranker: SettingRanker, budget: PlanBudget, resource: Resource, loss: float) -> InputError:
-    """No amount of `resource` reaches `loss`: say what the most of it reaches."""
+    """The error for a `loss` that no amount of `resource` reaches. It names the least possible loss."""
     most = with_amount(budget, resource, span(ranker, budget, resource)[1])
     floor = ranker.least_loss(most)
     if not math.isfinite(floor):
@@ -316,7 +365,7 @@ def unreachable(ranker: SettingRanker, budget: PlanBudget, resource: Resource, l
     what = {"compute": "No compute", "epsilon": f"No ε up to {_MAX_EPSILON:g}", "individuals": "No N"}
     return InputError(
         f"{what[resource]} reaches a loss of {loss:g} with the rest of this budget, inside what the law "
-        f"measured. The nearest possible is --target-loss {limits.round_up(floor * 1.002, 4):g}."
+        f"measured. The nearest possible is {flag('target_loss', limits.round_up(floor * 1.002, 4))}."
     )
 
 

@@ -2,19 +2,18 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from pydantic import BaseModel
 
 from dp_sweeps.law.evidence import Throughput
 from dp_sweeps.law.law import Law
-from dp_sweeps.law.numerics import Mask
 from dp_sweeps.planning.candidates import Model
-from dp_sweeps.privacy.calibration import Floats
-from dp_sweeps.spec.errors import InputError, suggestion
-from dp_sweeps.spec.numbers import parse_count, parse_number
+from dp_sweeps.spec.errors import InputError, flag, suggestion
+from dp_sweeps.spec.settings import Count, Positive, as_input_error
 from dp_sweeps.store.curves import example_flops
 from dp_sweeps.store.files import Location
 
@@ -74,33 +73,34 @@ _FASTER_BATCH = 8  # times the sweep's batch, from which the sweep's speed may b
 @dataclass(frozen=True)
 class Speed:
     device: str
-    hours_per_example: Floats  # on one device, for each candidate model
-    guessed: Mask  # the models whose cost lies outside that of all that were timed
+    hours_per_example: dict[Model, float]  # on one device
+    guessed: Collection[Model] = ()  # the models whose cost lies outside that of all that were timed
     assumed_share: float | None = None  # of the published peak, where nothing was timed
     swept_batch_size: int | None = None  # where the speed is a sweep's
 
     @classmethod
     def of_card(cls, card: Card, models: Sequence[Model]) -> Self:
-        flops = np.array([model.example_flops for model in models])
-        hours = flops / (ASSUMED_SHARE * card.peak_flops_per_s * 3600)
-        return cls(card.name, hours, np.zeros(len(models), bool), ASSUMED_SHARE)
+        flops_per_hour = ASSUMED_SHARE * card.peak_flops_per_s * 3600
+        hours = {model: model.example_flops / flops_per_hour for model in models}
+        return cls(card.name, hours, assumed_share=ASSUMED_SHARE)
 
-    def warnings(self, model: int, batch_size: int) -> list[str]:
+    def warnings(self, model: Model, batch_size: int) -> list[str]:
         warnings = []
         if self.assumed_share and (card := card_named(self.device)):
             warnings.append(
                 f"The hours assume {self.assumed_share:.0%} of the {card.name}'s published peak of "
                 f"{card.peak_flops_per_s / 1e12:,g} TFLOP/s, and a small model reaches far less. To measure "
-                "it, run `dp-sweeps bench --json` on the card and pass the output as --throughput."
+                f"it, run `dp-sweeps bench --json` on the card and pass the output as {flag('throughput')}."
             )
         if self.device.casefold() == "cpu":
             warnings.append(
                 "The speed was measured on a CPU, so these are hours of one core. For a GPU, run "
-                "`dp-sweeps bench --json` on it and pass the output as --throughput."
+                f"`dp-sweeps bench --json` on it and pass the output as {flag('throughput')}."
             )
-        if self.guessed[model]:
+        if model in self.guessed:
             warnings.append("No model of this size and sequence length was timed, so its hours are a guess.")
-        if (swept := self.swept_batch_size) and batch_size >= _FASTER_BATCH * swept:
+        swept = self.swept_batch_size
+        if swept and batch_size >= _FASTER_BATCH * swept:
             warnings.append(
                 f"The hours are at the speed of the sweep's batches of {swept:,}, and batches of "
                 f"{batch_size:,} may run several times as fast. `dp-sweeps train --dry-run` times them."
@@ -115,7 +115,7 @@ def speed_of(
     device: str | None,
     required: bool,
 ) -> Speed | None:
-    """None where it is not `required` and there is no one device to take it from."""
+    """The speed on `device`, or on the only measured one. Unless it is `required`, it may be `None`."""
     causal = any(model.shape and model.shape.causal for model in models)
     alike = [row for row in bench or () if row.model.startswith("Decoder") == causal]
     rows = alike or bench or (law.throughput if law else ())
@@ -128,17 +128,9 @@ def speed_of(
     else:
         chosen = [name for name in devices if name != "cpu"] or devices
     if len(chosen) != 1:
-        if not required:
-            return None
-        cards = [] if bench else [card.name for card in CARDS]
-        hint = suggestion(device, [*devices, *cards]) if device else ""
-        named_card = f" These cards need no measured speed: {', '.join(cards)}." if cards else ""
-        if not devices:
-            raise InputError(
-                f"Hours and prices need a speed.{hint} Name a card as --device, pass the output of "
-                f"`dp-sweeps bench --json` as --throughput, or give --flops alone.{named_card}"
-            )
-        raise InputError(f"Choose one --device of those measured: {', '.join(devices)}.{hint}{named_card}")
+        if required:
+            raise _no_device(device, devices, cards=[] if bench else [card.name for card in CARDS])
+        return None
     # A sweep's example is all that one individual gives to a step, and `bench` times single sequences.
     sequences = law.sequences_per_step if law and bench else 1
     by_flops, by_name = {}, {}
@@ -146,53 +138,73 @@ def speed_of(
         if row.device == chosen[0]:
             flops = example_flops(law.provenance if law else None, row.model, row.params, row.seq_len)
             by_flops[flops] = by_name[row.model, flops] = sequences * row.devices / row.examples_per_s / 3600
-    timed, wanted = sorted(by_flops), np.array([model.example_flops for model in models])
+    timed = sorted(by_flops)
+    wanted = np.array([model.example_flops for model in models])
     hours = np.exp(np.interp(np.log(wanted), np.log(timed), np.log([by_flops[flops] for flops in timed])))
     # A smaller model than any timed is taken to be no faster, and a larger one slower in proportion.
     hours *= np.maximum(wanted / timed[-1], 1)
-    # Two freezings can cost the same FLOPs and differ in speed, so a model's own timing comes first.
-    own = [
-        by_name.get((model.name, model.example_flops), each)
-        for model, each in zip(models, hours, strict=True)
-    ]
-    guessed = (wanted < timed[0] / 1.1) | (wanted > timed[-1] * 1.1)
-    swept_batch_size = law.batch_size if law and not bench else None
-    return Speed(chosen[0], np.array(own), guessed, swept_batch_size=swept_batch_size)
+    # Models with different frozen parts can cost the same FLOPs and differ in speed, so prefer their own.
+    own = {
+        model: float(by_name.get((model.name, model.example_flops), interpolated))
+        for model, interpolated in zip(models, hours, strict=True)
+    }
+    guessed = [model for model in models if not timed[0] / 1.1 <= model.example_flops <= timed[-1] * 1.1]
+    return Speed(chosen[0], own, guessed, swept_batch_size=law.batch_size if law and not bench else None)
+
+
+def _no_device(typed: str | None, measured: list[str], cards: list[str]) -> InputError:
+    hint = suggestion(typed, [*measured, *cards]) if typed else ""
+    if measured:
+        message = f"Choose one {flag('device')} of those measured: {', '.join(measured)}.{hint}"
+    else:
+        message = (
+            f"Hours and prices need a speed.{hint} Name a card as {flag('device')}, pass the output of "
+            f"`dp-sweeps bench --json` as {flag('throughput')}, or give {flag('flops')} alone."
+        )
+    if cards:
+        message += f" These cards need no measured speed: {', '.join(cards)}."
+    return InputError(message, field="device")
+
+
+class _BenchRow(BaseModel):
+    engine: str
+    model: str
+    params: Count
+    seq_len: Count
+    examples_per_s: Positive | None
+
+
+class _Bench(BaseModel):
+    """What a plan needs of the result of `bench`."""
+
+    device: str
+    threads: Positive = 1
+    results: list[_BenchRow]
 
 
 def read_bench(given: Location | Mapping[str, Any]) -> list[Throughput]:
     """The default engine's rows in the result of `bench`, or in a file of it."""
-    if not isinstance(given, Mapping) and not given.is_file():
-        raise InputError(f"There is no throughput file at {given}.")
-    path = "The throughput" if isinstance(given, Mapping) else given
-    not_bench = f"{path} is not the output of `dp-sweeps bench --json`"
-    if not isinstance(given, Mapping) and given.stat().st_size > _MAX_BENCH_BYTES:
-        raise InputError(f"{not_bench}: it is larger than {_MAX_BENCH_BYTES:,} bytes.")
-    try:
-        bench = given if isinstance(given, Mapping) else json.loads(given.read_bytes())
-        rows = [
-            Throughput(
-                model=row["model"],
-                params=parse_count(row["params"]),
-                seq_len=parse_count(row["seq_len"]),
-                device=bench["device"],
-                devices=parse_number(bench.get("threads", 1)) if bench["device"] == "cpu" else 1,
-                examples_per_s=parse_number(row["examples_per_s"]),
+    source = "The throughput" if isinstance(given, Mapping) else given
+    not_bench = f"{source} is not the output of `dp-sweeps bench --json`"
+    if not isinstance(given, Mapping):
+        if not given.is_file():
+            raise InputError(f"There is no throughput file at {given}.", field="throughput")
+        if given.stat().st_size > _MAX_BENCH_BYTES:
+            raise InputError(
+                f"{not_bench}: it is larger than {_MAX_BENCH_BYTES:,} bytes.", field="throughput"
             )
-            for row in bench["results"]
-            if row["engine"] == "one-pass" and row["examples_per_s"] is not None
-        ]
-    except json.JSONDecodeError as error:
-        raise InputError(f"{not_bench}: line {error.lineno} is not valid JSON.") from None
-    except KeyError as error:
-        raise InputError(f"{not_bench}: the key {error} is missing.") from None
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-    except (ValueError, TypeError, RecursionError):
-        raise InputError(f"{not_bench}.") from None
+        try:
+            given = json.loads(given.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{not_bench}: it is not valid JSON ({error}).", field="throughput") from None
+    with as_input_error(not_bench):
+        bench = _Bench.model_validate(given)
+    devices = bench.threads if bench.device == "cpu" else 1
+    rows = [
+        Throughput(**row.model_dump(exclude={"engine"}), device=bench.device, devices=devices)
+        for row in bench.results
+        if row.engine == "one-pass" and row.examples_per_s is not None
+    ]
     if not rows:
-        raise InputError(f"{path} has no speed for the one-pass engine.")
-    for row in rows:
-        if min(row.params, row.seq_len, row.devices, row.examples_per_s) <= 0:
-            raise InputError(f"{path}: the size and speed of {row.model} must be above 0.")
+        raise InputError(f"{source} has no speed for the one-pass engine.", field="throughput")
     return rows

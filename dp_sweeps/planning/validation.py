@@ -1,9 +1,8 @@
-"""A plan put to the test beside a smaller model, a larger one and the paper's recipe: the runs, and what they
-say of the law."""
+"""The runs that test a plan against a smaller model, a larger one and the paper's recipe, and the verdict."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean, median
 from typing import Any, Literal, Self
 
@@ -16,10 +15,9 @@ from dp_sweeps.law.tidy import LEAST_LOSS
 from dp_sweeps.planning.advice import AXES
 from dp_sweeps.planning.candidates import Choice, Model, candidate_models, choices_of, width_step
 from dp_sweeps.planning.plan import Plan
-from dp_sweeps.planning.search import PlanBudget, SettingRanker
-from dp_sweeps.privacy.accountant import Guarantee, certify
-from dp_sweeps.privacy.mechanism import Mechanism
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.planning.search import CertifiedSetting, PlanBudget, Setting, SettingRanker
+from dp_sweeps.privacy.accountant import certify
+from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.run import Recipe, RunSpec
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.store.workspace import RunRecord
@@ -32,17 +30,11 @@ _MOST_PASSES = 4
 
 
 @dataclass(frozen=True)
-class Setting:
+class Contender(CertifiedSetting):
+    """The plan itself, or one of its rivals."""
+
     role: Role
     recipe: Recipe
-    mechanism: Mechanism
-    guarantee: Guarantee
-
-    def predicted(self, law: Law) -> dict[str, Any]:
-        shape, mechanism = self.recipe.shape, self.mechanism
-        size = shape.name if law.per_model else shape.params
-        own = law.of_run(mechanism, self.recipe.optimizer, shape)
-        return own.predict(size, mechanism.steps, mechanism.noise_batch_ratio)
 
 
 @dataclass(frozen=True)
@@ -50,32 +42,34 @@ class Validation:
     plan: Plan
     law: Law
     data: Manifest
-    settings: tuple[Setting, ...]  # smallest first, and then the paper's recipe
+    settings: tuple[Contender, ...]  # smallest first, and then the paper's recipe
 
     @classmethod
     def of(cls, plan: Plan, law: Law, data: Manifest) -> Self:
         """Refuses, before anything is trained, whatever would make the comparison meaningless."""
-        law = law.at(plan.seq_len) if plan.seq_len in law.lengths else law
+        law = law.by_length().get(plan.seq_len, law)
         _check_alike(plan, law, data)
-        planned = Setting("planned", plan.recipe, plan.mechanism, certify(plan.mechanism, plan.delta))
+        guarantee = certify(plan.mechanism, plan.delta)  # The plan's file may have been edited.
+        own = _model(law, plan.recipe.shape), _choice_of(plan), plan.batch_size, plan.steps
+        planned = Contender(*own, plan.mechanism, guarantee, "planned", plan.recipe)
         rivals = rival(law, plan, "smaller"), planned, rival(law, plan, "larger"), paper_rival(law, plan)
         settings = tuple(filter(None, rivals))
         members, called = plan.batch_members(data.train.sequences, data.train.individuals)
         for setting in settings:
-            if setting.mechanism.batch_size > members:
+            if setting.batch_size > members:
                 raise InputError(
-                    f"The {setting.role} model's batch of {setting.mechanism.batch_size:,} cannot be drawn "
+                    f"The {setting.role} model's batch of {setting.batch_size:,} cannot be drawn "
                     f"from the data's {members:,} {called}. Prepare more text."
                 )
         return cls(plan, law, data, settings)
 
-    def runs(self, setting: Setting, seeds: int) -> list[RunSpec]:
+    def runs(self, setting: Contender, seeds: int) -> list[RunSpec]:
         return [
             RunSpec(
                 fingerprint=self.data.fingerprint,
                 recipe=setting.recipe,
-                batch_size=setting.mechanism.batch_size,
-                steps=setting.mechanism.steps,
+                batch_size=setting.batch_size,
+                steps=setting.steps,
                 noise_batch_ratio=setting.mechanism.noise_batch_ratio,
                 bands=setting.mechanism.bands,
                 seed=_FIRST_SEED + seed,
@@ -104,18 +98,18 @@ class Validation:
             "warnings": self._warnings(rows, own),
         }
 
-    def _row(self, setting: Setting, records: Sequence[RunRecord]) -> dict[str, Any]:
-        shape, mechanism = setting.recipe.shape, setting.mechanism
+    def _row(self, setting: Contender, records: Sequence[RunRecord]) -> dict[str, Any]:
+        mechanism = setting.mechanism
         expected = setting.predicted(self.law)
-        predicted, low, high = (float(expected[key]) for key in ("loss", "low", "high"))
+        predicted, low, high = expected["loss"], expected["low"], expected["high"]
         losses = [
             realised_loss(record, self.law.measure) for record in records if record.status == "finished"
         ]
         realised = fmean(losses) if len(losses) == len(records) else None
         return {
             "role": setting.role,
-            "model": shape.name,
-            "params": shape.params,
+            "model": setting.model.name,
+            "params": setting.model.params,
             **mechanism.model_dump(include={"batch_size", "steps", "sampling", "noise_multiplier"}),
             "bands": mechanism.bands,
             "optimizer": setting.recipe.optimizer.label,
@@ -126,7 +120,7 @@ class Validation:
             "predicted_loss": predicted,
             "low": low,
             "high": high,
-            "extrapolated": [name for name, far in expected["extrapolated"].items() if far],
+            "extrapolated": expected["extrapolated"],
             "realised_loss": realised,
             "losses": losses,
             "relative_error": realised and predicted / realised - 1,
@@ -156,7 +150,8 @@ class Validation:
         if self.law.provenance and self.law.provenance.fingerprint != self.data.fingerprint:
             warnings.append("The law was measured on other text, which may shift every loss up or down.")
         drawn = max(row["batch_size"] * row["steps"] for row in rows) * self.plan.sequences_per_step
-        if (passes := drawn / self.data.train.sequences) > _MOST_PASSES:
+        passes = drawn / self.data.train.sequences
+        if passes > _MOST_PASSES:
             warnings.append(
                 f"A run makes {passes:,.0f} passes over the data, so its loss may be lower than fresh text "
                 "would give. Prepare more text."
@@ -164,27 +159,29 @@ class Validation:
         return warnings
 
 
-def rival(law: Law, plan: Plan, role: Role) -> Setting | None:
+def rival(law: Law, plan: Plan, role: Role) -> Contender | None:
     """`None` where no such model exists, or the plan's compute does not pay for training it."""
     shape = rival_shape(law, plan.recipe.shape, _FACTOR if role == "larger" else 1 / _FACTOR)
     if shape is None:
         return None
-    model = Model.of(law, shape.name, shape.params, shape)
-    if best := _best_setting(law, plan, role, [model], choices_of(law, plan.optimizer)):
-        return best
-    # All its settings need more noise than the law has seen, so it keeps the plan's steps and sampling.
-    budget = _budget(plan)
-    batch_size = min(int(budget.compute / (model.example_flops * plan.steps)), plan.individuals // plan.bands)
-    return _setting(law, plan, role, shape, _choice_of(plan), batch_size, plan.steps) if batch_size else None
+    model = _model(law, shape)
+    setting = _best_setting(law, plan, [model], choices_of(law, plan.optimizer))
+    if setting is None:  # Each needs more noise than the law measured, so keep the plan's steps and sampling.
+        affordable = int(_budget(plan).compute / (model.example_flops * plan.steps))
+        setting = Setting(
+            model, _choice_of(plan), min(affordable, plan.individuals // plan.bands), plan.steps
+        )
+    return _contender(law, plan, role, setting) if setting.batch_size else None
 
 
-def paper_rival(law: Law, plan: Plan) -> Setting | None:
+def paper_rival(law: Law, plan: Plan) -> Contender | None:
     """The best of the paper's recipe at any size, unless the plan follows it or the law lacks it."""
     choices = [choice for choice in choices_of(law) if choice.is_the_papers]
     models = [model for model in candidate_models(law) if model.shape]
     if _choice_of(plan).is_the_papers or not choices or not models:
         return None
-    return _best_setting(law, plan, "paper", models, choices)
+    setting = _best_setting(law, plan, models, choices)
+    return _contender(law, plan, "paper", setting) if setting else None
 
 
 def rival_shape(law: Law, shape: ModelSpec, factor: float) -> ModelSpec | None:
@@ -194,17 +191,22 @@ def rival_shape(law: Law, shape: ModelSpec, factor: float) -> ModelSpec | None:
     chosen_from = [model.shape for model in candidate_models(law) if model.shape]
     # Among pretrained models, any other is a rival, and there is no new width to be had.
     fixed = any(other.pretrained for other in (shape, *chosen_from))
+    least = 1 if fixed else _LEAST_FACTOR
+    size = law.size_of(shape.name, shape.params)
     for shapes in (chosen_from, [] if fixed else widths):
-        ratios = {other: ratio for other in shapes if (ratio := _size(law, other) / _size(law, shape)) != 1}
-        least = 1 if fixed else _LEAST_FACTOR
-        far_enough = [s for s, ratio in ratios.items() if (ratio if factor > 1 else 1 / ratio) >= least]
+        ratios = {other: law.size_of(other.name, other.params) / size for other in shapes}
+        far_enough = [
+            other
+            for other, ratio in ratios.items()
+            if ratio != 1 and (ratio if factor > 1 else 1 / ratio) >= least
+        ]
         if far_enough:
             return min(far_enough, key=lambda other: abs(math.log(ratios[other] / factor)))
     return None
 
 
-def _size(law: Law, shape: ModelSpec) -> float:
-    return law.size_of(shape.name, shape.params)
+def _model(law: Law, shape: ModelSpec) -> Model:
+    return Model.of(law, shape.name, shape.params, shape)
 
 
 def _choice_of(plan: Plan) -> Choice:
@@ -216,32 +218,22 @@ def _budget(plan: Plan) -> PlanBudget:
     return PlanBudget(plan.budget.epsilon, plan.delta, plan.individuals, flops)
 
 
-def _best_setting(
-    law: Law, plan: Plan, role: Role, models: list[Model], choices: list[Choice]
-) -> Setting | None:
-    """What the law ranks best within the plan's budget, if it knows any such setting."""
+def _best_setting(law: Law, plan: Plan, models: list[Model], choices: list[Choice]) -> Setting | None:
+    """What the planner ranks best within the plan's budget, if the law knows any such setting."""
     ranker = SettingRanker(law, models, choices=choices, max_steps=max(plan.steps, law.steps_range[1]))
-    if not (ranking := ranker.rank(_budget(plan))).loss.size:
-        return None
-    best = ranking.best()
-    shape, sizes = (
-        models[ranking.model[best]].shape,
-        (int(ranking.batch_size[best]), int(ranking.steps[best])),
-    )
-    assert shape
-    return _setting(law, plan, role, shape, choices[ranking.choice[best]], *sizes)
+    ranking = ranker.rank(_budget(plan))
+    return ranking.setting(ranking.best()) if ranking.loss.size else None
 
 
-def _setting(
-    law: Law, plan: Plan, role: Role, shape: ModelSpec, choice: Choice, batch_size: int, steps: int
-) -> Setting:
-    """With calibrated noise, and the law's learning rate."""
-    recipe = plan.recipe.model_copy(update={"shape": shape, "optimizer": choice.optimizer})
-    setting = Setting(
-        role, recipe, *_budget(plan).calibrated(batch_size, steps, choice.sampling, choice.bands)
-    )
-    rate = float(f"{float(setting.predicted(law)['learning_rate']):.3g}")
-    return replace(setting, recipe=recipe.model_copy(update={"learning_rate": rate}))
+def _contender(law: Law, plan: Plan, role: Role, setting: Setting) -> Contender:
+    """The setting with certified noise and the law's learning rate, and otherwise trained as the plan is."""
+    certified = setting.certified(_budget(plan))
+    changes = {
+        "shape": setting.model.shape,
+        "optimizer": setting.choice.optimizer,
+        "learning_rate": certified.predicted(law)["learning_rate"],
+    }
+    return Contender(**vars(certified), role=role, recipe=plan.recipe.model_copy(update=changes))
 
 
 def realised_loss(record: RunRecord, measure: str = "loss") -> float:
@@ -273,15 +265,16 @@ def _check_alike(plan: Plan, law: Law, data: Manifest) -> None:
     data.check_scores(shape)
     if law.measure == "eval_loss" and data.eval is None:
         raise InputError("The law predicts held-out loss, and the data has no evaluation split.")
-    # Windows of longer sequences hold more text than sequences that were prepared at that length.
-    windowed = law.other_lengths or (law.provenance and law.provenance.fingerprint == data.fingerprint)
+    # A window that is cut from a longer sequence holds more text than a sequence prepared at that length.
+    # So longer data is accepted only if the law was measured on such windows too.
+    windowed = law.has_several_lengths or (law.provenance and law.provenance.fingerprint == data.fingerprint)
     if data.seq_len < law.seq_len or (data.seq_len > law.seq_len and not windowed):
         raise InputError(
             f"The data's sequences have {data.seq_len} tokens, and the law's have {law.seq_len}. "
-            f"Prepare the text again with --seq-len {law.seq_len}."
+            f"Prepare the text again with {flag('seq_len', law.seq_len)}."
         )
     if tokenizer not in (None, data.tokenizer) or data.vocab_size != shape.vocab_size:
         raise InputError(
             f"The data's tokenizer is {data.tokenizer}, and the law's is {tokenizer}, so their losses cannot "
-            "be compared. Prepare the text again with --tokenizer set to the sweep's dataset folder."
+            f"be compared. Prepare the text again with {flag('tokenizer')} set to the sweep's dataset folder."
         )

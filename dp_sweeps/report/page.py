@@ -16,7 +16,7 @@ from dp_sweeps.law.fitting import rate_warnings
 from dp_sweeps.law.law import Law
 from dp_sweeps.law.tidy import FindingList
 from dp_sweeps.planning.advice import advise_on_law
-from dp_sweeps.planning.analyses import BudgetGrid
+from dp_sweeps.planning.budget_grid import BudgetGrid
 from dp_sweeps.planning.plan import Plan
 from dp_sweeps.planning.planner import make_plan
 from dp_sweeps.privacy.mechanism import scheme_type

@@ -20,7 +20,8 @@ from matplotlib.transforms import Bbox
 
 from dp_sweeps.law import diagnostics
 from dp_sweeps.law.law import Law
-from dp_sweeps.planning.analyses import ANALYSES, BudgetGrid, Unavailable
+from dp_sweeps.planning.analyses import ANALYSES
+from dp_sweeps.planning.budget_grid import BudgetGrid, Unavailable
 from dp_sweeps.report import figures
 from dp_sweeps.report.figures import SETTINGS, room_of
 from dp_sweeps.store.files import Format, Location, names_in, write_bytes

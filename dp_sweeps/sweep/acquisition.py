@@ -17,7 +17,7 @@ from dp_sweeps.law.numerics import Floats, Indices, Mask, doublings, ratio_axis
 from dp_sweeps.law.pooling import MAX_RUNS, Surface
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.calibration import least_multiplier
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.numbers import show_power
 from dp_sweeps.spec.sweep import Adaptive
 
@@ -157,18 +157,21 @@ def _plans(candidates: Candidates, settings: Adaptive) -> Floats:
     batch, steps = np.broadcast_arrays(np.maximum(affordable, 1), candidates.stops)
     ratio = least_multiplier((individuals, batch, steps), epsilon, delta)[0] / batch
     heaviest = candidates.ratio.max()
-    if not (possible := (affordable >= 1) & (ratio <= heaviest)).any():
+    if not affordable.any():
+        message = f"{settings.flops:g} FLOPs pay for no private run of even the smallest model."
+        raise InputError(f"{message} Raise {flag('flops')}.", field="flops")
+    possible = (affordable >= 1) & (ratio <= heaviest)
+    if not possible.any():
         raise InputError(
             f"With ε = {epsilon:g}, {individuals:,} individuals and {settings.flops:g} FLOPs, a plan needs a "
             f"noise-batch ratio of {show_power(ratio.min())} or more, and the grid ends at "
             f"{show_power(heaviest)}. Add noise levels or smaller models, or raise those budgets."
-            if affordable.any()
-            else f"{settings.flops:g} FLOPs pay for no private run of even the smallest model. Raise --flops."
         )
     cells = candidates.cells[0]
     shares = np.zeros((len(sizes), len(cells), len(candidates.stops)))
     for model, size in enumerate(sizes):
-        levels = cells[own := np.flatnonzero(cells[:, 0] == size), 1]
+        own = np.flatnonzero(cells[:, 0] == size)
+        levels = cells[own, 1]
         at, nodes = ratio_axis(ratio[model], levels), ratio_axis(levels, levels)
         shares[model, own] = [np.interp(at, nodes, level) * possible[model] for level in np.eye(len(own))]
     return shares

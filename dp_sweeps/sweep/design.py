@@ -21,7 +21,7 @@ from dp_sweeps.planning.search import PlanBudget
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.calibration import Floats, event_multiplier
 from dp_sweeps.privacy.mechanism import Mechanism, scheme_type
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec.errors import InputError, setting
 from dp_sweeps.spec.numbers import show_power
 from dp_sweeps.spec.run import OptimizerSpec, Schedule
 from dp_sweeps.spec.settings import Positive, Settings, as_input_error
@@ -166,11 +166,11 @@ class _Run:
 
     @classmethod
     def of(cls, shape: ModelSpec, spec: SweepSpec, budget: PlanBudget, bands: int | None) -> Self:
-        flops, amounts = spec.example_flops(shape), asdict(budget)
+        flops = spec.example_flops(shape)
+        amounts = asdict(budget)
         request = Request(flops=amounts.pop("compute"), **amounts, bands=bands)
-        model = Model(shape.name, shape.params, shape, False, shape.params, flops, shape.layers)
-        batch_size, steps, choice, _ = setting_by_rule(model, budget, flops, request)
-        return cls(shape, budget, flops, batch_size, steps, choice.bands)
+        best, _ = setting_by_rule(Model.without_law(shape, flops), budget, flops, request)
+        return cls(shape, budget, flops, best.batch_size, best.steps, best.choice.bands)
 
     def ratios(self, steps: ArrayLike, bands: int) -> Floats:
         """The noise-batch ratio at each number of steps, with the largest batch that the compute pays for."""
@@ -223,7 +223,7 @@ def designed(
         least = limits.round_up(_flops(own, shapes) / spent, 2)
         raise InputError(
             f"A sweep of these models costs at least {least:g} times the private run. "
-            f"Give fewer models, or allow that with --set cost={least:g}."
+            f"Give fewer models, or allow that with {setting('cost', float(least))}."
         )
     own = filled(own, batch_sizes=[batch_size])
     if probes:

@@ -14,7 +14,7 @@ from dp_sweeps.data.sketch import sketch_of
 from dp_sweeps.ledger.ledger import Ledger
 from dp_sweeps.ledger.overlap import ledgers_to_tell, overlaps, refuse_as_public
 from dp_sweeps.ledger.pointer import ledger_of, ledger_of_files
-from dp_sweeps.spec.errors import InputError, RunError
+from dp_sweeps.spec.errors import InputError, RunError, flag
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.spec.sweep import Aim, SweepSpec
 from dp_sweeps.store.curves import Provenance, write_curves
@@ -46,7 +46,8 @@ def check_data(spec: SweepSpec, dataset: Dataset, allow_sensitive: bool) -> list
         raise InputError(
             f"{dataset.path} was prepared as sensitive. A sweep gives no privacy: it has runs with "
             "little or no noise, and logs their losses. Sweep on public text that resembles yours. "
-            "--allow-sensitive goes ahead anyway, and every later statement on this data will say so."
+            f"{flag('allow_sensitive', True)} goes ahead anyway, and every later statement on this data will "
+            "say so."
         )
     for shape in spec.shapes(dataset.manifest.vocab_size, dataset.manifest.seq_len, dataset.manifest.ends):
         dataset.manifest.check_suits(shape)
@@ -78,7 +79,10 @@ def ledgers_of_sweep(
             name, sketch, workspace, ledger_of_files(workspace, dataset.manifest.name, sketch)
         )
     if not other_people:
-        remedy = "A sweep gives no privacy, so use other text. If no one is in both, give --other-people."
+        remedy = (
+            "A sweep gives no privacy, so use other text. "
+            f"If no one is in both, give {flag('other_people', True)}."
+        )
         refuse_as_public(sketch, workspace, str(dataset.path), remedy)
     return []
 

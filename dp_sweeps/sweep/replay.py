@@ -13,7 +13,7 @@ from dp_sweeps.law.law import Law
 from dp_sweeps.law.numerics import Floats, local_line, sample
 from dp_sweeps.law.table import Curves
 from dp_sweeps.law.tidy import RUN_COLUMNS, FindingList, tidy, warmup_end
-from dp_sweeps.planning.analyses import BudgetGrid, Unavailable
+from dp_sweeps.planning.budget_grid import BudgetGrid, Unavailable
 from dp_sweeps.planning.search import Ranking
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.sweep import Adaptive

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 
 from dp_sweeps.law.law import Law
-from dp_sweeps.spec.errors import InputError, RunError
+from dp_sweeps.spec.errors import InputError, RunError, flag
 from dp_sweeps.store.files import Location, StrPath, local_copy, locate
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.tracking.client import (
@@ -137,7 +137,7 @@ def _fetched(
     if not has_mlflow_store(workspace):
         raise InputError(
             f"There is no {kind} {address}: the workspace {workspace.root} has no MLflow database, and "
-            "MLFLOW_TRACKING_URI is not set. Pass the --workspace that it was registered in."
+            f"MLFLOW_TRACKING_URI is not set. Pass the {flag('workspace')} that it was registered in."
         )
     name, alias, number = parts.groups()
     with TemporaryDirectory() as scratch:
@@ -172,7 +172,7 @@ def _known(client: "MlflowClient", kind: str) -> str:
     models = client.search_registered_models(max_results=20)
     if known := [f"models:/{model.name}@{alias}" for model in models for alias in model.aliases]:
         return f"It has {', '.join(known)}."
-    return f"To register one, give --register NAME to `{'fit' if kind == 'law' else 'train'}`."
+    return f"To register one, give {flag('register', 'NAME')} to `{'fit' if kind == 'law' else 'train'}`."
 
 
 def has_mlflow_store(workspace: Workspace) -> bool:

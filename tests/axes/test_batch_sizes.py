@@ -8,7 +8,7 @@ from dp_sweeps.law.diagnostics import losses_by_batch_size, summary
 from dp_sweeps.law.fitting import fit_law
 from dp_sweeps.law.table import curves_from
 from dp_sweeps.planning.advice import large_batch_warning
-from dp_sweeps.planning.analyses import BudgetGrid
+from dp_sweeps.planning.budget_grid import BudgetGrid
 from dp_sweeps.planning.planner import make_plan
 from dp_sweeps.planning.request import Request
 from dp_sweeps.report import sections

@@ -10,7 +10,7 @@ from dp_sweeps.law import diagnostics
 from dp_sweeps.law.fitting import all_warnings, fit_law
 from dp_sweeps.law.table import curves_from, read_curves
 from dp_sweeps.law.tidy import tidy
-from dp_sweeps.planning.analyses import BudgetGrid
+from dp_sweeps.planning.budget_grid import BudgetGrid
 from dp_sweeps.planning.plan import parse_plan
 from dp_sweeps.planning.validation import rival
 from dp_sweeps.report import sections

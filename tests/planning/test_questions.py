@@ -112,7 +112,8 @@ def test_hours_from_bench_favour_a_large_model_that_is_no_slower(measured, measu
     on_cpu = api.plan(measured_file, **question, throughput=bench_file(tmp_path, measured, "cpu"))
     assert any("hours of one core" in warning for warning in on_cpu["warnings"])
     assert on_cpu["batch_size"] * on_cpu["steps"] == pytest.approx(0.1 * 3600 * 5000 / 4, rel=0.005)
-    assert "above 0" in refusal(measured_file, **question, throughput=bench_file(tmp_path, measured, "x", 0))
+    stalled = bench_file(tmp_path, measured, "x", 0)
+    assert "examples_per_s" in refusal(measured_file, **question, throughput=stalled)
     assert "not the output" in refusal(measured_file, **question, throughput=measured_file)
 
 

@@ -67,15 +67,14 @@ def test_the_rules_come_near_the_shipped_laws_own_plan_and_predict_nothing():
 
 def test_any_budget_gives_a_setting_within_all_its_limits():
     draw, shape = random.Random(0), shape_named("BertTiny")
-    model = Model(shape.name, shape.params, shape, False, shape.params, 1.0, shape.layers)
+    model = Model.without_law(shape, 1.0)
     for _ in range(60):
         individuals, examples = round(10 ** draw.uniform(1.5, 9)), 10 ** draw.uniform(2, 12)
         budget = {"epsilon": 10 ** draw.uniform(-1, 2), "delta": 1e-10, "individuals": individuals}
         limits = {"max_steps": draw.choice([None, 5, 300]), "min_batch_size": draw.choice([1, 7])}
         request = Request(**budget, **limits, flops=examples, bands=draw.choice([None, 4]), memory=0.25)
-        size, steps, choice, saturated = setting_by_rule(
-            model, PlanBudget(**budget, compute=examples), 1, request
-        )
+        setting, saturated = setting_by_rule(model, PlanBudget(**budget, compute=examples), 1, request)
+        size, steps, choice = setting.batch_size, setting.steps, setting.choice
         assert request.min_batch_size <= size <= individuals // choice.bands
         assert 1 <= steps <= (request.max_steps or steps)
         assert (0 if saturated else 0.7 * examples) <= size * steps <= examples

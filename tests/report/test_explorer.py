@@ -5,7 +5,8 @@ import re
 import pytest
 
 from dp_sweeps import api
-from dp_sweeps.planning.analyses import ANALYSES, BudgetGrid
+from dp_sweeps.planning.analyses import ANALYSES
+from dp_sweeps.planning.budget_grid import BudgetGrid
 from dp_sweeps.planning.planner import make_plan
 from dp_sweeps.planning.request import Request
 from dp_sweeps.report.page import Explorer
