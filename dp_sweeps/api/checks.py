@@ -55,8 +55,8 @@ def audit(
     with _audit_data(data if plan is None else None) as dataset:
         observed = run_with_canaries(asked, mechanism, dataset, Key(secrets.token_bytes(32)))
         if found is None:
-            recipe, special = own_recipe(asked, dataset.manifest), dataset.manifest.special
-            found = direct_findings(recipe, mechanism, special, Execution(device=asked.device))
+            recipe = own_recipe(asked, dataset.manifest)
+            found = direct_findings(recipe, mechanism, dataset.manifest, Execution(device=asked.device))
     guesses, correct = guesses_for(asked.canaries), correct_guesses(observed.scores, observed.included)
     bound, ceiling = (
         epsilon_lower_bound(asked.canaries, guesses, right, asked.delta, asked.confidence)
@@ -141,8 +141,7 @@ def _check_plan(plan: StrPath | PlanResult, data: Data | None, device: str) -> "
         dataset.manifest,
         lambda weights, warnings: resolve_weights(weights, dataset, warnings),
     )
-    spec, special = request.spec, dataset.manifest.special
-    return direct_findings(request.recipe, request.mechanism, special, spec.execution)
+    return direct_findings(request.learner, request.mechanism, dataset.manifest, request.spec.execution)
 
 
 def _validation(

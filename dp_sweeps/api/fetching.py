@@ -50,7 +50,7 @@ def _base_of(folder: Path, workspace: Workspace) -> Base | None:
     if (remembered := base_file(start.sha256)).is_file():
         places.insert(0, Path(remembered.read_text(encoding="utf-8")))
     with suppress(InputError):
-        if recorded := PrivateRun.read(workspace, statement.run).recipe.shape.pretrained:
+        if recorded := PrivateRun.read(workspace, statement.run).learner.starting_weights:
             places.insert(0, Path(recorded.address))
     for place in places:
         if (place / "config.json").is_file():

@@ -5,6 +5,8 @@ in that token's embedding, so thousands of canaries hardly disturb each other. T
 nothing is added to a gradient, and the trainer cannot tell them from the rest.
 """
 
+from dp_sweeps.learners.learner import Learner
+from dp_sweeps.learners.transformer import TransformerLearner
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -55,7 +57,8 @@ class Audit(Settings):
     def mechanism(self) -> Mechanism:
         """Still to be calibrated. With many bands, a step takes half of its group, and each has two steps."""
         individuals = self.canaries + _OTHERS
-        batch_size, steps = individuals // max(_GROUPS, 2 * self.bands), max(_STEPS, 2 * self.bands)
+        batch_size = individuals // max(_GROUPS, 2 * self.bands)
+        steps = max(_STEPS, 2 * self.bands)
         sizes = {"individuals": individuals, "batch_size": batch_size, "steps": steps}
         with as_input_error("Cannot audit"):
             return Mechanism.with_defaults(self.delta, **sizes, sampling=self.sampling, bands=self.bands)
@@ -69,7 +72,7 @@ class Observed:
     device: str
 
 
-def own_recipe(audit: Audit, manifest: Manifest) -> Recipe:
+def own_recipe(audit: Audit, manifest: Manifest) -> TransformerLearner:
     shape = ModelSpec(
         variant="rotary",
         layers=1,
@@ -78,7 +81,7 @@ def own_recipe(audit: Audit, manifest: Manifest) -> Recipe:
         vocab_size=manifest.vocab_size + audit.canaries,
         seq_len=SEQ_LEN,
     )
-    return Recipe(
+    return TransformerLearner(
         shape=shape,
         learning_rate=_LEARNING_RATE,
         schedule=Schedule(warmup_steps=5, decay_steps=1000),
@@ -87,15 +90,16 @@ def own_recipe(audit: Audit, manifest: Manifest) -> Recipe:
     )
 
 
-def direct_findings(recipe: Recipe, mechanism: Mechanism, special: Special, execution: Execution) -> Findings:
+def direct_findings(learner: Learner, mechanism: Mechanism, manifest: Manifest, execution: Execution) -> Findings:
     placement = Placement.of(execution.model_copy(update={"engine": "one-pass"}))
-    trainer = Trainer(recipe, special, mechanism.scheme.large_batch_size, placement, bands=mechanism.bands)
+    trainer = learner.trainer(manifest, mechanism, placement)
     trainer.reset(0)
-    return check_directly(trainer, throwaway_job(recipe, mechanism), special)
+    return check_directly(trainer, throwaway_job(learner, mechanism))
 
 
 def run_with_canaries(audit: Audit, mechanism: Mechanism, dataset: Dataset, key: Key) -> Observed:
-    manifest, special = dataset.manifest, dataset.manifest.special
+    manifest = dataset.manifest
+    special = manifest.special
     recipe = own_recipe(audit, manifest)
     included = key.generator("canaries", 0).random(audit.canaries) < 0.5
     tokens = np.concatenate([canary_sequences(included, manifest.vocab_size, special), _others(dataset)])
@@ -139,12 +143,13 @@ class _Attacker:
     def __init__(
         self, model: FlatModel, special: Special, canaries: int, coefficients: tuple[float, ...]
     ) -> None:
-        self.scores, self.least_norm = np.zeros(canaries), np.inf
-        self._model, self._first = model, model.shape.vocab_size - canaries
+        self.scores = np.zeros(canaries)
+        self.least_norm = np.inf
+        self._model = model
+        self._first = model.shape.vocab_size - canaries
         self._coefficients = coefficients
-        self._recent: deque[tuple[Tensor, NDArray[np.bool_]]] = deque(
-            maxlen=len(coefficients)
-        )  # newest first
+        # The last releases and who could join each, newest first.
+        self._recent: deque[tuple[Tensor, NDArray[np.bool_]]] = deque(maxlen=len(coefficients))
         masked = [[special.cls, special.mask, special.sep]], [[True] * 3], [[1]], [[self._first]]
         self._probe = Batch(*(torch.tensor(part, device=model.values.device) for part in masked))
 
@@ -176,7 +181,8 @@ class _Watched(Trainer):
     attacker: _Attacker
 
     def gradient(self, job: TrainingJob, step: int, then: Callable[[slice], None] = lambda _: None) -> Tensor:
-        released, canaries = super().gradient(job, step), np.arange(len(self.attacker.scores))
+        released = super().gradient(job, step)
+        canaries = np.arange(len(self.attacker.scores))
         self.attacker.see(released * job.mechanism.batch_size, np.isin(canaries, _group(job, step)))
         then(slice(None))
         return released

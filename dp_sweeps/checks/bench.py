@@ -13,7 +13,8 @@ import numpy as np
 import torch
 
 from dp_sweeps.data.manifest import Special
-from dp_sweeps.privacy.bands import history_bytes
+from dp_sweeps.spec.run import state_bytes
+from dp_sweeps.training.steps import timed
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.spec.run import Execution, Recipe, Schedule
@@ -24,6 +25,7 @@ from dp_sweeps.training.trainer import Trainer, TrainingJob
 
 _SPECIAL = Special(pad=0, cls=2, sep=3, mask=4, all=(0, 1, 2, 3, 4))
 _MASK_RATE = 0.15
+_SCHEDULE = Schedule(warmup_steps=1000, decay_steps=128_000)
 _KEY = Key(bytes(32))  # not a seeded one, so that noise is drawn as in a private run
 _SEQUENCES = 4096
 _RELEASES = 15  # timed with and without the history, in turn
@@ -31,48 +33,47 @@ _TUNING_SECONDS = 1.0  # for each microbatch that is tried
 _RACE_SECONDS = 45  # for each model, unless a number of steps is given
 
 
-@dataclass
 class _Entrant:
     """One engine on one model."""
 
-    shape: ModelSpec
-    placement: Placement
-    batch_size: int
-    bands: int = 1
-    seconds: list[float] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self.trainer = Trainer(
-            self._job(1).recipe, _SPECIAL, self.batch_size, self.placement, bands=self.bands
+    def __init__(self, shape: ModelSpec, placement: Placement, batch_size: int, bands: int) -> None:
+        self.shape = shape
+        self.placement = placement
+        self.batch_size = batch_size
+        self.bands = bands
+        self.seconds: list[float] = []
+        self._recipe = Recipe(
+            shape=shape, learning_rate=2**-9, schedule=_SCHEDULE, clip_norm=1, mask_rate=_MASK_RATE
         )
+        self.trainer = Trainer(self._recipe, _SPECIAL, batch_size, placement, bands=bands)
         self.trainer.reset(0)
-        size = (_SEQUENCES, self.shape.seq_len)
-        self._tokens = np.random.default_rng(0).integers(5, self.shape.vocab_size, size, dtype=np.int32)
-        self._tokens[:, 0], self._tokens[:, -1] = _SPECIAL.cls, _SPECIAL.sep
+        self._rows = self.trainer.made_up_rows(_SEQUENCES)
         self._steps = 0
         # A copy is not validated, so batches can keep one size. Any coefficients take the same time.
-        coefficients = tuple(1 / band for band in range(1, self.bands + 1))
-        mechanism = self._job(self.batch_size).mechanism.model_copy(update={"coefficients": coefficients})
+        coefficients = tuple(1 / band for band in range(1, bands + 1))
+        mechanism = self._job(batch_size).mechanism.model_copy(update={"coefficients": coefficients})
         self._noisy_mean = NoisyMean(mechanism, _KEY)
 
     def time_step(self, examples: int) -> float:
         job = self._job(examples)
         vars(job)["noisy_mean"] = self._noisy_mean  # Steps of every size share one history.
         self._steps += 1
-        return _timed(lambda: self.trainer.step(job, self._steps))
+        return timed(partial(self.trainer.step, job, self._steps))
 
     def history_share(self) -> float:
         """How much longer a release takes than with independent noise, as a share of the whole step."""
         if self.bands == 1:
             return 0.0
-        total, workers = torch.zeros_like(self.trainer.model.values), self.trainer.workers
-        rivals, extra = (self._noisy_mean, self._job(self.batch_size).noisy_mean), []
+        total = torch.zeros_like(self.trainer.total)
+        independent = self._job(self.batch_size).noisy_mean
+
+        def seconds(noisy_mean: NoisyMean) -> float:
+            return timed(partial(noisy_mean.release, total, len(total), self._steps, self.trainer.workers))
+
+        extra = []
         for _ in range(_RELEASES):
             self._steps += 1
-            banded, independent = (
-                _timed(partial(each.release, total, len(total), self._steps, workers)) for each in rivals
-            )
-            extra.append(banded - independent)
+            extra.append(seconds(self._noisy_mean) - seconds(independent))
         return max(0.0, median(extra) / median(self.seconds))
 
     def tune(self) -> None:
@@ -84,7 +85,7 @@ class _Entrant:
         most: float = self.batch_size
         if self.placement.device.type == "cpu":  # A process that runs out of memory there is killed.
             memory = self.placement.memory_bytes
-            most = min(most, 0.2 * memory / self.placement.example_bytes(self._job(1).recipe))
+            most = min(most, 0.2 * memory / self.placement.example_bytes(self._recipe))
         for factor in (0.5, 2):
             size = min(paces, key=paces.__getitem__)
             while (tried := int(size * factor)) not in paces and 1 <= tried <= most:
@@ -101,32 +102,27 @@ class _Entrant:
             return int(torch.cuda.memory_reserved())
         gc.collect()
         with torch.autograd.profiler.profile(profile_memory=True) as profile:
-            self.time_step(self.trainer.microbatches.size)
+            self.time_step(self.trainer.microbatch)
         events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
         transient = max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
-        values = self.trainer.model.values
-        state = len(values) * self.trainer.optimizer.bytes_per_param + history_bytes(len(values), self.bands)
-        return transient + 2 * values.nbytes + state
+        # The step's own noise is among the transient tensors, so only its history is added.
+        trained = self.shape.trained_params
+        return transient + state_bytes(trained, trained, self._recipe.optimizer, self.bands - 1, each=4)
 
     def _pace(self, size: int) -> tuple[int, float]:
         """The size that fitted, and its seconds for each example's gradient."""
-        microbatches, job = self.trainer.microbatches, self._job(self.batch_size)
+        microbatches = self.trainer.microbatches
         microbatches.resize(size)
+        rows = partial(self._job(self.batch_size).tokens, 0)
 
-        def gradients() -> None:
-            microbatches.accumulate(np.arange(microbatches.size), partial(job.tokens, 0), 0, 1.0)
+        def gradients(_: int) -> None:
+            self.trainer.accumulate(np.arange(microbatches.size), rows, 0, 1.0)
 
-        gradients()
-        seconds: list[float] = []
-        while sum(seconds) < _TUNING_SECONDS and len(seconds) < 10:
-            seconds.append(_timed(gradients))
+        gradients(0)  # This compiles, and halves a microbatch that does not fit.
+        seconds = self.trainer.timings(gradients, _TUNING_SECONDS, most=10)
         return microbatches.size, min(seconds) / microbatches.size
 
     def _job(self, examples: int) -> TrainingJob:
-        schedule = Schedule(warmup_steps=1000, decay_steps=128_000)
-        recipe = Recipe(
-            shape=self.shape, learning_rate=2**-9, schedule=schedule, clip_norm=1, mask_rate=_MASK_RATE
-        )
         mechanism = Mechanism(
             individuals=10**7,
             batch_size=examples,
@@ -134,7 +130,7 @@ class _Entrant:
             noise_multiplier=0 if self.placement.engine == "non-private" else 1,
             sampling="deterministic",
         )
-        return TrainingJob(recipe, mechanism, _KEY, lambda _, members: self._tokens[members % _SEQUENCES])
+        return TrainingJob(self._recipe, mechanism, _KEY, lambda _, members: self._rows[members % _SEQUENCES])
 
 
 def compare(
@@ -146,6 +142,7 @@ def compare(
     bands: int = 1,
 ) -> Iterator[dict[str, Any]]:
     """A row for each engine. On a CPU they take turns, so that a busy machine slows them all alike."""
+    shape = shape.for_data(ends=True)  # as on every dataset that is prepared today
     together = Placement.of(execution).device.type == "cpu"
     for group in [engines] if together else [[engine] for engine in engines]:
         yield from _race(shape, group, execution, batch_size, steps, bands)
@@ -171,13 +168,13 @@ def _race(
             if own_bands > 1:
                 tuned.time_step(1)  # allocates the history, beside which a microbatch must fit
             tuned.tune()
-            placement = replace(placement, microbatch=tuned.trainer.microbatches.size)
+            placement = replace(placement, microbatch=tuned.trainer.microbatch)
             del tuned
         if placement.device.type == "cuda":
             gc.collect()
             torch.cuda.empty_cache()
         entrants.append(_Entrant(own_shape, placement, batch_size, own_bands))
-        entrants[-1].time_step(entrants[-1].trainer.microbatches.size)  # compiles and captures
+        entrants[-1].time_step(entrants[-1].trainer.microbatch)  # compiles and captures
     started = perf_counter()
     for done in range(1, (steps or 9) + 1):
         for entrant in entrants:
@@ -191,7 +188,7 @@ def _race(
             "seq_len": shape.seq_len,
             "batch_size": batch_size,
             "engine": entrant.placement.engine,
-            "microbatch": entrant.trainer.microbatches.size,
+            "microbatch": entrant.trainer.microbatch,
             "examples_per_s": batch_size / median(entrant.seconds),
             "peak_bytes": entrant.peak_bytes(),
             "history_share": entrant.history_share(),
@@ -202,7 +199,8 @@ def _race(
 
 def useful_flops(shape: ModelSpec) -> float:
     """The matrix products of ordinary training on one example. Work done for clipping does not count."""
-    d, length = shape.width, shape.seq_len
+    d = shape.width
+    length = shape.seq_len
     weights = 12 * d * d * shape.layers
     if shape.pretrained:
         weights = shape.params - (1 if shape.tied else 2) * shape.pretrained.table_rows * d
@@ -215,16 +213,5 @@ def matmul_ceiling(placement: Placement, size: int = 8192) -> float:
     """FLOP/s of large square matrix products on this device, at this precision."""
     dtype = torch.bfloat16 if placement.bf16 else torch.float32
     left, right, out = torch.randn(3, size, size, device=placement.device, dtype=dtype)
-    seconds = min(_timed(lambda: [torch.mm(left, right, out=out) for _ in range(20)]) for _ in range(3))
+    seconds = min(timed(lambda: [torch.mm(left, right, out=out) for _ in range(20)]) for _ in range(3))
     return 20 * 2 * size**3 / seconds
-
-
-def _timed(work: Callable[[], object]) -> float:
-    def now() -> float:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        return perf_counter()
-
-    started = now()
-    work()
-    return now() - started

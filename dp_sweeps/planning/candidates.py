@@ -7,8 +7,8 @@ from itertools import pairwise
 from typing import NamedTuple, Self
 
 from dp_sweeps.law.law import Law
-from dp_sweeps.privacy.bands import history_bytes
 from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec.run import state_bytes
 from dp_sweeps.spec.run import PAPER_OPTIMIZER, PLANNED_SAMPLINGS, OptimizerSpec, Sampling
 from dp_sweeps.spec.shape import ModelSpec
 
@@ -96,13 +96,6 @@ class Model:
 
     def fits(self, choice: Choice, memory: float) -> bool:
         return choice.bands == 1 or self.state_bytes(choice) <= _STATE_SHARE * memory
-
-
-def state_bytes(params: int, trained: int, optimizer: OptimizerSpec, bands: int) -> int:
-    """What a run holds on a GPU, apart from activations."""
-    # A trained weight has a float32 and a bf16 copy, a sum, noise, two moments and perhaps an average.
-    each = 22 + (4 if optimizer.average else 0)
-    return 2 * (params - trained) + each * trained + history_bytes(trained, bands)
 
 
 def candidate_models(law: Law) -> list[Model]:

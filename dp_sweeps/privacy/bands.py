@@ -78,9 +78,6 @@ def _best_log_factor(bands: int) -> Callable[[Floats], Floats]:
     return interpolate.CubicSpline(np.log(_KNOTS), np.log(factors))
 
 
-def history_bytes(trained_params: Any, bands: Any) -> Any:
-    """The memory of the last K − 1 noise vectors, in float32, on a run's first worker. It takes arrays."""
-    return 4 * (bands - 1) * trained_params
 
 
 def _log_error(column: Floats, steps: int, horizon: int) -> tuple[float, Floats]:

@@ -1,5 +1,6 @@
 """The second stage of a private run: every reason not to start or resume it. It writes nothing."""
 
+from dp_sweeps.spec.errors import flag
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -31,12 +32,13 @@ class Admitted:
 
 
 def admit(job: Resolved, out: Location, again: bool, dry_run: bool) -> Admitted:
-    run, ledger = job.run, job.ledger
+    run = job.run
+    ledger = job.ledger
     refuse_job_tempdir(job.workspace.root, "The workspace")
     _refuse_rollback(job, out)
     model_folder.check(refuse_job_tempdir(out, "The model"), run.name, job.workspace)
     _check_reach(job)
-    start = run.recipe.shape.pretrained
+    start = run.learner.starting_weights
     parent = statement_of_weights(start.address, start.revision) if start else None
     past = _past(job, parent)
     warnings = []
@@ -63,7 +65,7 @@ def admit(job: Resolved, out: Location, again: bool, dry_run: bool) -> Admitted:
             raise InputError(needs_again(job, summary))
         warnings.append(needs_again(job, summary))
 
-    from dp_sweeps.private_run.rehearsal import rehearse  # It comes last, since it loads the model.
+    from dp_sweeps.private_run.exporting import rehearse  # It comes last, since it loads the model.
 
     rehearse(job, out, summary)
     return Admitted(past, summary, warnings)
@@ -77,16 +79,16 @@ def needs_again(job: Resolved, summary: Summary) -> str:
         message = f"{_how_to_resume(*unfinished[-1])} This would be a new run."
     elif job.ledger.workspace != job.workspace:
         message += f" Those runs' results are in the workspace {job.ledger.workspace.root}."
-    return f"{message} A new run adds to the total ε. To pay for one, give --again."
+    return f"{message} A new run adds to the total ε. To pay for one, give {flag('again', True)}."
 
 
 def _refuse_paying_twice(job: Resolved) -> None:
-    """A repeated command means to resume, also where it has --again."""
+    """A repeated command means to resume, also where it has `again`."""
     for run, home in _unfinished_runs(job):
-        if (run.recipe, run.mechanism.identity) == (job.run.recipe, job.run.mechanism.identity):
+        if run.learner == job.run.learner and run.mechanism.identity == job.run.mechanism.identity:
             raise InputError(
                 f"{_how_to_resume(run, home)} Only to give it up, delete {home.private(run.name)}, and pay "
-                "for a new run with --again."
+                f"for a new run with {flag('again', True)}."
             )
 
 
@@ -105,27 +107,31 @@ def _how_to_resume(run: PrivateRun, home: Workspace) -> str:
 
 def _require_declarations(job: Resolved) -> None:
     """`prepare` asks for these, but did not before version 3 of a dataset."""
-    manifest, declared = job.dataset.manifest, job.run.declared
+    manifest = job.dataset.manifest
+    declared = job.run.declared
     if not (manifest.unit.startswith("column:") or declared.one_record_each):
         raise InputError(
             f"{job.dataset.path} counts each record as a person. If no person has more than one, declare "
-            "that with --one-record-each. Otherwise prepare it again with --user-column."
+            f"that with {flag('one_record_each', True)}. Otherwise prepare it again with "
+            f"{flag('user_column')}."
         )
-    is_the_models_own = job.run.recipe.shape.pretrained is not None
+    is_the_models_own = job.run.learner.starting_weights is not None
     if has_unknown_tokenizer(manifest) and not (declared.public_tokenizer or is_the_models_own):
         raise InputError(
             f"It is not known what the tokenizer {manifest.tokenizer} was learned from, and the model will "
-            "publish its words. If it saw public text alone, declare that with --public-tokenizer."
+            "publish its words. If it saw public text alone, declare that with "
+            f"{flag('public_tokenizer', True)}."
         )
 
 
 def _refuse_other_parent(job: Resolved, parent: Statement | None) -> None:
-    if parent and not is_of(parent, job.ledger) and (start := job.run.recipe.shape.pretrained):
+    start = job.run.learner.starting_weights
+    if parent and start and not is_of(parent, job.ledger):
         raise InputError(
             f"The starting weights were trained privately on {parent.dataset!r}, which this ledger does not "
             "count. Anyone who is in both would pay twice, and the statement would count once. If they are "
             f"the same people, run `dp-sweeps ledger {job.dataset.path} --join {start.address}`. If no one "
-            "is in both, train with --other-people, which the statement records."
+            f"is in both, train with {flag('other_people', True)}, which the statement records."
         )
 
 
@@ -150,13 +156,17 @@ def _refuse_swept_text(job: Resolved) -> None:
         pass
     raise InputError(
         f"The plan's law was measured without privacy. Its text {problem}, or plan with no law. If no one is "
-        "in both, train with --other-people, which the statement records."
+        f"in both, train with {flag('other_people', True)}, which the statement records."
     )
 
 
 def _past(job: Resolved, parent: Statement | None) -> Past:
-    """From the statement of the starting weights, the workspace's models and run records, and the plan."""
-    workspace, manifest = job.workspace, job.dataset.manifest
+    """Earlier runs and sweeps on this data that the ledger may lack.
+
+    They are found in the statement of the starting weights, the workspace's models and records, and the plan.
+    """
+    workspace = job.workspace
+    manifest = job.dataset.manifest
     known = {*job.ledger.run_names(), job.run.name}
     models = workspace.root / "models"
     statements = [readable_statement_in(models / name) for name in names_in(models) if name not in known]
@@ -175,15 +185,16 @@ def _past(job: Resolved, parent: Statement | None) -> Past:
 
 def _refuse_rollback(job: Resolved, out: Location) -> None:
     """Refuse to go on with a run that has released more steps than the ledger has."""
-    run, ledger = job.run, job.ledger
+    run = job.run
+    ledger = job.ledger
     statement = readable_statement_in(out)
     if statement and statement.run not in [*ledger.run_names(), run.name] and is_of(statement, ledger):
         raise InputError(
             f"{out} holds the model of {statement.run}, a run on {statement.dataset!r} that the ledger in "
             f"{ledger.folder} lacks. If the workspace was restored from a backup, restore its newest copy, "
-            "or that run's cost is forgotten. If not, choose another --out."
+            f"or that run's cost is forgotten. If not, choose another {flag('out')}."
         )
-    released = list(_steps_released(job, out))  # first, since the ledger is written first
+    released = list(_steps_released(job, out))  # The ledger is read last, since it is written first.
     recorded = ledger.recorded(run.name) if ledger.holds(run.name) else 0
     for witness, steps in released:
         if steps > recorded:
@@ -191,13 +202,14 @@ def _refuse_rollback(job: Resolved, out: Location) -> None:
                 f"By {witness}, {run.name} has released {steps:,} steps, and the ledger in {ledger.folder} "
                 f"has only {recorded:,} of them, as after restoring an old backup. Going on would release "
                 "them twice and pass its ε. Restore the newest copy of the workspace. If that is lost, "
-                f"delete {job.workspace.private(run.name)}, and pay for a new run with --again."
+                f"delete {job.workspace.private(run.name)}, and pay for a new run with {flag('again', True)}."
             )
 
 
 def _steps_released(job: Resolved, out: Location) -> Iterator[tuple[str, int]]:
-    """Each witness, and the steps that it has seen. The first worker also looks at the checkpoints."""
-    run, workspace = job.run, job.workspace
+    """Each other record of the run, and the steps that it shows. The first worker checks the checkpoints."""
+    run = job.run
+    workspace = job.workspace
     yield "the pointers to its ledger", job.ledger.witnessed(run.name)
     yield "its own record", max((point.step for point in run.points), default=0)
     for folder in {out, workspace.root / "models" / run.name}:
@@ -209,7 +221,7 @@ def _steps_released(job: Resolved, out: Location) -> Iterator[tuple[str, int]]:
 
 
 def _check_reach(job: Resolved) -> None:
-    """The first worker writes to the ledger."""
+    """Refuse a ledger that the first worker, which writes to it, may not be able to reach."""
     on_s3 = isinstance(job.workspace.root, S3Path)
     if cluster.joins() and on_s3 and not isinstance(job.ledger.folder, S3Path):
         raise InputError(

@@ -1,4 +1,10 @@
-"""A private run from top to bottom: resolve, admit, execute, publish."""
+"""A private run from top to bottom. Each stage is in the module of its name.
+
+1. `resolve` finds which run the settings and the data stand for: a new, an unfinished or a finished one.
+2. `admit` raises every reason not to start or resume it.
+3. `execute` starts the workers. They reserve the run's cost in the ledger, and then train (`worker.py`).
+4. `publish` registers the exported model, and returns the result.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,9 +28,9 @@ def train_privately(
     """Start, resume or find the run that `resolve` gave. Every check comes before the reservation."""
     if job.run.exported is not None:
         run = find_finished(job, out)
-        return (
-            foreseen(job, job.ledger.summary(keep=False), {}) if dry_run else publish(job, run, registered_as)
-        )
+        if dry_run:
+            return foreseen(job, job.ledger.summary(keep=False), {})
+        return publish(job, run, registered_as)
 
     out = out or job.workspace.root / "models" / job.run.name
     admitted = admit(job, out, again, dry_run)
@@ -32,8 +38,8 @@ def train_privately(
     if dry_run:
         return foreseen(job, admitted.summary, measured(job))
 
-    from dp_sweeps.private_run.export import export
+    from dp_sweeps.private_run.exporting import export  # It loads torch.
 
     with executed(job, admitted, progress):
-        run = export(job.run, job.dataset, job.workspace, job.ledger.summary(), out, job.request.spec.merge)
+        run = export(job, out)
     return publish(job, run, registered_as)

@@ -25,7 +25,9 @@ T = TypeVar("T")
 @contextmanager
 def executed(job: Resolved, admitted: Admitted, progress: Callable[[Any], None]) -> Iterator[None]:
     """Train the run to its last step. It stays locked during the block, in which it is exported."""
-    run, workspace, ledger = job.run, job.workspace, job.ledger
+    run = job.run
+    workspace = job.workspace
+    ledger = job.ledger
     about = {"run": run.name, "resumed": job.is_reserved, "epsilon": job.epsilon, "delta": run.delta}
     about |= run.mechanism.reported | {"warnings": [*job.warnings, *admitted.summary.notices]}
 
@@ -65,23 +67,26 @@ def executed(job: Resolved, admitted: Admitted, progress: Callable[[Any], None])
 def measured(job: Resolved) -> dict[str, Any]:
     """The time and memory of a step on made-up rows."""
     with _placed(job.request.spec.execution) as execution:
-        work = partial(_measure, job.run.recipe, job.run.mechanism, job.dataset, execution)
+        work = partial(_measure, job.run.learner, job.run.mechanism, job.dataset, execution)
         return _on_workers(work, execution, 0, "The dry run failed.")
 
 
 @contextmanager
 def _locked(job: Resolved) -> Iterator[None]:
     """Write the run's record and lock it. Its first worker reserves its cost, once all have taken a step."""
-    run, workspace, ledger = job.run, job.workspace, job.ledger
+    run = job.run
+    workspace = job.workspace
+    ledger = job.ledger
     folder = workspace.private(run.name)
     is_new = not folder.exists()
     ledger.update_pointers()  # Workers may only be able to read the dataset's folder.
     if is_new:
         run.write(workspace)
     with exclusive_lock(folder, f"The run {run.name}"):
-        if (stored := PrivateRun.read(workspace, run.name)).exported is not None:
+        stored = PrivateRun.read(workspace, run.name)
+        if stored.exported is not None:
             raise InputError(f"Another command has just finished {run.name}. Repeat this one for its result.")
-        stored.model_copy(update={"recipe": run.recipe, "declared": run.declared}).write(workspace)
+        stored.model_copy(update={"learner": run.learner, "declared": run.declared}).write(workspace)
         try:
             yield
         except (InputError, RunError) as error:
@@ -127,6 +132,6 @@ def _execute(assignment: PrivateAssignment) -> None:
 
 
 def _measure(*arguments: Any) -> dict[str, Any]:
-    from dp_sweeps.private_run.preflight import measure
+    from dp_sweeps.private_run.worker import measure
 
     return measure(*arguments)

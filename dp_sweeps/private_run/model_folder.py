@@ -3,6 +3,7 @@
 Files are moved into the folder, which is never replaced: it may be a link, a mount or the current folder.
 """
 
+from dp_sweeps.spec.errors import flag
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,8 +26,9 @@ def check(folder: Location, run: str, workspace: Workspace) -> None:
     """Refuse a folder that cannot be written, or that holds anything but what this run put there."""
     if f"{_real(workspace.root)}/".startswith(f"{_real(folder)}/"):
         raise InputError(
-            f"{folder} is for publishing, and would hold the workspace, which is not. Give a --workspace "
-            "outside it, or another --out."
+            f"{folder} is for publishing, and would hold the workspace, which is not. Give a "
+            f"{flag('workspace')} outside it, or another {flag('out')}.",
+            field="out",
         )
     _check_is_free(folder, run)
     if isinstance(folder, S3Path):
@@ -35,15 +37,17 @@ def check(folder: Location, run: str, workspace: Workspace) -> None:
     real = Path(os.path.realpath(folder))
     nearest = next(each for each in (real, *real.parents) if os.path.lexists(each))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise InputError(f"Cannot write the model under {nearest}. Choose another --out.")
+        raise InputError(f"Cannot write the model under {nearest}. Choose another {flag('out')}.", field="out")
 
 
 @contextmanager
 def building(out: Location, run: str) -> Iterator[Path]:
     """An empty folder, whose files become those of `out` if the block succeeds."""
-    _check_is_free(out := _real(out), run)  # again, since training may have taken days
+    out = _real(out)
+    _check_is_free(out, run)  # again, since training may have taken days
     out.mkdir(0o777, parents=True, exist_ok=True)
-    (mark := out / _UPLOADING).write_bytes(run.encode())
+    mark = out / _UPLOADING
+    mark.write_bytes(run.encode())
     with staging_folder(out, inside=True) as built:
         mode = built.stat().st_mode & 0o666  # the umask's, where safetensors would leave 0600
         yield built
@@ -64,18 +68,19 @@ def find(run: PrivateRun, workspace: Workspace, out: Location | None) -> Locatio
 
 def holds(folder: Location, run: str) -> bool:
     """Whether `folder` is an export of this run, or the start of one."""
-    statement, mark = folder / JSON_FILE, folder / _UPLOADING
+    statement = folder / JSON_FILE
+    mark = folder / _UPLOADING
     if statement.is_file():
-        return (
-            f'"run": "{run}"'.encode() in statement.read_bytes().partition(b'"dataset"')[0]
-        )  # not in its ledger
+        # Only the start is searched, since the statement's ledger names other runs too.
+        start = statement.read_bytes().partition(b'"dataset"')[0]
+        return f'"run": "{run}"'.encode() in start
     return mark.is_file() and mark.read_bytes() == run.encode()
 
 
 def _check_is_free(folder: Location, run: str) -> None:
     contents = folder.files() if isinstance(folder, S3Path) else names_in(folder)
     if (folder.is_file() or any(contents)) and not holds(folder, run):
-        raise InputError(f"{folder} exists and is not empty. Choose another --out.")
+        raise InputError(f"{folder} exists and is not empty. Choose another {flag('out')}.", field="out")
 
 
 def _real(place: Location) -> Location:

@@ -1,5 +1,6 @@
 """The last stage of a private run: registering its model, and the result that `train` returns."""
 
+from dp_sweeps.spec.errors import flag, setting
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -15,15 +16,15 @@ from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.store.files import Location, locate
 
 _TRAINED = "These settings were already trained on this data"
-_AGAIN = "Training its plan with --again makes another, and spends more of the privacy budget."
 _MEASURED = ("device", "workers", "microbatch", "memory_bytes", "device_memory_bytes", "seconds_per_step")
 
 
 def find_finished(job: Resolved, out: Location | None) -> PrivateRun:
     """A run that was exported earlier, with the place where its model is now."""
     run = job.run
+    again = f"Training its plan with {flag('again', True)} makes another, and spends more of the privacy budget."
     if folder := model_folder.find(run, job.workspace, out):
-        remark = _AGAIN if str(folder) == run.exported else f"It is now in {folder}."
+        remark = again if str(folder) == run.exported else f"It is now in {folder}."
         job.warnings.append(f"{_TRAINED}, so this is the earlier model. {remark}")
         if job.request.spec.merge:
             job.warnings.append(
@@ -33,14 +34,16 @@ def find_finished(job: Resolved, out: Location | None) -> PrivateRun:
     if run.exported:
         raise InputError(
             f"{_TRAINED}, as {run.name}, but its model is not at {run.exported}. If it was moved, give its "
-            f"folder as --out. Only if it is gone: {_AGAIN}"
+            f"folder as {flag('out')}. Only if it is gone: {again}"
         )
-    raise InputError(f"{_TRAINED}, as {run.name}, but its model was lost. {_AGAIN}")
+    raise InputError(f"{_TRAINED}, as {run.name}, but its model was lost. {again}")
 
 
 def publish(job: Resolved, run: PrivateRun, registered_as: tuple[str, str] | None) -> dict[str, Any]:
     """Register an exported run's model. The result takes its guarantee from the exported statement."""
-    folder, last, warnings = locate(str(run.exported)), run.points[-1], job.warnings
+    folder = locate(str(run.exported))
+    last = run.points[-1]
+    warnings = job.warnings
     if run.diverged:
         with suppress(RunError):
             log_progress(job.workspace, run, job.epsilon, job.predict)
@@ -48,7 +51,8 @@ def publish(job: Resolved, run: PrivateRun, registered_as: tuple[str, str] | Non
         raise RunError(
             f"{run.name} had diverged at step {last.step:,}{loss}, so its model is of no use and is not "
             f"registered. Its cost stays in the ledger, and its statement is {folder / JSON_FILE}. Find a "
-            "lower learning rate on public text. Training its plan with --set learning_rate=... spends more."
+            f"lower learning rate on public text. Training its plan with {setting('learning_rate')} spends "
+            "more."
         )
     statement = read_statement(folder / JSON_FILE)
     if lost := run.mechanism.steps - last.updates:
@@ -77,7 +81,7 @@ def publish(job: Resolved, run: PrivateRun, registered_as: tuple[str, str] | Non
 
 
 def foreseen(job: Resolved, summary: Summary, measured: Mapping[str, Any]) -> dict[str, Any]:
-    """What `--dry-run` reports. Nothing in it depends on the sensitive text, but for N.
+    """What a dry run reports. Nothing in it depends on the sensitive text, but for N.
 
     `summary` is the ledger as it would be with the run. A run that is over has nothing `measured`.
     """
@@ -96,7 +100,7 @@ def foreseen(job: Resolved, summary: Summary, measured: Mapping[str, Any]) -> di
         "headline": Headline.of(summary).model_dump(),
         "unit": summary.unit,
         **run.mechanism.reported,
-        "params": run.recipe.shape.params,
+        "params": run.learner.trained.params,
         "predicted_loss": job.predict(run.mechanism.steps),
         "ledger": summary.model_dump(mode="json", exclude={"notices"}),
         **{key: measured.get(key) for key in _MEASURED},

@@ -1,5 +1,7 @@
 """The record of a private run, in the workspace. It lets the operator resume, and is not for publication."""
 
+from dp_sweeps.learners import learner_named
+from dp_sweeps.learners.learner import Learner, PublicPoint
 import hashlib
 import secrets
 from typing import Self
@@ -17,22 +19,13 @@ from dp_sweeps.store.workspace import Workspace
 PRIVATE_RUN = Format("private-run", 3)
 
 
-class PublicPoint(Settings):
-    """All that is kept of a run's progress: what its guarantee covers."""
-
-    step: int  # as charged
-    updates: int  # fewer than `step` once a recorded step has been lost to a kill
-    eval_loss: float | None  # on public text
-    diverged: bool = False  # by that loss, or by the weights
-
-
 class PrivateRun(Settings):
     name: str
     data_check: str  # tells whether a dataset is this run's, without holding its fingerprint
     # A sampler's groups must be the same at every start, so their key is stored. It must also stay secret:
     # individuals are numbered in the order of the input, and one person's records can shift every number.
     groups_key: str = Field(repr=False)
-    recipe: Recipe
+    learner: Learner
     mechanism: Mechanism
     delta: float
     points: tuple[PublicPoint, ...] = ()
@@ -43,13 +36,13 @@ class PrivateRun(Settings):
     generator: GeneratorName = "cryptographic"
 
     @classmethod
-    def new(cls, manifest: Manifest, recipe: Recipe, mechanism: Mechanism, delta: float) -> Self:
+    def new(cls, manifest: Manifest, learner: Learner, mechanism: Mechanism, delta: float) -> Self:
         name = f"private-{secrets.token_hex(6)}"
         return cls(
             name=name,
             data_check=_data_check(name, manifest),
             groups_key=secrets.token_hex(32),
-            recipe=recipe,
+            learner=learner,
             mechanism=mechanism,
             delta=delta,
         )
@@ -62,18 +55,21 @@ class PrivateRun(Settings):
             declared = {"other_people": body.pop("other_people", False)}
             body = {"generator": "standard", "legacy_shuffle": True, "declared": declared} | body
         with as_input_error(f"{path} is damaged"):
-            return cls.model_validate(body)
+            learner = learner_named(body.get("learner")).model_validate(body.pop("recipe", None))
+            return cls.model_validate(body | {"learner": learner})
 
     def write(self, workspace: Workspace) -> None:
         workspace.private(self.name).mkdir(0o700, parents=True, exist_ok=True)
-        PRIVATE_RUN.write(workspace.private(self.name) / "run.json", self.model_dump(), indent=None)
+        body = self.model_dump(exclude={"learner"})
+        body |= {"learner": self.learner.name, "recipe": self.learner.model_dump()}
+        PRIVATE_RUN.write(workspace.private(self.name) / "run.json", body, indent=None)
 
     @property
     def diverged(self) -> bool:
         return bool(self.points) and self.points[-1].diverged
 
     def is_on(self, manifest: Manifest) -> bool:
-        """The same tokens with the same numbering of individuals, on which a sampler's groups rest."""
+        """Whether a dataset has the same tokens, and numbers its individuals as the sampler's groups do."""
         return self.data_check == _data_check(self.name, manifest)
 
 

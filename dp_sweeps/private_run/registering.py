@@ -1,5 +1,6 @@
 """A private run in MLflow, and its model in the registry. Only what the guarantee covers is logged."""
 
+from dp_sweeps.spec.errors import flag
 import re
 import shutil
 import time
@@ -29,7 +30,8 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 _ABOUT = "Private models trained by dp-sweeps."
-_EXPERIMENT, _TAG = "private runs", "dp_sweeps.private_run"
+_EXPERIMENT = "private runs"
+_TAG = "dp_sweeps.private_run"
 _STEPS_TAG = "dp_sweeps.steps_released"
 Prediction = Callable[[int], float | None]  # the law's loss after so many updates
 
@@ -62,11 +64,11 @@ def register_model(
         else:
             _log_model(client, logged.run_id, run, folder)
             about = (
-                f"A {run.recipe.shape.task} trained by dp-sweeps on {code_span(statement.dataset)} at "
+                f"A {run.learner.trained.task} trained by dp-sweeps on {code_span(statement.dataset)} at "
                 f"{statement.headline.figures}. {statement.headline.basis}\n\n"
                 f"[The privacy statement]({artifact_link(logged, TEXT_FILE)}) says what that covers."
             )
-            tags = {"dataset": statement.dataset, "model": run.recipe.shape.name}
+            tags = {"dataset": statement.dataset, "model": run.learner.title}
             number = register_version(client, logged, name, _ABOUT, about, tags)
         client.set_terminated(logged.run_id, end_time=logged.start_time)
         holder = _holder(client, name, alias)
@@ -75,7 +77,7 @@ def register_model(
         if is_unrelated and registered_as is None:
             return f"models:/{name}/{number}", [
                 f"models:/{name}@{alias} names another model, and still does. To give this one an alias, "
-                "repeat the command with --register NAME, which spends no privacy."
+                f"repeat the command with {flag('register', 'NAME')}, which spends no privacy."
             ]
         client.set_registered_model_alias(name, alias, number)
     address = f"models:/{name}@{alias}"
@@ -100,8 +102,8 @@ def _holder(client: "MlflowClient", name: str, alias: str) -> Any:
 
 def _log_model(client: "MlflowClient", run_id: str, run: PrivateRun, folder: Location) -> None:
     """The statement is also at the top of the run's artifacts, since the model's folder lies three deep."""
-    start = run.recipe.shape.pretrained
-    adapters = [f"peft=={version('peft')}"] if run.recipe.shape.rank else []
+    start = run.learner.starting_weights
+    adapters = [f"peft=={version('peft')}"] if run.learner.trained.lora else []
     with TemporaryDirectory() as scratch, local_copy(folder) as exported:
         artifacts = {"folder": str(exported)}
         if start and not start.revision and (exported / ADAPTER_FILE).is_file():
@@ -147,11 +149,13 @@ def _logged(
     midnight = int(time.time()) // 86_400 * 86_400_000
     found = client.search_runs([experiment], f"tags.`{_TAG}` = '{run.name}'")
     logged = (found[0] if found else client.create_run(experiment, midnight, {_TAG: run.name}, run.name)).info
-    recipe = run.recipe
     settings = {
-        **{"epsilon": epsilon, "delta": run.delta, "model": recipe.shape.name, "params": recipe.shape.params},
+        "epsilon": epsilon,
+        "delta": run.delta,
+        "model": run.learner.title,
+        "params": run.learner.trained.params,
         **run.mechanism.model_dump(exclude_none=True),
-        **recipe.model_dump(exclude={"shape", "schedule"}),
+        **run.learner.logged_settings,
     }
     if not (found and found[0].data.params):
         log_params(client, logged.run_id, settings)

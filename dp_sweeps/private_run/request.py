@@ -1,5 +1,10 @@
 """From a plan or an explicit spec, and the data at hand, to the exact run to make."""
 
+from dp_sweeps.learners import learner_named
+from dp_sweeps.learners.learner import FindWeights, Learner
+from dp_sweeps.learners.transformer import TransformerLearner
+from dp_sweeps.spec.errors import flag, setting
+from dp_sweeps.spec.run import PrivateSpec
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,17 +21,18 @@ from dp_sweeps.spec.settings import as_input_error
 from dp_sweeps.spec.shape import ModelSpec, ResolvedWeights, WeightsRef
 from dp_sweeps.store.files import Location
 
-_ASKED_FOR = {
-    "variant": "--set model=BertTiny --set variant=bert",
-    "schedule": "--set schedule.warmup_steps=1000 --set schedule.decay_steps=128000",
+# The settings that a plan lacks if its curves did not give them, and what the paper's runs used.
+_ASKED_FOR: dict[str, dict[str, Any]] = {
+    "variant": {"model": "BertTiny", "variant": "bert"},
+    "schedule": {"schedule.warmup_steps": 1000, "schedule.decay_steps": 128000},
 }
 
 
 @dataclass(frozen=True)
 class ResolvedTraining:
-    spec: TrainSpec
+    spec: PrivateSpec
     plan: Plan | None
-    recipe: Recipe
+    learner: Learner
     mechanism: Mechanism
     warnings: list[str]
 
@@ -40,32 +46,60 @@ def resolve_training(
     """`find` reads pretrained weights, and may add to the warnings."""
     plan, settings = (source, _settings(source)) if isinstance(source, Plan) else _read(source)
     settings = overridden(settings, overrides)
+    if plan:
+        _require_what_the_plan_lacks(settings)
+    kind = TransformerLearner if plan else learner_named(settings.get("learner"))
+    with as_input_error("The plan" if source is plan else str(source)):
+        spec = kind.spec_type.model_validate(settings)
+    if spec.learner not in (None, kind.name):
+        raise InputError(f"A plan is for a transformer. To train {spec.learner!r}, write a training spec.")
+    warnings: list[str] = []
+
+    def find_weights(start: WeightsRef) -> ResolvedWeights:
+        return find(start, warnings)
+
+    if plan and isinstance(spec, TrainSpec):
+        learner: Learner = _planned(plan, spec, manifest, find_weights, warnings)
+    else:
+        learner = kind.of(spec, manifest, find_weights)
+    mechanism = _mechanism(spec, plan, manifest.train.individuals, warnings)
+    warnings += truncation_warnings(mechanism, spec.delta)
+    return ResolvedTraining(spec, plan, learner, mechanism, warnings)
+
+
+def _require_what_the_plan_lacks(settings: Mapping[str, Any]) -> None:
     given = {*settings, *(["variant"] if isinstance(settings.get("model"), dict) else [])}
-    if plan and (missing := [key for key in _ASKED_FOR if key not in given]):
+    if missing := [key for key in _ASKED_FOR if key not in given]:
+        example = " ".join(setting(*pair) for key in missing for pair in _ASKED_FOR[key].items())
         raise InputError(
             f"The plan's law came from curves that do not give their {' or '.join(missing)}. Say what those "
-            f"runs used, as in: {' '.join(_ASKED_FOR[key] for key in missing)}"
+            f"runs used, as in: {example}"
         )
-    with as_input_error("The plan" if source is plan else str(source)):
-        spec = TrainSpec.model_validate(settings)
-    warnings = _check_text(plan, manifest) if plan else []
-    if isinstance(spec.model, WeightsRef):
-        found = find(spec.model, warnings)
-        # A classifier leaves out other weights than a language model does. That mismatch is refused below.
-        alike = plan and plan.shape and bool(plan.shape.labels) == bool(found.shape.labels) and plan.shape
-        if alike and (was := alike.pretrained) and was.start == spec.model:
-            was.check_is(found.shape.pretrained.sha256 if found.shape.pretrained else None)
-        spec = spec.model_copy(update={"model": found})
-    recipe = spec.recipe(manifest.vocab_size, _seq_len(spec, plan, manifest), manifest.ends)
-    if spec.execution.engine != "one-pass" and not recipe.shape.runs_their_code:
-        raise InputError("A private run uses the one-pass engine, which alone keeps the bound in every case.")
-    manifest.check_suits(recipe.shape)
-    if plan and (reason := other_measure(plan, recipe.shape, manifest)):
+
+
+def _planned(
+    plan: Plan, spec: TrainSpec, manifest: Manifest, find: FindWeights, warnings: list[str]
+) -> TransformerLearner:
+    """The plan's transformer, if the data and any pretrained weights are what the plan was made for."""
+
+    def find_unchanged(start: WeightsRef) -> ResolvedWeights:
+        found = find(start)
+        # A classifier leaves out other weights than a language model does. `other_measure` refuses that pair.
+        if plan.shape and bool(plan.shape.labels) == bool(found.shape.labels):
+            planned = plan.shape.pretrained
+            if planned and planned.start == start:
+                planned.check_is(found.shape.pretrained.sha256 if found.shape.pretrained else None)
+        return found
+
+    warnings += _check_text(plan, manifest)
+    if spec.seq_len not in (None, plan.seq_len):
+        raise InputError(
+            f"The plan is for {plan.seq_len} tokens. Plan again with {flag('seq_len', spec.seq_len)}."
+        )
+    learner = TransformerLearner.of(spec.model_copy(update={"seq_len": plan.seq_len}), manifest, find_unchanged)
+    if reason := other_measure(plan, learner.shape, manifest):
         warnings.append(f"{reason}. No loss is predicted, and a sweep on data like this may choose better.")
-    mechanism = _mechanism(spec, plan, manifest.train.individuals, warnings)
-    return ResolvedTraining(
-        spec, plan, recipe, mechanism, warnings + truncation_warnings(mechanism, spec.delta)
-    )
+    return learner
 
 
 def _read(path: Location) -> tuple[Plan | None, dict[str, Any]]:
@@ -92,16 +126,6 @@ def _settings(plan: Plan) -> dict[str, Any]:
     return plan.model_dump(include=same) | shape | {"epsilon": plan.budget.epsilon}
 
 
-def _seq_len(spec: TrainSpec, plan: Plan | None, manifest: Manifest) -> int:
-    if plan and spec.seq_len not in (None, plan.seq_len):
-        raise InputError(f"The plan is for {plan.seq_len} tokens. Plan again with --seq-len {spec.seq_len}.")
-    if spec.seq_len and spec.seq_len > manifest.seq_len:
-        raise InputError(
-            f"The data has {manifest.seq_len} tokens. Prepare it again with --seq-len {spec.seq_len}."
-        )
-    return plan.seq_len if plan else spec.seq_len or manifest.seq_len
-
-
 def _check_text(plan: Plan, manifest: Manifest) -> list[str]:
     vocab_size = plan.shape.vocab_size if plan.shape else manifest.vocab_size
     if plan.loss is None:  # It has no law. Pretrained weights are checked against the tokenizer itself.
@@ -109,14 +133,14 @@ def _check_text(plan: Plan, manifest: Manifest) -> list[str]:
         if plan.seq_len > manifest.seq_len or not (tuned or vocab_size == manifest.vocab_size):
             raise InputError(
                 f"The plan is for {plan.seq_len} tokens from a vocabulary of {vocab_size:,}, and the data "
-                f"has {manifest.seq_len} from {manifest.vocab_size:,}. Plan again with it as --data."
+                f"has {manifest.seq_len} from {manifest.vocab_size:,}. Plan again with it as {flag('data')}."
             )
         return []
     if plan.seq_len > manifest.seq_len or vocab_size != manifest.vocab_size:
         raise InputError(
             f"The plan is for {plan.seq_len} tokens from a vocabulary of {vocab_size:,}, and the data has "
             f"{manifest.seq_len} from {manifest.vocab_size:,}. Prepare it again with "
-            f"--seq-len {plan.seq_len}, and with the dataset that you swept on as --tokenizer."
+            f"{flag('seq_len', plan.seq_len)}, and with the dataset that you swept on as {flag('tokenizer')}."
         )
     if plan.tokenizer not in (None, manifest.tokenizer):
         return [f"The law is for the tokenizer {plan.tokenizer}, and this data has {manifest.tokenizer}."]
@@ -129,7 +153,7 @@ def other_measure(plan: Plan, shape: ModelSpec, manifest: Manifest) -> str | Non
         planned, trained = (
             "a classifier" if each.labels else "a language model" for each in (plan.shape, shape)
         )
-        remedy = "Plan again with this dataset as --data"
+        remedy = f"Plan again with this dataset as {flag('data')}"
         if plan.loss is not None:
             remedy = "Sweep on public data of that kind and plan again"
         raise InputError(
@@ -150,29 +174,27 @@ def other_measure(plan: Plan, shape: ModelSpec, manifest: Manifest) -> str | Non
     return None
 
 
-def _mechanism(spec: TrainSpec, plan: Plan | None, individuals: int, warnings: list[str]) -> Mechanism:
-    """The plan's own, if it is for this data and holds up; else the least noise that meets the target.
+def _mechanism(spec: PrivateSpec, plan: Plan | None, individuals: int, warnings: list[str]) -> Mechanism:
+    """The plan's mechanism, if it is for this data and meets the target. Otherwise the least noise that does.
 
     Coefficients are optimised for the run that is made, whatever the plan holds.
     """
     if spec.delta >= 1 / individuals:
         raise InputError(
             f"δ = {spec.delta:g} is not below 1/N = {1 / individuals:.3g}, so it would allow publishing "
-            f"someone's text. Choose δ = {0.1 / individuals:.1g} or less, with --set delta=..."
+            f"someone's text. Choose δ = {0.1 / individuals:.1g} or less, with {setting('delta')}"
         )
-    sizes = {"individuals": individuals, "batch_size": spec.batch_size, "steps": spec.steps}
+    sizes = {"individuals": individuals, "batch_size": spec.batch_size or individuals, "steps": spec.steps}
     with as_input_error("Cannot train on this data"):
         multiplier = plan.noise_multiplier if plan else 0
         sampler = spec.fields_of(SamplerSettings)
         asked = Mechanism.with_defaults(spec.delta, **sizes, **sampler, noise_multiplier=multiplier)
     if plan is None:
         return calibrate(asked, spec.epsilon, spec.delta)[0]
+    same_target = (spec.epsilon, spec.delta) == (plan.budget.epsilon, plan.delta)
     if individuals != plan.individuals:
         reason = f"The data has {individuals:,} individuals, and the plan was for {plan.individuals:,}"
-    elif asked.identity != plan.mechanism.identity or (spec.epsilon, spec.delta) != (
-        plan.budget.epsilon,
-        plan.delta,
-    ):
+    elif asked.identity != plan.mechanism.identity or not same_target:
         reason = "The settings differ from the plan's"
     elif certify(asked, spec.delta).epsilon > spec.epsilon:
         reason = "The plan's noise is too little for its own ε"

@@ -1,5 +1,7 @@
 """The first stage of a private run: which run these settings and this data stand for. It writes no entry."""
 
+from dp_sweeps.spec.errors import flag
+from dp_sweeps.learners.learner import Learner
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -56,8 +58,8 @@ def resolve(
     manifest = dataset.manifest
     if manifest.public:
         raise InputError(
-            f"{dataset.path} was prepared as public. `train` is for text prepared with --sensitive; "
-            "to try a plan on public text, use `dp-sweeps validate`."
+            f"{dataset.path} was prepared as public. `train` is for text prepared with "
+            f"{flag('public', False)}; to try a plan on public text, use `dp-sweeps validate`."
         )
     request = resolve_training(
         plan, overrides, manifest, lambda ref, said: resolve_weights(ref, dataset, said, check=False)
@@ -69,7 +71,7 @@ def resolve(
     earlier_runs = ledger.runs()
     run = _earlier_run(workspace, ledger, manifest, request, again)
     if run is None:
-        run = PrivateRun.new(manifest, request.recipe, request.mechanism, request.spec.delta)
+        run = PrivateRun.new(manifest, request.learner, request.mechanism, request.spec.delta)
     run = run.model_copy(update={"declared": run.declared | manifest.declared | declared})
     law = forecast.law_of(request, workspace, warnings)
     return Resolved(
@@ -95,17 +97,20 @@ def _earlier_run(
     names = sorted(workspace.private_names(), key=lambda name: order.get(name, -1))
     runs = [PrivateRun.read(workspace, name) for name in names]
 
-    def asked(run: PrivateRun) -> Recipe:
-        """A run that began on version 1 data keeps its framing, also once that text is prepared again."""
-        shape = request.recipe.shape.model_copy(update={"ends": run.recipe.shape.ends and manifest.ends})
-        return request.recipe.model_copy(update={"shape": shape})
+    def asked(run: PrivateRun) -> Learner:
+        return request.learner.as_in(run.learner, manifest)
 
-    wanted = (request.mechanism.identity, request.spec.delta)  # An earlier run keeps its own coefficients.
-    same = [run for run in runs if run.recipe == asked(run) and (run.mechanism.identity, run.delta) == wanted]
-    same = [run for run in same if run.is_on(manifest)]
-    # A record that was never reserved, and has released nothing, is only what a killed start left behind.
-    same = [run for run in same if run.name in order or run.points or run.exported is not None]
+    def matches(run: PrivateRun) -> bool:
+        # `identity` leaves out the noise's coefficients, since an earlier run keeps its own.
+        same_cost = run.mechanism.identity == request.mechanism.identity and run.delta == request.spec.delta
+        # A record that was never reserved, and has released nothing, is only what a killed start left behind.
+        has_begun = run.name in order or bool(run.points) or run.exported is not None
+        return same_cost and has_begun and run.learner == asked(run) and run.is_on(manifest)
+
+    same = [run for run in runs if matches(run)]
     unfinished = [run for run in same if run.exported is None]
     candidates = unfinished if unfinished or again else same
-    # An equal recipe may give a new address for the same starting weights.
-    return candidates[-1].model_copy(update={"recipe": asked(candidates[-1])}) if candidates else None
+    if not candidates:
+        return None
+    # An equal learner may give a new address for the same starting weights.
+    return candidates[-1].model_copy(update={"learner": asked(candidates[-1])})

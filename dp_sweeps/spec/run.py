@@ -45,6 +45,16 @@ class OptimizerSpec(Settings):
         return self
 
     @property
+    def bytes_per_param(self) -> int:
+        """The size of its state for each trained weight: two moments, and perhaps an average."""
+        return 12 if self.average else 8
+
+    @property
+    def result_name(self) -> str:
+        """Which tensor of a checkpoint holds the weights that are evaluated and exported."""
+        return "average" if self.average else "values"
+
+    @property
     def label(self) -> str:
         """The name, and each setting that differs from that optimizer's defaults."""
         usual = OptimizerSpec.model_validate(self.name)
@@ -65,6 +75,18 @@ class OptimizerSpec(Settings):
 
 
 PAPER_OPTIMIZER = OptimizerSpec(name="adam")
+
+
+def state_bytes(
+    params: int, trained: int, optimizer: OptimizerSpec, bands: int, each: int = 6, each_frozen: int = 2
+) -> int:
+    """The memory that a run holds apart from activations.
+
+    `each` is the size of a trained weight, and `each_frozen` that of a frozen one. The defaults are for a
+    GPU, which has a trained weight in both float32 and bf16.
+    """
+    # A trained weight also has a float32 sum of gradients, and a float32 value of noise for each band.
+    return each_frozen * (params - trained) + (each + 4 + 4 * bands + optimizer.bytes_per_param) * trained
 
 
 # How a private run draws its batches. `privacy/mechanism.py` defines each way.
@@ -220,18 +242,14 @@ class Execution(Settings):
     checkpoint_seconds: NonNegative = 120.0
 
 
-class TrainSpec(Optimization, SamplerSettings):
-    """The settings that a user asks of a private run. They come from a plan, or from a training spec."""
+class PrivateSpec(SamplerSettings):
+    """The settings that a user asks of any private run. Each learner's spec adds its own."""
 
-    model: NameOrWeights
+    learner: str | None = None  # a name in `dp_sweeps.learners`. The default is the transformer.
     epsilon: Positive
     delta: Positive
-    batch_size: Count
+    batch_size: Count | None = None  # Without it, every individual is in every step.
     steps: Count
-    learning_rate: Positive
-    seq_len: Annotated[Count, Field(ge=3)] | None = None  # the data's own, unless it is shorter
-    variant: Variant = "bert"
-    tied: bool = True
     log_every: Count | None = None
     merge: bool = False  # whether an adapter is exported inside its base model
     generator: Annotated[Literal["cryptographic"], AnyCase] = "cryptographic"  # There is no other.
@@ -240,6 +258,17 @@ class TrainSpec(Optimization, SamplerSettings):
     @property
     def steps_per_point(self) -> int:
         return self.log_every or min(200, math.ceil(self.steps / 20))
+
+
+class TrainSpec(Optimization, PrivateSpec):
+    """The settings of a transformer's private run. They come from a plan, or from a training spec."""
+
+    model: NameOrWeights
+    batch_size: Count
+    learning_rate: Positive
+    seq_len: Annotated[Count, Field(ge=3)] | None = None  # the data's own, unless it is shorter
+    variant: Variant = "bert"
+    tied: bool = True
 
     def recipe(self, vocab_size: int, seq_len: int, ends: bool) -> Recipe:
         shape = shape_named(self.model, self.variant, vocab_size, seq_len, self.tied).for_data(ends)

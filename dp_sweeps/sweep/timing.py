@@ -1,5 +1,6 @@
 """How long a sweep would take on this machine, from a few steps on made-up rows."""
 
+from functools import partial
 import os
 from collections.abc import Sequence
 from time import perf_counter
@@ -19,7 +20,7 @@ from dp_sweeps.training.placement import Placement
 from dp_sweeps.training.trainer import Trainer, TrainingJob
 
 _PATIENCE_SECONDS = 10  # After this, larger models are taken to be slower in proportion to their FLOPs.
-_LONG_STEP = 0.3  # seconds
+_TIMED_SECONDS = 0.3  # for each model
 
 
 def sweep_seconds(spec: SweepSpec, shapes: Sequence[ModelSpec], special: Special) -> float | None:
@@ -33,14 +34,17 @@ def sweep_seconds(spec: SweepSpec, shapes: Sequence[ModelSpec], special: Special
         return None
     # Compiling would take longer than a dry run should, so a GPU's estimate is on the slow side.
     placement = Placement.of(execution.model_copy(update={"compile": False, "cuda_graphs": False}))
-    threads, started = torch.get_num_threads(), perf_counter()
+    threads = torch.get_num_threads()
+    started = perf_counter()
     timed: dict[tuple[ModelSpec, int], float] = {}
-    seconds, per_flop = 0.0, None
+    seconds = 0.0
+    per_flop = None
     torch.set_num_threads(execution.cpus_per_worker)
     try:
         for cell in sorted(spec.cells(list(shapes)), key=lambda cell: spec.example_flops(cell.shape)):
-            run, work = cell.runs_at("", 1e-6)[0], (cell.shape, cell.batch_size)
-            fits = placement.state_bytes(cell.shape, 12, 1) < placement.memory_bytes / 4
+            run = cell.runs_at("", 1e-6)[0]
+            work = (cell.shape, cell.batch_size)
+            fits = placement.state_bytes(run.recipe, 1) < placement.memory_bytes / 4
             if work not in timed and fits and perf_counter() - started < _PATIENCE_SECONDS:
                 timed[work] = _step_seconds(run, special, placement)
                 per_flop = timed[work] * run.steps / run.flops
@@ -55,17 +59,12 @@ def sweep_seconds(spec: SweepSpec, shapes: Sequence[ModelSpec], special: Special
 
 
 def _step_seconds(run: RunSpec, special: Special, placement: Placement) -> float:
-    """From one microbatch."""
+    """The time of a whole step, scaled up from that of one microbatch."""
     trainer = Trainer(run.recipe, special, run.batch_size, placement, tallies=True)
     trainer.reset(0)
-    size = trainer.microbatches.size
+    size = trainer.microbatch
     mechanism = Mechanism(individuals=size, batch_size=size, steps=1, noise_multiplier=1)
-    rows = random_rows(size, run.recipe.shape, special)
+    rows = trainer.made_up_rows(size)
     job = scripted(TrainingJob(run.recipe, mechanism, Key.seeded(0), lambda _, members: rows), rows, [size])
-    seconds: list[float] = []
-    while len(seconds) < 2 or (sum(seconds) < _LONG_STEP and len(seconds) < 8):
-        started = perf_counter()
-        trainer.step(job, len(seconds) + 1)
-        trainer.model.values[0].item()  # waits for the device
-        seconds.append(perf_counter() - started)
+    seconds = trainer.timings(partial(trainer.step, job), _TIMED_SECONDS, most=8, least=2)
     return min(seconds) * run.batch_size / size

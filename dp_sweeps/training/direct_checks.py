@@ -18,8 +18,7 @@ from torch import Tensor
 
 from dp_sweeps.data.manifest import Special
 from dp_sweeps.privacy.randomness import Key
-from dp_sweeps.training.made_up import hostile_rows, random_rows, scripted, with_batches
-from dp_sweeps.training.trainer import Trainer, TrainingJob
+from dp_sweeps.training.steps import BaseTrainer, TrainingJob, scripted, with_batches
 
 FALSE_ALARM = 1e-9
 _DRAWS = 2**19  # With so many, noise that is off by 0.8% is as likely to be refused as not.
@@ -36,10 +35,10 @@ class Findings:
     faults: list[str]
 
 
-def check_directly(trainer: Trainer, job: TrainingJob, special: Special) -> Findings:
+def check_directly(trainer: BaseTrainer, job: TrainingJob) -> Findings:
     """Every worker calls it. `job` must have a throwaway key, and its text is not read."""
-    sensitivity, faults = _check_sensitivity(trainer, job, special)
-    noise_TW, squares = _whitened_noise(trainer, job, special)
+    sensitivity, faults = _check_sensitivity(trainer, job)
+    noise_TW, squares = _whitened_noise(trainer, job)
     return Findings(math.sqrt(np.mean(noise_TW**2)), sensitivity, [*faults, *noise_faults(noise_TW, squares)])
 
 
@@ -52,7 +51,8 @@ def noise_faults(noise_TW: NDArray, squares: Mapping[str, tuple[float, int]]) ->
     if not np.isfinite(noise_TW).all():
         yield "The released gradient is not finite."
         return
-    if _is_unlikely(total := float(np.sum(noise_TW**2)), noise_TW.size, 1):
+    total = float(np.sum(noise_TW**2))
+    if _is_unlikely(total, noise_TW.size, 1):
         yield f"The noise is {math.sqrt(total / noise_TW.size):.3f} times the stated size."
         return
     for name, (square, count) in squares.items():
@@ -66,7 +66,8 @@ def noise_faults(noise_TW: NDArray, squares: Mapping[str, tuple[float, int]]) ->
         yield "The noise of different steps is not correlated as the mechanism states."
     # At each lag, the circular autocovariance is a quadratic form of trace 0 with eigenvalues in [−1, 1].
     # It exceeds 2√(Wx) + 2x in size with chance at most 2·exp(−x) (Laurent and Massart).
-    products, exponent = np.fft.irfft(np.abs(np.fft.rfft(noise_TW[0])) ** 2, width)[1:], _exponent(width)
+    products = np.fft.irfft(np.abs(np.fft.rfft(noise_TW[0])) ** 2, width)[1:]
+    exponent = _exponent(width)
     if np.abs(products).max(initial=0) > 2 * math.sqrt(width * exponent) + 2 * exponent + _ROUNDING * width:
         yield "Different weights get related noise, where each should get its own."
 
@@ -87,13 +88,14 @@ def _exponent(cases: int) -> float:
 
 
 def _whitened_noise(
-    trainer: Trainer, job: TrainingJob, special: Special
+    trainer: BaseTrainer, job: TrainingJob
 ) -> tuple[NDArray, dict[str, tuple[float, int]]]:
     """C·B·(released − noiseless) / σ for more steps than there are bands, as `noise_faults` takes it.
 
     Only the second step has a member. The others are empty, and so cost no pass through the model.
     """
-    mechanism, rows = job.mechanism, random_rows(1, job.recipe.shape, special)
+    mechanism = job.mechanism
+    rows = trainer.made_up_rows(1)
     width = min(len(trainer.total), 2**17 if mechanism.bands < 8 else 2**15)
     steps = max(mechanism.bands + 2, min(math.ceil(_DRAWS / width), _MOST_STEPS))
     scale = mechanism.batch_size / mechanism.noise_multiplier
@@ -102,7 +104,7 @@ def _whitened_noise(
     first = trainer.gradient(noisy, 1)
     squares = {
         name: ((scale * mechanism.coefficients[0] * _norm(part)) ** 2, part.numel())
-        for name, part in trainer.model.named(first).items()
+        for name, part in trainer.named(first).items()
     }
     noise_TW = np.empty((steps, width))
     noise_TW[0] = _folded(first, width)
@@ -121,23 +123,23 @@ def _folded(values: Tensor, width: int) -> NDArray:
     return np.asarray(sums.cpu().numpy() / np.sqrt(rows + (np.arange(width) < rest)))
 
 
-def _check_sensitivity(trainer: Trainer, job: TrainingJob, special: Special) -> tuple[float, list[str]]:
+def _check_sensitivity(trainer: BaseTrainer, job: TrainingJob) -> tuple[float, list[str]]:
     """The hostile individual is clipped alone on every worker, and then joins a batch of others.
 
     The bounds are the same in every precision. A batch of another size may get other kernels, which in bf16
     round the others' gradients differently. So the others are copies of one ordinary individual, and what
     they contribute is taken from a batch of the same size, in which one more copy fills the last place.
     """
-    recipe, each = job.recipe, job.recipe.sequences_per_step
-    hostile = hostile_rows(each, recipe.shape, special)
+    recipe = job.recipe
+    hostile = trainer.made_up_rows(recipe.sequences_per_step, hostile=True)
     lengths = []
     for clip_norm in (recipe.clip_norm, _TINY_CLIP_NORM):
-        trainer.microbatches.accumulate(np.arange(1), lambda _: hostile, 0, clip_norm)
+        trainer.accumulate(np.arange(1), lambda _: hostile, 0, clip_norm)
         lengths.append(_norm(trainer.total))
 
     clipped = recipe.model_copy(update={"clip_norm": _TINY_CLIP_NORM})
     quiet = replace(_noiseless(job), recipe=clipped, key=Key.seeded(0))
-    rows = np.concatenate([random_rows(each, recipe.shape, special), hostile])
+    rows = np.concatenate([trainer.made_up_rows(recipe.sequences_per_step), hostile])
 
     def clipped_sum(copies: int, with_hostile: bool = False) -> Tensor:
         batch = np.repeat([0, 1], [copies, with_hostile])

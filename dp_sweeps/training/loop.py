@@ -64,15 +64,15 @@ class PrivateLoop:
         self.mechanism, guarantee = calibrate(sizes, epsilon, delta)
         if too_large := delta_warnings(delta, self.mechanism.individuals):
             raise InputError(too_large[0])
-        self.delta, self.steps_taken = delta, 0
+        self.delta = delta
+        self.steps_taken = 0
         for warning in guarantee_warnings(guarantee, self.mechanism.individuals):
             warnings.warn(warning, stacklevel=2)
         key = Key(secrets.token_bytes(32))
-        self._sampler, self._noisy_mean = (
-            self.mechanism.scheme.sampler(key, key),
-            NoisyMean(self.mechanism, key),
-        )
-        self.clipper, self._microbatch = clipper, microbatch
+        self._sampler = self.mechanism.scheme.sampler(key, key)
+        self._noisy_mean = NoisyMean(self.mechanism, key)
+        self.clipper = clipper
+        self._microbatch = microbatch
         self._drawn: Tensor | None = None
         self._mixing_checked = False
         clipper.guard()
@@ -98,7 +98,9 @@ class PrivateLoop:
 
         `losses_of` is called with parts of the batch, and gives one loss for each individual in a part.
         """
-        model, step, workers = self.clipper.model, self.steps_taken + 1, WorkerGroup()
+        model = self.clipper.model
+        step = self.steps_taken + 1
+        workers = WorkerGroup()
         if self._drawn is None or batch is not self._drawn:
             raise InputError("backward takes the batch that this loop has just drawn, unchanged and once.")
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -121,7 +123,8 @@ class PrivateLoop:
                 )
         finally:  # A sum without its noise must not be left where an optimizer would find it.
             model.zero_grad()
-        self._drawn, self.steps_taken = None, step
+        self._drawn = None
+        self.steps_taken = step
         self._noisy_mean.release(total, len(total), step, workers)
         for parameter, part in parts.items():
             parameter.grad = part.to(parameter.dtype)
@@ -136,7 +139,8 @@ class PrivateLoop:
         return certify(self.mechanism.model_copy(update={"steps": self.steps_taken}), self.delta).epsilon
 
     def _add(self, members: Tensor, losses_of: Callable[[Tensor], Tensor], rows_per_example: int) -> None:
-        guard, done = self.clipper.guard(), 0
+        guard = self.clipper.guard()
+        done = 0
         while done < len(members):
             part = self._checked_part(members[done:], losses_of)
             if (losses := losses_of(part)).shape != part.shape:

@@ -1,4 +1,4 @@
-"""Made-up individuals and steps, on which a trainer can be tried and timed without reading any text."""
+"""Made-up rows, on which a transformer can be tried and timed without reading any text."""
 
 import secrets
 from collections.abc import Sequence
@@ -14,8 +14,6 @@ from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.spec.run import Recipe
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.tasks.objectives import IGNORED, Batch
-from dp_sweeps.training.microbatches import Members
-from dp_sweeps.training.trainer import TrainingJob
 
 _PREDICTIONS = 32
 
@@ -53,37 +51,3 @@ def single_predictions(shape: ModelSpec, special: Special) -> Batch:
 def _tokens(size: tuple[int, int], shape: ModelSpec, special: Special) -> NDArray:
     ordinary = np.setdiff1d(np.arange(shape.vocab_size), special.all, assume_unique=True)
     return np.random.default_rng(0).choice(ordinary, size)
-
-
-def throwaway_job(recipe: Recipe, mechanism: Mechanism) -> TrainingJob:
-    """A run's job under a secret key of its own. It has no text until it is `scripted`."""
-    key = Key(secrets.token_bytes(32))
-    return TrainingJob(recipe, mechanism, key, lambda step, members: np.empty(0, np.int32))
-
-
-@dataclass(frozen=True)
-class _Script:
-    batches: Sequence[Members]
-
-    def members(self, step: int) -> Members:
-        return self.batches[min(step, len(self.batches)) - 1]
-
-
-def scripted(job: TrainingJob, rows: NDArray[np.int32], sizes: Sequence[int]) -> TrainingJob:
-    """`with_batches`, where step t takes the first `sizes[t − 1]` individuals."""
-    return with_batches(job, rows, [np.arange(size) for size in sizes])
-
-
-def with_batches(job: TrainingJob, rows: NDArray[np.int32], batches: Sequence[Members]) -> TrainingJob:
-    """`job` with a noise history of its own, on individuals who own `rows` in turn.
-
-    Step t takes `batches[t − 1]`, and later steps take the last batch again.
-    """
-    each = np.arange(job.recipe.sequences_per_step)
-
-    def tokens(step: int, members: Members) -> NDArray[np.int32]:
-        return rows[(members[:, None] * len(each) + each).flatten() % len(rows)]
-
-    made_up = replace(job, tokens=tokens)
-    vars(made_up)["sampler"] = _Script(batches)
-    return made_up

@@ -1,5 +1,7 @@
 """One worker's part of a step: its examples, a microbatch at a time, through an engine into one buffer."""
 
+from dp_sweeps.spec.errors import setting
+from dp_sweeps.training.steps import Members, Rows
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
@@ -18,8 +20,6 @@ from dp_sweeps.tasks.objectives import IGNORED, Batch, Objective, in_windows
 from dp_sweeps.training.engines import Engine
 from dp_sweeps.training.placement import ATTENTION, Placement, is_out_of_memory
 
-Members = NDArray[np.int64]
-Tokens = Callable[[Members], NDArray[np.int32]]  # each member's sequences, one member after another
 _ROWS_AT_ONCE = 8192  # read from the dataset
 _BUCKET_WIDTHS = 8  # how many widths a bucket may have
 _NARROWEST = 16
@@ -39,16 +39,22 @@ class Microbatches:
         rows_per_example: int,
     ) -> None:
         """`size` counts individuals, each of whom gives `rows_per_example` sequences of full length."""
-        self.size, self._model, self._engine = size, model, engine
-        self._buffer, self._objective, self._placement = buffer, objective, placement
-        self._rows_per_example, self._tallies = rows_per_example, buffer[len(model.values) :]
+        self.size = size
+        self._model = model
+        self._engine = engine
+        self._buffer = buffer
+        self._objective = objective
+        self._placement = placement
+        self._rows_per_example = rows_per_example
+        self._tallies = buffer[len(model.values) :]
         self._clip_norm = engine.clip_norm = buffer.new_ones(())  # As a tensor, one graph serves any value.
         self._blank = objective.blank(model.shape.seq_len).numpy()
-        self._fixed_shape, self._pinned_size = placement.compiled or placement.cuda_graphs, 0
+        self._fixed_shape = placement.compiled or placement.cuda_graphs
+        self._pinned_size = 0
         self._jit = model.jit = cache(_compiled) if placement.compiled else uncompiled
         self._graph: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
 
-    def accumulate(self, members: Members, tokens: Tokens, mask_seed: int, clip_norm: float) -> None:
+    def accumulate(self, members: Members, tokens: Rows, mask_seed: int, clip_norm: float) -> None:
         """Set the buffer to the members' sum of clipped gradients, and any tallies."""
         self._clip_norm.fill_(clip_norm)
         self._model.seed_dropout(mask_seed)
@@ -71,7 +77,7 @@ class Microbatches:
         self._until_it_fits(add_all)
 
     @torch.no_grad()
-    def evaluate(self, members: Members, tokens: Tokens, mask_seed: int) -> Tensor:
+    def evaluate(self, members: Members, tokens: Rows, mask_seed: int) -> Tensor:
         """The members' summed loss and their number of labels. Sequences may be longer than the model."""
         sums = self._buffer.new_zeros(2)
         tokens_BL, seeds_B = torch.from_numpy(tokens(members)), torch.from_numpy(members ^ mask_seed)
@@ -109,7 +115,7 @@ class Microbatches:
                     ) from None
             self.resize((self.size + 1) // 2)  # outside the handler, whose traceback holds the memory
 
-    def _rows(self, members: Members, tokens: Tokens, mask_seed: int) -> Iterator[Tensor]:
+    def _rows(self, members: Members, tokens: Rows, mask_seed: int) -> Iterator[Tensor]:
         """Microbatches on the device. None splits an individual. A row is a mask seed, then tokens."""
         most, seq_len = self._rows_per_example, self._blank.shape[-1]
         at_once = self.size * max(1, _ROWS_AT_ONCE // (self.size * most))
@@ -130,11 +136,9 @@ class Microbatches:
 
     def _parts(self, whole: Batch) -> Iterator[Batch]:
         """Microbatches of like lengths. Compiled code gets one shape: the last row repeats, unlabelled."""
-        count, size, compiled = (
-            len(whole.ids_BS),
-            self.size * self._rows_per_example,
-            self._placement.compiled,
-        )
+        count = len(whole.ids_BS)
+        size = self.size * self._rows_per_example
+        compiled = self._placement.compiled
         lengths_B, order_B = whole.attend_BS.sum(1).sort(descending=True, stable=True)
         for start in range(0, count, size):
             rows_B = torch.arange(start, start + size if compiled else min(start + size, count)).to(order_B)
@@ -167,7 +171,8 @@ class Microbatches:
         return losses_BK.sum(1) / (labels_BK > 0).sum(1).clamp(min=1), losses_BK.detach(), labels_BK
 
     def _add(self, rows: Tensor) -> None:
-        (losses_B, losses_BK, labels_BK), tallied = self._mean_losses(rows), len(self._tallies) > 0
+        losses_B, losses_BK, labels_BK = self._mean_losses(rows)
+        tallied = len(self._tallies) > 0
         norms_B = self._engine.backward(losses_B, rows.shape[1], return_norms=tallied)
         if tallied and norms_B is not None:
             labels_B = labels_BK.sum(1)
@@ -236,9 +241,10 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
             if is_out_of_memory(error):
                 raise
             reason = str(error).partition("\n\n")[0].replace("\n", " ")[:400].rstrip(".")
+            switch = setting("execution.compile", False)
             raise RunError(
                 f"The step cannot be compiled here: {reason}. Compiling needs a C compiler (C++ for a CPU) "
-                "and Python's headers. Install them, or do without, with --set execution.compile=false."
+                f"and Python's headers. Install them, or do without, with {switch}."
             ) from error
 
     return call

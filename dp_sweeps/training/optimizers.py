@@ -12,23 +12,14 @@ from torch.optim.adamw import adamw
 from dp_sweeps.spec.run import OptimizerSpec
 
 
-def result_name(settings: OptimizerSpec) -> str:
-    """Which tensor of a checkpoint holds the weights that are evaluated and exported."""
-    return "average" if settings.average else "values"
-
-
 class Optimizer(ABC):
     state_names: ClassVar[tuple[str, ...]]  # in a checkpoint; each is a tensor like `values`
 
     def __init__(self, values: Tensor, settings: OptimizerSpec) -> None:
-        self.values, self.settings = values, settings
+        self.values = values
+        self.settings = settings
         names = (*self.state_names, "average") if settings.average else self.state_names
         self.state = {name: torch.zeros_like(values) for name in names}
-
-    @property
-    def bytes_per_param(self) -> int:
-        """The size of the state for each trained parameter."""
-        return len(self.state) * self.values.element_size()
 
     def reset(self) -> None:
         for tensor in self.state.values():

@@ -11,7 +11,7 @@ import torch
 from torch.nn.attention import SDPBackend
 
 from dp_sweeps.clipping.sliced_logits import MOST_LOGITS
-from dp_sweeps.privacy.bands import history_bytes
+from dp_sweeps.spec.run import state_bytes
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.spec.run import Execution, Recipe
 from dp_sweeps.spec.shape import ModelSpec
@@ -19,6 +19,7 @@ from dp_sweeps.spec.shape import ModelSpec
 # All but cuDNN's. Under a mask, its gradient can be NaN at lengths of 64 modulo 128 (pytorch issue 196678),
 # and such an example would count as zero in silence.
 ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+USE_LESS_MEMORY = "Choose a smaller model or fewer bands, or train an adapter."
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED")
 _CPU_MICROBATCH_BYTES = 200e6
 _GPU_MICROBATCH_TOKENS = 131_072  # enough to fill a large GPU even at BertTiny's width
@@ -54,7 +55,7 @@ class Placement:
         )
 
     def suiting(self, shape: ModelSpec) -> Self:
-        """Hugging Face's own code is replayed only if it is compiled, which only a Llama's is."""
+        """Turn off compiling and CUDA graphs for Hugging Face's own code, unless it is a compiled Llama."""
         if shape.runs_their_code and not (shape.compiles and self.compiled):
             return replace(self, compiled=False, cuda_graphs=False)
         return self
@@ -78,22 +79,30 @@ class Placement:
         whole_gradient = self.engine == "opacus" and shape.tied
         return 4 * (values + (shape.trained_params if whole_gradient else 0))
 
-    def state_bytes(self, shape: ModelSpec, optimizer_bytes: int, bands: int) -> float:
-        """What a run holds apart from activations."""
-        # On a GPU, a weight has a float32 and a bf16 copy, unless it is frozen and held in bf16 alone.
-        # A trained one also has a sum, noise and optimizer state.
+    def state_bytes(self, recipe: Recipe, bands: int) -> int:
+        shape = recipe.shape
         each = 6 if self.device.type == "cuda" else 4
-        frozen = (shape.params - shape.trained_params) * (2 if self.bf16 and shape.runs_their_code else each)
-        trained = (each + 8 + optimizer_bytes) * shape.trained_params
-        return frozen + trained + history_bytes(shape.trained_params, bands)
+        each_frozen = 2 if self.bf16 and shape.runs_their_code else each  # See `model_of`.
+        return state_bytes(shape.params, shape.trained_params, recipe.optimizer, bands, each, each_frozen)
 
-    def microbatch_for(self, recipe: Recipe, examples: int, optimizer_bytes: int, bands: int = 1) -> int:
+    def check_fits(self, recipe: Recipe, bands: int) -> None:
+        """Refuse a run that is too large. On a CPU, a process that tried would be killed without a word."""
+        needed = self.state_bytes(recipe, bands)
+        if needed > 0.9 * self.memory_bytes:
+            held = f"{recipe.shape.name} and its optimizer"
+            if bands > 1:
+                held = f"With {bands} bands, the noise's history and the model"
+            sizes = f"{needed / 1e9:,.1f} of the device's {self.memory_bytes / 1e9:,.1f} GB"
+            raise InputError(f"{held} take {sizes}. {USE_LESS_MEMORY}")
+
+    def microbatch_for(self, recipe: Recipe, examples: int, bands: int = 1) -> int:
         """A size that divides a worker's `examples` into equal microbatches that should fit."""
         if self.microbatch:
             return min(self.microbatch, examples)
-        shape, each = recipe.shape, self.example_bytes(recipe)
+        shape = recipe.shape
+        each = self.example_bytes(recipe)
         if self.device.type == "cuda":
-            spare = 0.7 * self.memory_bytes - self.state_bytes(shape, optimizer_bytes, bands)
+            spare = 0.7 * self.memory_bytes - self.state_bytes(recipe, bands)
             most = min(spare / each, _GPU_MICROBATCH_TOKENS / (shape.seq_len * recipe.sequences_per_step))
         else:
             # Small microbatches stay in the cache; but each one also walks through all the parameters.
@@ -120,7 +129,7 @@ def has_gpu() -> bool:
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """The compiler wraps that error in its own. The CPU's allocator and CUDA's libraries only word it."""
+    """The compiler wraps this error in its own. The CPU and CUDA's libraries say it only in a message."""
     if error is None or isinstance(error, InputError | RunError):
         return False
     worded = isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)

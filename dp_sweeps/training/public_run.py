@@ -31,7 +31,9 @@ _last_trainer: dict[tuple, Trainer] = {}
 
 
 def execute(assignment: Assignment) -> RunRecord:
-    spec, workspace, execution = assignment.spec, Workspace(assignment.workspace), assignment.execution
+    spec = assignment.spec
+    execution = assignment.execution
+    workspace = Workspace(assignment.workspace)
     dataset = Dataset.open(assignment.data)
     if dataset.manifest.fingerprint != spec.fingerprint:
         raise InputError(f"{assignment.data} is no longer the dataset that this sweep started on.")
@@ -57,15 +59,15 @@ def execute(assignment: Assignment) -> RunRecord:
     evaluate = trainer.evaluation(dataset.eval, between_rows) if dataset.eval else None
     leads = trainer.workers.rank == 0
     status: Status = "paused" if points and _is_due(points, assignment) else "running"
-    recorded, saved = -math.inf, monotonic()  # the first row tells at once where the run is
+    saved = monotonic()
+    recorded = -math.inf  # The first point is recorded at once, to show where the run is.
     done = points[-1].step if points else 0
     curve = trainer.curve(_job(spec, dataset), done, spec.log_every, evaluate)
     while status == "running":
-        points.append(point := next(curve))
-        if (status := _status(points, assignment, dataset.manifest.form.loss_slack)) not in (
-            "running",
-            "paused",
-        ):
+        point = next(curve)
+        points.append(point)
+        status = _status(points, assignment, dataset.manifest.form.loss_slack)
+        if status not in ("running", "paused"):
             break
         if leads and (status == "paused" or monotonic() - saved >= execution.checkpoint_seconds):
             checkpoints.save(folder, point.step, trainer.state, {"points": [p.model_dump() for p in points]})
@@ -94,7 +96,8 @@ def _trainer(spec: RunSpec, dataset: Dataset, placement: Placement) -> Trainer:
     """The last run's trainer if it fits, with its compiled code, its CUDA graph and its microbatch size."""
     reusable = spec.recipe.model_copy(update=dict.fromkeys(["learning_rate", "schedule", "clip_norm"]))
     sized = (reusable, dataset.manifest.special, spec.batch_size, placement)
-    if (key := (*sized, spec.bands)) not in _last_trainer:
+    key = (*sized, spec.bands)
+    if key not in _last_trainer:
         _last_trainer.clear()  # first, to free its memory
         _last_trainer[key] = Trainer(*sized, tallies=True, bands=spec.bands)
     return _last_trainer[key]
@@ -107,7 +110,8 @@ def _job(spec: RunSpec, dataset: Dataset) -> TrainingJob:
     The key depends on the seed alone. Runs that differ in noise or learning rate thus share their batches,
     masks and noise directions, and their differences are not sampling error.
     """
-    recipe, key = spec.recipe, Key.seeded(spec.seed)
+    recipe = spec.recipe
+    key = Key.seeded(spec.seed)
     several = recipe.sequences_per_step > 1
     mechanism = Mechanism(
         individuals=dataset.train.individuals if several else len(dataset.train),
@@ -130,8 +134,8 @@ def _is_due(points: Sequence[CurvePoint], assignment: Assignment) -> bool:
 
 
 def _status(points: Sequence[CurvePoint], assignment: Assignment, slack: float) -> Status:
-    spec, loss = assignment.spec, points[-1].loss
-    if loss_has_diverged(loss, spec.recipe.shape, slack):
+    spec = assignment.spec
+    if loss_has_diverged(points[-1].loss, spec.recipe.shape, slack):
         return "diverged"
     if points[-1].step == spec.steps:
         return "finished"
@@ -141,7 +145,7 @@ def _status(points: Sequence[CurvePoint], assignment: Assignment, slack: float) 
 
 
 def hopeless(points: Sequence[CurvePoint], rival: Sequence[CurvePoint], slack: float = 0.0) -> bool:
-    """Past half-way, and still 3% behind at the end even if the gap keeps closing at its recent pace."""
+    """Whether a run is past half-way, and would end 3% behind its rival at the pace that it is gaining."""
     span = len(rival) // 8
     if not span or 2 * len(points) < len(rival):
         return False

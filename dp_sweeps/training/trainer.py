@@ -1,5 +1,9 @@
-"""A model, its optimizer and its engine, which run after run of one shape can reuse."""
+"""The trainer of a transformer. A sweep reuses one trainer for all runs of the same shape."""
 
+from dp_sweeps.data.manifest import Manifest
+from dp_sweeps.spec.shape import ModelSpec
+from dp_sweeps.training.made_up import hostile_rows, random_rows
+from dp_sweeps.training.steps import BaseTrainer, Members, Rows, StepRows, TrainingJob
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -20,38 +24,18 @@ from dp_sweeps.spec.run import Recipe
 from dp_sweeps.store.workspace import CurvePoint
 from dp_sweeps.tasks.objectives import objective_for, sequences_for
 from dp_sweeps.training.engines import engine_for, model_of
-from dp_sweeps.training.microbatches import TALLIES, Members, Microbatches, Tokens
+from dp_sweeps.training.microbatches import TALLIES, Microbatches
 from dp_sweeps.training.noise import NoisyMean, WorkerGroup
 from dp_sweeps.training.optimizers import optimizer_for
 from dp_sweeps.training.placement import Placement, keep_freed_memory
 
 _MOST_EVAL_SEQUENCES = 2048
+_MOST_MADE_UP_LOSS = 50.0  # in nats. Above it, each label is less likely than 1e-21.
+_MADE_UP_ROWS = 4
 
 
-@dataclass(frozen=True)
-class TrainingJob:
-    """What to train: the recipe, the mechanism that is accounted, and the text."""
-
-    recipe: Recipe
-    mechanism: Mechanism
-    key: Key
-    tokens: Callable[[int, Members], NDArray[np.int32]]  # a step's sequences for some of its members
-    groups_key: Key | None = None  # of the scheme's fixed groups, if not `key`
-    noise: BandedNoise | None = None  # a public run's, in place of the scheme's
-
-    @cached_property
-    def sampler(self) -> Sampler:
-        return self.mechanism.scheme.sampler(self.key, self.groups_key or self.key)
-
-    @cached_property
-    def noisy_mean(self) -> NoisyMean:
-        return NoisyMean(self.mechanism, self.key, self.noise)
-
-
-def individuals_tokens(
-    recipe: Recipe, dataset: Dataset, key: Key
-) -> Callable[[int, Members], NDArray[np.int32]]:
-    """`TrainingJob.tokens` for individuals: `sequences_per_step` each, with blanks if they own too few."""
+def individuals_tokens(recipe: Recipe, dataset: Dataset, key: Key) -> StepRows:
+    """Each individual gives `sequences_per_step` rows to a step. One who owns too few adds blank rows."""
     shape, split, count = recipe.shape, dataset.train, recipe.sequences_per_step
     blank = objective_for(shape, dataset.manifest.special, recipe.mask_rate, torch.device("cpu")).blank(
         shape.seq_len
@@ -67,7 +51,7 @@ def individuals_tokens(
     return tokens
 
 
-class Trainer:
+class Trainer(BaseTrainer):
     def __init__(
         self,
         recipe: Recipe,
@@ -79,58 +63,58 @@ class Trainer:
     ) -> None:
         """It serves any recipe that differs from this one in learning rate, schedule and clip norm alone.
 
-        `tallies` of the loss and the clip rate get no noise, so they are for public text alone.
+        `tallies` counts the loss and the clip rate. They get no noise, so they are for public text alone.
         Microbatches leave room for the history of noise in `bands`.
         """
         keep_freed_memory()
-        self.workers, shape = WorkerGroup(), recipe.shape
-        self.placement = placement = placement.suiting(shape)
+        shape = recipe.shape
+        placement = placement.suiting(shape)
+        self._recipe = recipe
+        self._special = special
         self.model = model_of(shape, placement.device, placement.bf16)
-        values = self.model.values
-        self._buffer = values.new_zeros(len(values) + (TALLIES if tallies else 0))
-        self.total, self._tallies = self._buffer[: len(values)], self._buffer[len(values) :]
+        super().__init__(self.model.values, recipe.optimizer, placement, TALLIES if tallies else 0)
+        self._tallies = self._buffer[len(self.total) :]
         engine = engine_for(placement.engine, self.model, self.total)
-        self.optimizer = optimizer_for(values, recipe.optimizer)
-        self.state = {"values": values, **self.optimizer.state}
         objective = objective_for(shape, special, recipe.mask_rate, placement.device, placement.compiled)
-        size = placement.microbatch_for(
-            recipe, math.ceil(batch_size / self.workers.size), self.optimizer.bytes_per_param, bands
-        )
+        size = placement.microbatch_for(recipe, math.ceil(batch_size / self.workers.size), bands)
         self.microbatches = Microbatches(
             self.model, engine, self._buffer, objective, placement, size, recipe.sequences_per_step
         )
 
-    def reset(self, seed: int) -> None:
+    @property
+    def microbatch(self) -> int:
+        return self.microbatches.size
+
+    def initialise(self, seed: int) -> None:
         self.model.initialise(seed)
-        self.optimizer.reset()
 
-    def gradient(self, job: TrainingJob, step: int, then: Callable[[slice], None] = lambda _: None) -> Tensor:
-        """The step's noisy mean gradient, the same on every worker. The next call overwrites it."""
-        job.noisy_mean.begin(self.total, step, self.workers)
-        members = job.sampler.members(step)
-        mine = members[self.workers.share(len(members))]
-        mask_seed = job.key.bits("masks", step, 63)
-        self.microbatches.accumulate(mine, partial(job.tokens, step), mask_seed, job.recipe.clip_norm)
-        job.noisy_mean.release(self._buffer, len(self.model.values), step, self.workers, then)
-        return self.total
+    def accumulate(self, members: Members, rows: Rows, seed: int, clip_norm: float) -> None:
+        self.microbatches.accumulate(members, rows, seed, clip_norm)
 
-    def step(self, job: TrainingJob, step: int, update: int | None = None) -> None:
-        """Take one step, counted from 1. Nothing here waits for the device to compute it.
+    def rows_of(self, dataset: Dataset, key: Key) -> StepRows:
+        return individuals_tokens(self._recipe, dataset, key)
 
-        `update` is the optimizer's own count, where that has fallen behind the mechanism's.
-        """
-        update = update or step
-        rate = job.recipe.learning_rate_at(update)
-        self.gradient(job, step, partial(self.optimizer.step, self.total, rate, update))
+    def made_up_rows(self, count: int, hostile: bool = False) -> NDArray[np.int32]:
+        return (hostile_rows if hostile else random_rows)(count, self.model.shape, self._special)
 
-    def evaluate(self, tokens: Tokens, members: Members) -> float:
+    def named(self, gradient: Tensor) -> dict[str, Tensor]:
+        return self.model.named(gradient)
+
+    def has_diverged(self, public_loss: float | None, manifest: Manifest) -> bool:
+        made_up_loss = self.evaluate(self.made_up_rows(_MADE_UP_ROWS).__getitem__, np.arange(_MADE_UP_ROWS))
+        if not made_up_loss <= _MOST_MADE_UP_LOSS:
+            return True
+        slack = manifest.form.loss_slack
+        return public_loss is not None and loss_has_diverged(public_loss, self.model.shape, slack)
+
+    def evaluate(self, rows: Rows, members: Members) -> float:
         """The mean loss for each label, under masks that are the same at every step and in every run."""
-        sums = self.microbatches.evaluate(members[self.workers.share(len(members))], tokens, mask_seed=0)
+        sums = self.microbatches.evaluate(members[self.workers.share(len(members))], rows, mask_seed=0)
         self.workers.sum(sums)
         return float(sums[0] / sums[1])
 
     def evaluation(self, split: Split, trained_on: int) -> Callable[[], float]:
-        """For evenly spaced sequences: a tenth as many as are trained on between calls, so 3% of the time."""
+        """It takes a tenth as many sequences as are trained on between calls, which adds 3% to the time."""
         count = min(len(split), _MOST_EVAL_SEQUENCES, max(64, trained_on // 10))
         return partial(
             self.evaluate,
@@ -146,7 +130,8 @@ class Trainer:
         A point's loss and clip rate come from the `tallies`: no guarantee covers them.
         """
         while done < job.mechanism.steps:
-            started, last = perf_counter(), min((done // log_every + 1) * log_every, job.mechanism.steps)
+            started = perf_counter()
+            last = min((done // log_every + 1) * log_every, job.mechanism.steps)
             tallies = self._buffer.new_zeros(TALLIES, dtype=torch.float64)
             for step in range(done + 1, last + 1):
                 self.step(job, step)
@@ -156,7 +141,7 @@ class Trainer:
             if evaluate:
                 with self.optimizer.averaged():
                     eval_loss = evaluate()
-                if job.recipe.optimizer.average:
+                if self.optimizer.settings.average:
                     gain = evaluate() - eval_loss
             yield CurvePoint(
                 step=last,
@@ -168,6 +153,11 @@ class Trainer:
                 examples_per_s=(last - done) * job.mechanism.batch_size / (perf_counter() - started),
             )
             done = last
+
+
+def loss_has_diverged(loss: float | None, shape: ModelSpec, slack: float) -> bool:
+    """Whether a loss is not finite, or is more than twice that of a blind guess."""
+    return loss is None or not loss <= 2 * (math.log(len(shape.labels) or shape.vocab_size) + slack)
 
 
 def _finite(value: float) -> float | None:

@@ -39,7 +39,7 @@ def set_pace(monkeypatch, seconds):
         place = {"device": "cpu", "workers": 1, "microbatch": 1, "memory_bytes": 1, "device_memory_bytes": 2}
         return place | {"seconds_per_step": seconds * mechanism.batch_size}
 
-    monkeypatch.setattr("dp_sweeps.private_run.preflight.measure", measure)
+    monkeypatch.setattr("dp_sweeps.private_run.worker.measure", measure)
 
 
 @pytest.fixture

@@ -152,7 +152,7 @@ def test_a_run_that_is_paid_for_resumes_whatever_came_since(made, monkeypatch):
     monkeypatch.setattr("dp_sweeps.private_run.execute.log_progress", lambda *_: None)
     monkeypatch.setattr("dp_sweeps.private_run.admit.logged_steps", lambda *_: 0)
     with monkeypatch.context() as patch:
-        patch.setattr("dp_sweeps.private_run.export.export", interrupt)
+        patch.setattr("dp_sweeps.private_run.exporting.export", interrupt)
         with pytest.raises(KeyboardInterrupt):
             api.train(spec, old)
     book(new).reserve("second", RUN, DELTA)

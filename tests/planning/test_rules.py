@@ -93,8 +93,8 @@ def test_train_takes_the_plan_of_each_form_as_it_is(labelled, weights):
         run = as_trained(plan, labelled)
         assert run.warnings == []
         assert run.mechanism == run.plan.mechanism
-        assert run.recipe == run.plan.recipe
-        assert run.recipe.flops(plan["batch_size"], plan["steps"]) == plan["flops"] <= SMALL["flops"]
+        assert dict(run.learner) == dict(run.plan.recipe)
+        assert run.learner.flops(plan["batch_size"], plan["steps"]) == plan["flops"] <= SMALL["flops"]
     assert plans["head"]["shape"]["labels"] == ["a", "b"]
     assert plans["adapter"]["learning_rate"] < plans["head"]["learning_rate"]
     assert len({plan["rules"][0] for plan in plans.values()}) == 4
@@ -103,7 +103,7 @@ def test_train_takes_the_plan_of_each_form_as_it_is(labelled, weights):
 def test_a_plan_made_before_the_data_is_trained_or_says_how_to_plan_again(labelled, weights):
     before = SMALL | {"individuals": 300, "seq_len": 12}
     run = as_trained(api.plan(model=weights, labels="a,b", **before), labelled)
-    assert run.recipe.shape.labels == ("a", "b")
+    assert run.learner.shape.labels == ("a", "b")
     with pytest.raises(api.InputError, match="Plan again with this dataset as --data"):
         as_trained(api.plan(model=weights, **before), labelled)
     with pytest.raises(api.InputError, match=r"vocabulary of 77, .* Plan again with it as --data"):

@@ -1,5 +1,6 @@
 """A plan, a sweep and public text, each against data of another form than its own. Nothing is trained."""
 
+from dp_sweeps.learners.transformer import TransformerLearner
 from dataclasses import replace
 from pathlib import Path
 
@@ -54,7 +55,7 @@ def decoder():
 def test_on_data_like_its_own_a_plan_trains_its_variant_and_predicts(classifier, decoder):
     for plan, form in ((classifier, LABELLED), (decoder, {})):
         request, predicted = resolved(plan, **form)
-        assert (request.recipe, request.warnings, predicted) == (plan.recipe, [], plan.loss)
+        assert (dict(request.learner), request.warnings, predicted) == (dict(plan.recipe), [], plan.loss)
 
 
 @pytest.mark.parametrize(
@@ -89,8 +90,8 @@ def test_a_loss_is_measured_only_on_data_of_its_own_form(classifier, decoder, me
         manifest = PUBLIC.manifest.model_copy(
             update={"text_hash": dataset.manifest.text_hash, **ENDS, **form}
         )
-        recipe = decoder.recipe.model_copy(update={"shape": shape})
-        run = PrivateRun.new(manifest, recipe, decoder.mechanism, decoder.delta)
+        learner = TransformerLearner(**dict(decoder.recipe) | {"shape": shape})
+        run = PrivateRun.new(manifest, learner, decoder.mechanism, decoder.delta)
         sensitive = replace(dataset, manifest=manifest)
         return forecast.public_text(PUBLIC.path, None, sensitive, run, Workspace(tmp_path), [])
 

@@ -30,7 +30,7 @@ precisions = pytest.mark.parametrize("precision", ["float32", "bf16"])
 
 
 def faults_of(job, **execution):
-    return " ".join(check_directly(tiny.trainer(job, **execution), job, tiny.SPECIAL).faults)
+    return " ".join(check_directly(tiny.trainer(job, **execution), job).faults)
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_the_trainer_passes_and_is_left_as_it_was(job, precision):
         for each, own in zip((trainer, twin), jobs, strict=True):
             each.step(own, step)
         if step == 1:
-            found = check_directly(trainer, replace(job, key=Key(b"throwaway")), tiny.SPECIAL)
+            found = check_directly(trainer, replace(job, key=Key(b"throwaway")))
     assert found.faults == []
     assert found.sensitivity <= 1
     assert (found.noise_scale, found.sensitivity) == pytest.approx((1, 1), abs=0.02)
@@ -128,7 +128,7 @@ def test_a_sensitivity_above_one_is_refused(monkeypatch, precision, sensitivity,
 
     monkeypatch.setattr(summing, "clipping_scale", too_long)
     job = job_of()
-    found = check_directly(tiny.trainer(job, precision=precision), job, tiny.SPECIAL)
+    found = check_directly(tiny.trainer(job, precision=precision), job)
     assert found.faults
     assert found.sensitivity > 0.99 * sensitivity  # bf16's margin shortens every gradient a little.
 

@@ -31,7 +31,7 @@ def test_its_state_is_all_that_it_remembers(name):
     for key, tensor in first.state.items():
         resumed.state[key].copy_(tensor)
     assert torch.equal(stepped(resumed, [4, 5, 6]), stepped(first, [4, 5, 6]))
-    assert first.bytes_per_param * 50 == sum(tensor.nbytes for tensor in first.state.values())
+    assert first.settings.bytes_per_param * 50 == sum(tensor.nbytes for tensor in first.state.values())
 
     first.reset()
     first.values.zero_()

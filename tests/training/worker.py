@@ -10,7 +10,7 @@ import torch
 from torch import distributed as dist
 
 from dp_sweeps.privacy.mechanism import BandedNoise
-from dp_sweeps.private_run import preflight
+from dp_sweeps.private_run import worker as private_worker
 from dp_sweeps.private_run.record import PrivateAssignment
 from dp_sweeps.private_run.worker import execute_private
 from dp_sweeps.training import noise
@@ -58,11 +58,11 @@ def observe(**execution):
 
 def without_preflight(patch):
     """For a test that watches the run's own steps."""
-    patch.setattr(preflight, "_rehearse", lambda *_: None)
+    patch.setattr(private_worker, "_rehearse", lambda *_: None)
 
 
 def observe_private(assignment):
-    seen, step, rehearse = {"members": [], "secrets": set()}, Trainer.step, preflight._rehearse
+    seen, step, rehearse = {"members": [], "secrets": set()}, Trainer.step, private_worker._rehearse
 
     jobs = []
 
@@ -82,7 +82,7 @@ def observe_private(assignment):
         rehearse(*arguments)
         Trainer.step = watched
 
-    preflight._rehearse = then_watch
+    private_worker._rehearse = then_watch
     execute_private(PrivateAssignment.model_validate_json(assignment))
     return seen
 

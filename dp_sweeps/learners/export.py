@@ -1,5 +1,8 @@
-"""A finished private run as a Hugging Face folder: weights, tokenizer, model card and privacy statement."""
+"""A trained transformer as a Hugging Face folder: its weights, its tokenizer and its model card."""
 
+from dp_sweeps.learners.learner import Export, PublicPoint, WrongExport
+from dp_sweeps.spec.declarations import Declarations
+from dp_sweeps.spec.run import Recipe
 import copy
 import json
 import shutil
@@ -28,8 +31,6 @@ from dp_sweeps.privacy.statement import (
 )
 from dp_sweeps.privacy.summary import Summary
 from dp_sweeps.privacy.verification import ADAPTER_FILE, WEIGHTS_FILE, hashes_of, read_statement
-from dp_sweeps.private_run import model_folder
-from dp_sweeps.private_run.record import PrivateRun, PublicPoint
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.spec.numbers import show_count
 from dp_sweeps.spec.shape import ModelSpec, show_frozen
@@ -39,13 +40,7 @@ from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.training import checkpoints
 from dp_sweeps.training.engines import model_of
 from dp_sweeps.training.made_up import single_predictions
-from dp_sweeps.training.optimizers import result_name
 
-_RELEASED = (
-    "The model's weights. The guarantee also covers every noisy gradient, and so every checkpoint.",
-    "Its loss on public text, at each checkpoint.",
-    "The settings in this statement, and the tokenizer and any labels that the operator supplied.",
-)
 _TOLERANCE: Any = {"atol": 2e-3, "rtol": 1e-3}  # in nats. Merging an adapter rounds its weights.
 _FAMILIES = {
     "bert": "BERT",
@@ -78,85 +73,26 @@ model = classify.model
 """
 
 
-class WrongExport(Exception):
-    """The folder does not give the model that was put in it."""
+class TransformerExport(Export):
+    def __init__(self, recipe: Recipe, dataset: Dataset, merge: bool) -> None:
+        self._recipe = recipe
+        self._dataset = dataset
+        self._merge = merge
+        self._model = model_of(recipe.shape).initialise(0)
+        self.state = {recipe.optimizer.result_name: self._model.values}
 
+    def save(self, folder: Path, check: bool) -> str:
+        manifest = self._dataset.manifest
+        transformers_logging.disable_progress_bar()
+        weights = _save_weights(self._model, manifest, folder, self._merge)
+        for file in filter(Path.is_file, self._dataset.tokenizer_path.iterdir()):
+            shutil.copyfile(file, folder / file.name)
+        if check:
+            _check_loads_as_trained(self._model, manifest, folder, weights == ADAPTER_FILE)
+        return weights
 
-def export(
-    run: PrivateRun, dataset: Dataset, workspace: Workspace, ledger: Summary, out: Location, merge: bool
-) -> PrivateRun:
-    """Write `out`, mark the run as over, and drop its checkpoints. They stay if anything goes wrong."""
-    folder = workspace.private(run.name) / "checkpoints"
-    model = model_of(run.recipe.shape)
-    if (notes := checkpoints.restore(folder, {result_name(run.recipe.optimizer): model.values})) is None:
-        run.model_copy(update={"exported": ""}).write(workspace)
-        raise RunError(
-            f"{run.name} has used all its steps, but none of its checkpoints survives. Its cost stays in the "
-            "ledger. --again starts a new run, at a new cost."
-        )
-    points = tuple(PublicPoint.model_validate(point) for point in notes["points"])
-    if (out / JSON_FILE).is_file() and read_statement(out / JSON_FILE).updates > points[-1].updates:
-        raise InputError(
-            f"{out} holds a later model than this workspace's last checkpoint of {run.name}. Use the copy of "
-            "the workspace in which that run finished."
-        )
-    with model_folder.building(out, run.name) as scratch:
-        try:
-            write_model(run, dataset, ledger, model, points[-1], scratch, merge)
-        except WrongExport as error:
-            raise RunError(
-                f"{error} The checkpoints of {run.name} are kept in {folder}, so repeating the command "
-                "spends nothing. For an adapter, try it with or without --merge."
-            ) from None
-    if (start := run.recipe.shape.pretrained) and start.lora and not start.revision:
-        write_bytes(base_file(start.sha256), start.address.encode())
-    run = run.model_copy(update={"points": points, "exported": str(out)})
-    run.write(workspace)
-    remove_folder(folder)
-    return run
-
-
-def write_model(
-    run: PrivateRun,
-    dataset: Dataset,
-    ledger: Summary,
-    model: FlatModel,
-    last: PublicPoint,
-    folder: Path,
-    merge: bool,
-) -> None:
-    """Fill an empty folder, and check that the model which loads from it is `model`."""
-    manifest = dataset.manifest
-    start = run.recipe.shape.pretrained
-    transformers_logging.disable_progress_bar()
-    with checkpoints.full_disk_as_os_error(folder):
-        weights = _save_weights(model, manifest, folder, merge)
-    for file in filter(Path.is_file, dataset.tokenizer_path.iterdir()):
-        shutil.copyfile(file, folder / file.name)
-    is_adapter = weights == ADAPTER_FILE
-    if not last.diverged:
-        _check_loads_as_trained(model, manifest, folder, is_adapter)
-    files = hashes_of(folder)
-    statement = make_statement(
-        run=run.name,
-        dataset=manifest.name,
-        unit=manifest.unit,
-        mechanism=run.mechanism,
-        delta=run.delta,
-        updates=last.updates,
-        released=_RELEASED,
-        ledger=ledger,
-        software={"torch": version("torch")},
-        weights_sha256=files[weights],
-        starting_weights=StartingWeights.of(start) if start else None,
-        clip_norm=run.recipe.clip_norm,
-        trained=Trained.of(run.recipe),
-        generator=run.generator,
-        **dict(run.declared),
-    )
-    (folder / "README.md").write_text(card(run, statement, last, manifest, is_adapter), encoding="utf-8")
-    files["README.md"] = sha256_of(folder / "README.md")
-    statement.model_copy(update={"files": files}).write(folder / JSON_FILE)
+    def card(self, statement: Statement, last: PublicPoint) -> str:
+        return _card(self._recipe, statement, last, self._dataset.manifest, ADAPTER_FILE in statement.files)
 
 
 def _save_weights(model: FlatModel, manifest: Manifest, folder: Path, merge: bool) -> str:
@@ -261,8 +197,10 @@ def _usage(shape: ModelSpec, manifest: Manifest, adapter: bool) -> str:
     )
 
 
-def card(run: PrivateRun, statement: Statement, last: PublicPoint, manifest: Manifest, adapter: bool) -> str:
-    recipe, shape, mechanism, start = run.recipe, run.recipe.shape, run.mechanism, run.recipe.shape.pretrained
+def _card(recipe: Recipe, statement: Statement, last: PublicPoint, manifest: Manifest, adapter: bool) -> str:
+    shape = recipe.shape
+    start = shape.pretrained
+    mechanism = statement.mechanism
     tag, unit = _TASKS[shape.task]
     base = f"base_model: {json.dumps(start.address)}\n" if start and start.revision else ""
     origin = (
@@ -271,7 +209,7 @@ def card(run: PrivateRun, statement: Statement, last: PublicPoint, manifest: Man
         else "trained from scratch"
     )
     caveat = "The guarantee does not cover what the starting weights were trained on.\n" if start else ""
-    declared = "".join(f"{sentence}\n" for sentence in run.declared.sentences)
+    declared = "".join(f"{sentence}\n" for sentence in Declarations(**statement.fields_of(Declarations)).sentences)
     size = f"{show_count(shape.params)} parameters"
     if start and start.lora:
         model = f"A `{start.architecture}` of {size}; trained: {show_count(shape.trained_params)}, by LoRA"
@@ -292,7 +230,7 @@ pipeline_tag: {tag}
 {base}tags: [differential-privacy]
 ---
 
-# {run.name}
+# {statement.run}
 
 {_DIVERGED if last.diverged else ""}\
 A {shape.task}, {origin} with differential privacy at

@@ -1,0 +1,100 @@
+"""The learner for a transformer, from scratch or pretrained, whole or through an adapter."""
+
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from dp_sweeps.data.dataset import Dataset
+from dp_sweeps.data.manifest import Manifest
+from dp_sweeps.learners.learner import Export, FindWeights, Learner
+from dp_sweeps.privacy.mechanism import Mechanism
+from dp_sweeps.privacy.statement import Trained
+from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec.run import PrivateSpec, Recipe, TrainSpec
+from dp_sweeps.spec.shape import WeightsInfo, WeightsRef
+
+if TYPE_CHECKING:
+    from dp_sweeps.training.placement import Placement
+    from dp_sweeps.training.trainer import Trainer
+
+
+class TransformerLearner(Recipe, Learner):
+    """Its fields are those of a sweep's `Recipe`, so that a plan can describe it."""
+
+    name: ClassVar[str] = "transformer"
+    spec_type: ClassVar[type[PrivateSpec]] = TrainSpec
+
+    @classmethod
+    def of(cls, spec: TrainSpec, manifest: Manifest, find: FindWeights) -> Self:
+        if isinstance(spec.model, WeightsRef):
+            spec = spec.model_copy(update={"model": find(spec.model)})
+        seq_len = spec.seq_len or manifest.seq_len
+        if seq_len > manifest.seq_len:
+            raise InputError(
+                f"The data has {manifest.seq_len} tokens. Prepare it again with {flag('seq_len', seq_len)}."
+            )
+        recipe = spec.recipe(manifest.vocab_size, seq_len, manifest.ends)
+        if spec.execution.engine != "one-pass" and not recipe.shape.runs_their_code:
+            raise InputError(
+                "A private run uses the one-pass engine, which alone keeps the bound in every case."
+            )
+        manifest.check_suits(recipe.shape)
+        return cls(**dict(recipe))
+
+    @property
+    def trained(self) -> Trained:
+        return Trained.of(self)
+
+    def trainer(self, manifest: Manifest, mechanism: Mechanism, placement: "Placement") -> "Trainer":
+        from dp_sweeps.training.trainer import Trainer
+
+        # Microbatches are sized for a large Poisson batch, or half the steps would pad out one more.
+        batch_size = mechanism.scheme.large_batch_size
+        return Trainer(self, manifest.special, batch_size, placement, bands=mechanism.bands)
+
+    def export(self, dataset: Dataset, merge: bool) -> Export:
+        from dp_sweeps.learners.export import TransformerExport
+
+        return TransformerExport(self, dataset, merge)
+
+    @property
+    def starting_weights(self) -> WeightsInfo | None:
+        return self.shape.pretrained
+
+    @property
+    def title(self) -> str:
+        return self.shape.name
+
+    @property
+    def logged_settings(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"shape", "schedule"})
+
+    def export_bytes(self, merge: bool) -> int:
+        is_adapter = self.shape.rank and not (merge or self.shape.labels)
+        return 4 * (self.shape.trained_params if is_adapter else self.shape.params)
+
+    def as_in(self, earlier: Learner, manifest: Manifest) -> Learner:
+        """A run that began on version 1 data keeps its framing, also once that text is prepared again."""
+        if not isinstance(earlier, TransformerLearner):
+            return self
+        shape = self.shape.model_copy(update={"ends": earlier.shape.ends and manifest.ends})
+        return self.model_copy(update={"shape": shape})
+
+    def check_before_paying(self) -> None:
+        if self.shape.rank:
+            from dp_sweeps.models.pretrained import check_adapter
+
+            check_adapter(self.shape)
+
+    def check_worker(self, mechanism: Mechanism, placement: "Placement") -> None:
+        from dp_sweeps.training.engines import check_model
+        from dp_sweeps.training.noise import WorkerGroup
+
+        placement.check_fits(self, mechanism.bands)
+        # A trainer checks Hugging Face's code by itself, but only loosely in bf16.
+        if WorkerGroup().rank == 0 and (placement.bf16 or not self.shape.runs_their_code):
+            check_model(self.shape)
+
+    def check_public(self, public: Dataset) -> None:
+        seq_len = self.shape.seq_len
+        if public.manifest.seq_len < seq_len:
+            raise InputError(f"{public.path} has shorter sequences than the model's {seq_len:,} tokens.")
+        public.manifest.check_scores(self.shape)

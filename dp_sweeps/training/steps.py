@@ -1,0 +1,204 @@
+"""A step of DP-SGD for any kind of model: sample, sum the clipped gradients, add noise, update.
+
+A subclass of `BaseTrainer` supplies the sum of clipped gradients. The sampling and the noise, on which ε
+rests, are done here for all of them.
+"""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from time import perf_counter
+from typing import Any, Protocol, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dp_sweeps.data.dataset import Dataset
+from dp_sweeps.data.manifest import Manifest
+from dp_sweeps.data.split import Split
+from dp_sweeps.privacy.mechanism import BandedNoise, Mechanism
+from dp_sweeps.privacy.randomness import Key
+from dp_sweeps.privacy.sampling import Sampler
+from dp_sweeps.spec.run import OptimizerSpec
+from dp_sweeps.training.noise import NoisyMean, WorkerGroup
+from dp_sweeps.training.optimizers import optimizer_for
+from dp_sweeps.training.placement import Placement
+
+Members = NDArray[np.int64]  # the numbers of some individuals
+Rows = Callable[[Members], NDArray]  # gives each member's rows, one member after another
+StepRows = Callable[[int, Members], NDArray]  # the same for a given step
+
+
+class StepSettings(Protocol):
+    """What a step needs to know. A sweep's `Recipe` has it, and so does every `Learner`."""
+
+    @property
+    def clip_norm(self) -> float: ...
+    @property
+    def sequences_per_step(self) -> int: ...
+    def learning_rate_at(self, update: int) -> float: ...
+    def model_copy(self, *, update: Mapping[str, Any]) -> Self: ...
+
+
+@dataclass(frozen=True)
+class TrainingJob:
+    """One start of a run: its settings, the mechanism that is accounted, its random key and its data."""
+
+    recipe: StepSettings
+    mechanism: Mechanism
+    key: Key
+    tokens: StepRows
+    groups_key: Key | None = None  # draws the scheme's fixed groups, where `key` must not
+    noise: BandedNoise | None = None  # replaces the scheme's noise in a public run
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        return self.mechanism.scheme.sampler(self.key, self.groups_key or self.key)
+
+    @cached_property
+    def noisy_mean(self) -> NoisyMean:
+        return NoisyMean(self.mechanism, self.key, self.noise)
+
+
+class BaseTrainer(ABC):
+    """One worker's copy of a model in training. Every worker of a run makes the same calls on its own."""
+
+    def __init__(
+        self, values: Tensor, optimizer: OptimizerSpec, placement: Placement, tallies: int = 0
+    ) -> None:
+        """`values` holds the trained weights as one float32 vector, which each step updates in place.
+
+        `tallies` is a number of extra values after `total`, which are summed over workers without noise.
+        """
+        self.workers = WorkerGroup()
+        self.placement = placement
+        self.optimizer = optimizer_for(values, optimizer)
+        self.state = {"values": values, **self.optimizer.state}  # all that a checkpoint holds
+        self._buffer = values.new_zeros(len(values) + tallies)
+        self.total = self._buffer[: len(values)]
+
+    @abstractmethod
+    def initialise(self, seed: int) -> None:
+        """Set the weights to those that a run starts from."""
+
+    @abstractmethod
+    def accumulate(self, members: Members, rows: Rows, seed: int, clip_norm: float) -> None:
+        """Set `total` to the sum over `members` of gradient / max(norm, `clip_norm`).
+
+        Each member's gradient must depend on that member's rows alone. `members` may be empty.
+        """
+
+    @abstractmethod
+    def evaluate(self, rows: Rows, members: Members) -> float:
+        """The mean loss on one row for each of `members`."""
+
+    @abstractmethod
+    def rows_of(self, dataset: Dataset, key: Key) -> StepRows:
+        """The function that reads individuals' training rows. Its random choices come from `key`."""
+
+    @abstractmethod
+    def made_up_rows(self, count: int, hostile: bool = False) -> NDArray:
+        """Rows that come from no data. Hostile ones are chosen to make the gradient as long as it can be."""
+
+    @abstractmethod
+    def evaluation(self, split: Split, trained_on: int) -> Callable[[], float]:
+        """The function that measures the loss on public text, once for every `trained_on` examples."""
+
+    @property
+    def microbatch(self) -> int | None:
+        """How many individuals it takes at a time, if it splits a batch."""
+        return None
+
+    def has_diverged(self, public_loss: float | None, manifest: Manifest) -> bool:
+        """Whether the model is of no use, judged by its weights and by `public_loss` if that was measured."""
+        return False
+
+    def named(self, gradient: Tensor) -> dict[str, Tensor]:
+        """The parts of a gradient. The direct checks test each part's noise separately."""
+        return {"the weights": gradient}
+
+    def reset(self, seed: int) -> None:
+        self.initialise(seed)
+        self.optimizer.reset()
+
+    def weights_are_finite(self) -> bool:
+        return bool(self.optimizer.values.isfinite().all())
+
+    def gradient(self, job: TrainingJob, step: int, then: Callable[[slice], None] = lambda _: None) -> Tensor:
+        """The step's noisy mean gradient, the same on every worker. The next call overwrites it."""
+        job.noisy_mean.begin(self.total, step, self.workers)
+        members = job.sampler.members(step)
+        mine = members[self.workers.share(len(members))]
+        mask_seed = job.key.bits("masks", step, 63)
+        self.accumulate(mine, partial(job.tokens, step), mask_seed, job.recipe.clip_norm)
+        job.noisy_mean.release(self._buffer, len(self.total), step, self.workers, then)
+        return self.total
+
+    def step(self, job: TrainingJob, step: int, update: int | None = None) -> None:
+        """Take one step, counted from 1. Nothing here waits for the device to compute it.
+
+        `update` is the optimizer's own count, where that has fallen behind the mechanism's.
+        """
+        update = update or step
+        rate = job.recipe.learning_rate_at(update)
+        self.gradient(job, step, partial(self.optimizer.step, self.total, rate, update))
+
+    def timings(self, work: Callable[[int], object], budget: float, most: int, least: int = 1) -> list[float]:
+        """The seconds that `work(1)`, `work(2)` and so on take, until they add up to `budget` seconds."""
+        seconds: list[float] = []
+        while len(seconds) < least or (sum(seconds) < budget and len(seconds) < most):
+            elapsed = torch.tensor([timed(partial(work, len(seconds) + 1))], device=self.placement.device)
+            self.workers.broadcast(elapsed)  # All workers must stop after the same call.
+            seconds.append(elapsed.item())
+        return seconds
+
+
+def timed(work: Callable[[], object]) -> float:
+    """The seconds that `work` takes, including all that it queues on a GPU."""
+
+    def now() -> float:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return perf_counter()
+
+    started = now()
+    work()
+    return now() - started
+
+
+def throwaway_job(recipe: StepSettings, mechanism: Mechanism) -> TrainingJob:
+    """A job under a secret key of its own, for checks and timings. It has no rows until it is `scripted`."""
+    key = Key(secrets.token_bytes(32))
+    return TrainingJob(recipe, mechanism, key, lambda step, members: np.empty(0, np.int32))
+
+
+def scripted(job: TrainingJob, rows: NDArray, sizes: Sequence[int]) -> TrainingJob:
+    """`with_batches`, where step t takes the first `sizes[t − 1]` individuals."""
+    return with_batches(job, rows, [np.arange(size) for size in sizes])
+
+
+def with_batches(job: TrainingJob, rows: NDArray, batches: Sequence[Members]) -> TrainingJob:
+    """A copy of `job` that trains on made-up individuals, among whom `rows` are dealt out in turn.
+
+    Step t takes `batches[t − 1]`, and later steps take the last batch again. The noise starts afresh.
+    """
+    each = np.arange(job.recipe.sequences_per_step)
+
+    def tokens(step: int, members: Members) -> NDArray:
+        return rows[(members[:, None] * len(each) + each).flatten() % len(rows)]
+
+    made_up = replace(job, tokens=tokens)
+    vars(made_up)["sampler"] = _Script(batches)  # This fills the cached property.
+    return made_up
+
+
+@dataclass(frozen=True)
+class _Script:
+    batches: Sequence[Members]
+
+    def members(self, step: int) -> Members:
+        return self.batches[min(step, len(self.batches)) - 1]
