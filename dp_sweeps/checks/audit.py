@@ -5,8 +5,6 @@ in that token's embedding, so thousands of canaries hardly disturb each other. T
 nothing is added to a gradient, and the trainer cannot tell them from the rest.
 """
 
-from dp_sweeps.learners.learner import Learner
-from dp_sweeps.learners.transformer import TransformerLearner
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -22,18 +20,20 @@ from torch import Tensor
 
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.manifest import Manifest, Special
+from dp_sweeps.learners.learner import Learner
+from dp_sweeps.learners.transformer import TransformerLearner
 from dp_sweeps.models.flat import FlatModel
 from dp_sweeps.models.transformer import TOKENS
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.spec.errors import RunError
-from dp_sweeps.spec.run import Bands, Execution, Recipe, Sampling, Schedule
+from dp_sweeps.spec.run import Bands, Execution, Sampling, Schedule
 from dp_sweeps.spec.settings import AnyCase, Count, Positive, Settings, as_input_error
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.tasks.objectives import Batch
 from dp_sweeps.training.direct_checks import Findings, check_directly
-from dp_sweeps.training.made_up import throwaway_job
 from dp_sweeps.training.placement import Placement
+from dp_sweeps.training.steps import throwaway_job
 from dp_sweeps.training.trainer import Trainer, TrainingJob
 
 SEQ_LEN = 16
@@ -90,7 +90,9 @@ def own_recipe(audit: Audit, manifest: Manifest) -> TransformerLearner:
     )
 
 
-def direct_findings(learner: Learner, mechanism: Mechanism, manifest: Manifest, execution: Execution) -> Findings:
+def direct_findings(
+    learner: Learner, mechanism: Mechanism, manifest: Manifest, execution: Execution
+) -> Findings:
     placement = Placement.of(execution.model_copy(update={"engine": "one-pass"}))
     trainer = learner.trainer(manifest, mechanism, placement)
     trainer.reset(0)

@@ -1,8 +1,8 @@
 """Timing whole optimizer steps of several engines side by side, each at its own best microbatch."""
 
 import gc
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from statistics import median
@@ -13,14 +13,13 @@ import numpy as np
 import torch
 
 from dp_sweeps.data.manifest import Special
-from dp_sweeps.spec.run import state_bytes
-from dp_sweeps.training.steps import timed
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.randomness import Key
-from dp_sweeps.spec.run import Execution, Recipe, Schedule
+from dp_sweeps.spec.run import Execution, Recipe, Schedule, state_bytes
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.training.noise import NoisyMean
 from dp_sweeps.training.placement import Placement
+from dp_sweeps.training.steps import timed
 from dp_sweeps.training.trainer import Trainer, TrainingJob
 
 _SPECIAL = Special(pad=0, cls=2, sep=3, mask=4, all=(0, 1, 2, 3, 4))

@@ -1,13 +1,9 @@
 """A trained transformer as a Hugging Face folder: its weights, its tokenizer and its model card."""
 
-from dp_sweeps.learners.learner import Export, PublicPoint, WrongExport
-from dp_sweeps.spec.declarations import Declarations
-from dp_sweeps.spec.run import Recipe
 import copy
 import json
 import shutil
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -17,27 +13,20 @@ from transformers.utils import logging as transformers_logging
 
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.manifest import Manifest
+from dp_sweeps.learners.learner import Export, PublicPoint, WrongExport
 from dp_sweeps.models.exported import FRAMING_FILE
 from dp_sweeps.models.flat import FlatModel, at_positions, mean_losses
 from dp_sweeps.privacy.statement import (
-    JSON_FILE,
     TEXT_FILE,
-    StartingWeights,
     Statement,
-    Trained,
     code_span,
-    make_statement,
     protected,
 )
-from dp_sweeps.privacy.summary import Summary
-from dp_sweeps.privacy.verification import ADAPTER_FILE, WEIGHTS_FILE, hashes_of, read_statement
-from dp_sweeps.spec.errors import InputError, RunError
+from dp_sweeps.privacy.verification import ADAPTER_FILE, WEIGHTS_FILE
+from dp_sweeps.spec.declarations import Declarations
 from dp_sweeps.spec.numbers import show_count
+from dp_sweeps.spec.run import Recipe
 from dp_sweeps.spec.shape import ModelSpec, show_frozen
-from dp_sweeps.store.files import Location, remove_folder, sha256_of, write_bytes
-from dp_sweeps.store.state import base_file
-from dp_sweeps.store.workspace import Workspace
-from dp_sweeps.training import checkpoints
 from dp_sweeps.training.engines import model_of
 from dp_sweeps.training.made_up import single_predictions
 
@@ -209,7 +198,9 @@ def _card(recipe: Recipe, statement: Statement, last: PublicPoint, manifest: Man
         else "trained from scratch"
     )
     caveat = "The guarantee does not cover what the starting weights were trained on.\n" if start else ""
-    declared = "".join(f"{sentence}\n" for sentence in Declarations(**statement.fields_of(Declarations)).sentences)
+    declared = "".join(
+        f"{sentence}\n" for sentence in Declarations(**statement.fields_of(Declarations)).sentences
+    )
     size = f"{show_count(shape.params)} parameters"
     if start and start.lora:
         model = f"A `{start.architecture}` of {size}; trained: {show_count(shape.trained_params)}, by LoRA"

@@ -8,8 +8,7 @@ from typing import NamedTuple, Self
 
 from dp_sweeps.law.law import Law
 from dp_sweeps.spec.errors import InputError, flag
-from dp_sweeps.spec.run import state_bytes
-from dp_sweeps.spec.run import PAPER_OPTIMIZER, PLANNED_SAMPLINGS, OptimizerSpec, Sampling
+from dp_sweeps.spec.run import PAPER_OPTIMIZER, PLANNED_SAMPLINGS, OptimizerSpec, Sampling, state_bytes
 from dp_sweeps.spec.shape import ModelSpec
 
 

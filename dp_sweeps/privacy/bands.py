@@ -8,7 +8,6 @@ Training reads stored coefficients and needs no SciPy, so it is imported late.
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -76,8 +75,6 @@ def _best_log_factor(bands: int) -> Callable[[Floats], Floats]:
 
     factors = [error_factor(optimised(bands, steps), steps) for steps in _KNOTS]
     return interpolate.CubicSpline(np.log(_KNOTS), np.log(factors))
-
-
 
 
 def _log_error(column: Floats, steps: int, horizon: int) -> tuple[float, Floats]:

@@ -1,6 +1,5 @@
 """The second stage of a private run: every reason not to start or resume it. It writes nothing."""
 
-from dp_sweeps.spec.errors import flag
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from dp_sweeps.private_run import model_folder
 from dp_sweeps.private_run.record import PrivateRun
 from dp_sweeps.private_run.registering import logged_steps
 from dp_sweeps.private_run.resolve import Resolved
-from dp_sweeps.spec.errors import InputError, RunError
+from dp_sweeps.spec.errors import InputError, RunError, flag
 from dp_sweeps.store.files import Location, names_in, refuse_job_tempdir
 from dp_sweeps.store.s3 import S3Path
 from dp_sweeps.store.workspace import Workspace

@@ -16,7 +16,14 @@ from dp_sweeps.private_run import model_folder
 from dp_sweeps.private_run.record import PrivateRun
 from dp_sweeps.private_run.resolve import Resolved
 from dp_sweeps.spec.errors import InputError, RunError, flag
-from dp_sweeps.store.files import Location, cache_folder, remove_folder, scratch_folder, sha256_of, write_bytes
+from dp_sweeps.store.files import (
+    Location,
+    cache_folder,
+    remove_folder,
+    scratch_folder,
+    sha256_of,
+    write_bytes,
+)
 from dp_sweeps.store.state import base_file
 from dp_sweeps.training import checkpoints
 

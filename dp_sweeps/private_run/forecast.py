@@ -3,7 +3,6 @@
 Where one of them is unavailable, a function adds the reason to `warnings`.
 """
 
-from dp_sweeps.spec.errors import flag
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -15,7 +14,7 @@ from dp_sweeps.law.law import Law
 from dp_sweeps.ledger.overlap import refuse_as_public
 from dp_sweeps.private_run.record import PrivateRun
 from dp_sweeps.private_run.request import ResolvedTraining, other_measure
-from dp_sweeps.spec.errors import InputError, RunError
+from dp_sweeps.spec.errors import InputError, RunError, flag
 from dp_sweeps.spec.run import Recipe
 from dp_sweeps.store.files import Location, StrPath
 from dp_sweeps.store.workspace import Workspace

@@ -3,7 +3,6 @@
 Files are moved into the folder, which is never replaced: it may be a link, a mount or the current folder.
 """
 
-from dp_sweeps.spec.errors import flag
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from pathlib import Path
 from dp_sweeps.privacy.statement import JSON_FILE
 from dp_sweeps.privacy.verification import ADAPTER_FILE, WEIGHTS_FILE
 from dp_sweeps.private_run.record import PrivateRun
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.store.files import Location, locate, names_in, names_under, publish_folder, staging_folder
 from dp_sweeps.store.s3 import S3Path
 from dp_sweeps.store.workspace import Workspace
@@ -37,7 +36,9 @@ def check(folder: Location, run: str, workspace: Workspace) -> None:
     real = Path(os.path.realpath(folder))
     nearest = next(each for each in (real, *real.parents) if os.path.lexists(each))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise InputError(f"Cannot write the model under {nearest}. Choose another {flag('out')}.", field="out")
+        raise InputError(
+            f"Cannot write the model under {nearest}. Choose another {flag('out')}.", field="out"
+        )
 
 
 @contextmanager

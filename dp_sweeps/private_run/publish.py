@@ -1,6 +1,5 @@
 """The last stage of a private run: registering its model, and the result that `train` returns."""
 
-from dp_sweeps.spec.errors import flag, setting
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -12,7 +11,7 @@ from dp_sweeps.private_run import model_folder
 from dp_sweeps.private_run.record import PrivateRun
 from dp_sweeps.private_run.registering import log_progress, register_model
 from dp_sweeps.private_run.resolve import Resolved
-from dp_sweeps.spec.errors import InputError, RunError
+from dp_sweeps.spec.errors import InputError, RunError, flag, setting
 from dp_sweeps.store.files import Location, locate
 
 _TRAINED = "These settings were already trained on this data"
@@ -22,7 +21,9 @@ _MEASURED = ("device", "workers", "microbatch", "memory_bytes", "device_memory_b
 def find_finished(job: Resolved, out: Location | None) -> PrivateRun:
     """A run that was exported earlier, with the place where its model is now."""
     run = job.run
-    again = f"Training its plan with {flag('again', True)} makes another, and spends more of the privacy budget."
+    again = (
+        f"Training its plan with {flag('again', True)} makes another, and spends more of the privacy budget."
+    )
     if folder := model_folder.find(run, job.workspace, out):
         remark = again if str(folder) == run.exported else f"It is now in {folder}."
         job.warnings.append(f"{_TRAINED}, so this is the earlier model. {remark}")

@@ -1,7 +1,5 @@
 """The record of a private run, in the workspace. It lets the operator resume, and is not for publication."""
 
-from dp_sweeps.learners import learner_named
-from dp_sweeps.learners.learner import Learner, PublicPoint
 import hashlib
 import secrets
 from typing import Self
@@ -9,9 +7,11 @@ from typing import Self
 from pydantic import Field
 
 from dp_sweeps.data.manifest import Manifest
+from dp_sweeps.learners import learner_named
+from dp_sweeps.learners.learner import Learner, PublicPoint
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.spec.declarations import Declarations
-from dp_sweeps.spec.run import Execution, GeneratorName, Recipe
+from dp_sweeps.spec.run import Execution, GeneratorName
 from dp_sweeps.spec.settings import Settings, as_input_error
 from dp_sweeps.store.files import Address, Format
 from dp_sweeps.store.workspace import Workspace

@@ -1,6 +1,5 @@
 """A private run in MLflow, and its model in the registry. Only what the guarantee covers is logged."""
 
-from dp_sweeps.spec.errors import flag
 import re
 import shutil
 import time
@@ -14,6 +13,7 @@ from dp_sweeps import tracking
 from dp_sweeps.privacy.statement import JSON_FILE, TEXT_FILE, code_span
 from dp_sweeps.privacy.verification import ADAPTER_FILE, read_statement
 from dp_sweeps.private_run.record import PrivateRun
+from dp_sweeps.spec.errors import flag
 from dp_sweeps.store.files import Location, local_copy, locate
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.tracking.client import artifact_link, experiment_id, log_metrics, log_params

@@ -1,22 +1,20 @@
 """From a plan or an explicit spec, and the data at hand, to the exact run to make."""
 
-from dp_sweeps.learners import learner_named
-from dp_sweeps.learners.learner import FindWeights, Learner
-from dp_sweeps.learners.transformer import TransformerLearner
-from dp_sweeps.spec.errors import flag, setting
-from dp_sweeps.spec.run import PrivateSpec
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from dp_sweeps.data.manifest import Manifest
+from dp_sweeps.learners import learner_named
+from dp_sweeps.learners.learner import FindWeights, Learner
+from dp_sweeps.learners.transformer import TransformerLearner
 from dp_sweeps.planning.plan import Plan, read_plan
 from dp_sweeps.privacy.accountant import certify
 from dp_sweeps.privacy.calibration import calibrate
 from dp_sweeps.privacy.mechanism import Mechanism, truncation_warnings
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec.errors import InputError, flag, setting
 from dp_sweeps.spec.files import overridden, read_yaml
-from dp_sweeps.spec.run import PAPER_OPTIMIZER, Optimization, Recipe, SamplerSettings, TrainSpec
+from dp_sweeps.spec.run import PAPER_OPTIMIZER, Optimization, PrivateSpec, SamplerSettings, TrainSpec
 from dp_sweeps.spec.settings import as_input_error
 from dp_sweeps.spec.shape import ModelSpec, ResolvedWeights, WeightsRef
 from dp_sweeps.store.files import Location
@@ -96,7 +94,9 @@ def _planned(
         raise InputError(
             f"The plan is for {plan.seq_len} tokens. Plan again with {flag('seq_len', spec.seq_len)}."
         )
-    learner = TransformerLearner.of(spec.model_copy(update={"seq_len": plan.seq_len}), manifest, find_unchanged)
+    learner = TransformerLearner.of(
+        spec.model_copy(update={"seq_len": plan.seq_len}), manifest, find_unchanged
+    )
     if reason := other_measure(plan, learner.shape, manifest):
         warnings.append(f"{reason}. No loss is predicted, and a sweep on data like this may choose better.")
     return learner

@@ -1,7 +1,5 @@
 """The first stage of a private run: which run these settings and this data stand for. It writes no entry."""
 
-from dp_sweeps.spec.errors import flag
-from dp_sweeps.learners.learner import Learner
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +7,7 @@ from typing import Any
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.manifest import Manifest
 from dp_sweeps.law.law import Law
+from dp_sweeps.learners.learner import Learner
 from dp_sweeps.ledger.ledger import Ledger
 from dp_sweeps.ledger.pointer import TextLedger, ledger_of
 from dp_sweeps.planning.plan import Plan
@@ -18,8 +17,7 @@ from dp_sweeps.private_run.record import PrivateRun
 from dp_sweeps.private_run.registering import Prediction
 from dp_sweeps.private_run.request import ResolvedTraining, resolve_training
 from dp_sweeps.spec.declarations import Declarations
-from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.run import Recipe
+from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.store.files import Location, StrPath
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.training.weights import resolve_weights

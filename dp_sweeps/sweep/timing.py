@@ -1,8 +1,8 @@
 """How long a sweep would take on this machine, from a few steps on made-up rows."""
 
-from functools import partial
 import os
 from collections.abc import Sequence
+from functools import partial
 from time import perf_counter
 
 import torch
@@ -15,8 +15,8 @@ from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.run import RunSpec
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.spec.sweep import SweepSpec
-from dp_sweeps.training.made_up import random_rows, scripted
 from dp_sweeps.training.placement import Placement
+from dp_sweeps.training.steps import scripted
 from dp_sweeps.training.trainer import Trainer, TrainingJob
 
 _PATIENCE_SECONDS = 10  # After this, larger models are taken to be slower in proportion to their FLOPs.

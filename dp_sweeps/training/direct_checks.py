@@ -16,7 +16,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dp_sweeps.data.manifest import Special
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.training.steps import BaseTrainer, TrainingJob, scripted, with_batches
 
@@ -87,9 +86,7 @@ def _exponent(cases: int) -> float:
     return math.log(2 * cases / (FALSE_ALARM / 4))
 
 
-def _whitened_noise(
-    trainer: BaseTrainer, job: TrainingJob
-) -> tuple[NDArray, dict[str, tuple[float, int]]]:
+def _whitened_noise(trainer: BaseTrainer, job: TrainingJob) -> tuple[NDArray, dict[str, tuple[float, int]]]:
     """C·B·(released − noiseless) / σ for more steps than there are bands, as `noise_faults` takes it.
 
     Only the second step has a member. The others are empty, and so cost no pass through the model.

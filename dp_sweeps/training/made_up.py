@@ -1,17 +1,10 @@
 """Made-up rows, on which a transformer can be tried and timed without reading any text."""
 
-import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from dp_sweeps.data.manifest import Special
-from dp_sweeps.privacy.mechanism import Mechanism
-from dp_sweeps.privacy.randomness import Key
-from dp_sweeps.spec.run import Recipe
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.tasks.objectives import IGNORED, Batch
 

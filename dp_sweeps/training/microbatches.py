@@ -1,7 +1,5 @@
 """One worker's part of a step: its examples, a microbatch at a time, through an engine into one buffer."""
 
-from dp_sweeps.spec.errors import setting
-from dp_sweeps.training.steps import Members, Rows
 from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
@@ -15,10 +13,11 @@ from torch.nn.attention import sdpa_kernel
 from dp_sweeps.clipping.clipper import TransformerClipper
 from dp_sweeps.clipping.per_example import uncompiled
 from dp_sweeps.models.flat import FlatModel
-from dp_sweeps.spec.errors import RunError
+from dp_sweeps.spec.errors import RunError, setting
 from dp_sweeps.tasks.objectives import IGNORED, Batch, Objective, in_windows
 from dp_sweeps.training.engines import Engine
 from dp_sweeps.training.placement import ATTENTION, Placement, is_out_of_memory
+from dp_sweeps.training.steps import Members, Rows
 
 _ROWS_AT_ONCE = 8192  # read from the dataset
 _BUCKET_WIDTHS = 8  # how many widths a bucket may have

@@ -11,9 +11,8 @@ import torch
 from torch.nn.attention import SDPBackend
 
 from dp_sweeps.clipping.sliced_logits import MOST_LOGITS
-from dp_sweeps.spec.run import state_bytes
 from dp_sweeps.spec.errors import InputError, RunError
-from dp_sweeps.spec.run import Execution, Recipe
+from dp_sweeps.spec.run import Execution, Recipe, state_bytes
 from dp_sweeps.spec.shape import ModelSpec
 
 # All but cuDNN's. Under a mask, its gradient can be NaN at lengths of 64 modulo 128 (pytorch issue 196678),

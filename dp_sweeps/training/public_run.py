@@ -20,10 +20,9 @@ from dp_sweeps.store.files import remove_folder
 from dp_sweeps.store.workspace import Assignment, CurvePoint, RunRecord, Status, Workspace
 from dp_sweeps.tasks.objectives import sequences_for
 from dp_sweeps.training import checkpoints
-from dp_sweeps.training.divergence import loss_has_diverged
 from dp_sweeps.training.microbatches import Members
 from dp_sweeps.training.placement import Placement
-from dp_sweeps.training.trainer import Trainer, TrainingJob, individuals_tokens
+from dp_sweeps.training.trainer import Trainer, TrainingJob, individuals_tokens, loss_has_diverged
 
 _PRUNING_GAP = 0.03
 

@@ -21,8 +21,7 @@ from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.manifest import Manifest
 from dp_sweeps.data.split import Split
 from dp_sweeps.privacy.mechanism import BandedNoise, Mechanism
-from dp_sweeps.privacy.randomness import Key
-from dp_sweeps.privacy.sampling import Sampler
+from dp_sweeps.privacy.randomness import Key, Sampler
 from dp_sweeps.spec.run import OptimizerSpec
 from dp_sweeps.training.noise import NoisyMean, WorkerGroup
 from dp_sweeps.training.optimizers import optimizer_for

@@ -1,13 +1,8 @@
 """The trainer of a transformer. A sweep reuses one trainer for all runs of the same shape."""
 
-from dp_sweeps.data.manifest import Manifest
-from dp_sweeps.spec.shape import ModelSpec
-from dp_sweeps.training.made_up import hostile_rows, random_rows
-from dp_sweeps.training.steps import BaseTrainer, Members, Rows, StepRows, TrainingJob
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from time import perf_counter
 
 import numpy as np
@@ -16,18 +11,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.data.manifest import Special
+from dp_sweeps.data.manifest import Manifest, Special
 from dp_sweeps.data.split import Split
-from dp_sweeps.privacy.mechanism import BandedNoise, Mechanism
-from dp_sweeps.privacy.randomness import Key, Sampler
+from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.spec.run import Recipe
+from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.store.workspace import CurvePoint
 from dp_sweeps.tasks.objectives import objective_for, sequences_for
 from dp_sweeps.training.engines import engine_for, model_of
+from dp_sweeps.training.made_up import hostile_rows, random_rows
 from dp_sweeps.training.microbatches import TALLIES, Microbatches
-from dp_sweeps.training.noise import NoisyMean, WorkerGroup
-from dp_sweeps.training.optimizers import optimizer_for
 from dp_sweeps.training.placement import Placement, keep_freed_memory
+from dp_sweeps.training.steps import BaseTrainer, Members, Rows, StepRows, TrainingJob
 
 _MOST_EVAL_SEQUENCES = 2048
 _MOST_MADE_UP_LOSS = 50.0  # in nats. Above it, each label is less likely than 1e-21.

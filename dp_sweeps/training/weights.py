@@ -4,7 +4,7 @@ from pathlib import Path
 
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.tokenizer import load_tokenizer
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.shape import ModelSpec, ResolvedWeights, WeightsRef
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json")
@@ -61,7 +61,8 @@ def _check_tokenizer(shape: ModelSpec, dataset: Dataset) -> list[str]:
     if not load_tokenizer(start.address).agrees_with(load_tokenizer(str(dataset.path))):
         raise InputError(
             f"The data's tokenizer is {manifest.tokenizer}, which is not the tokenizer of {start.name}. "
-            f"Prepare the text again with --tokenizer {start.address}. A sweep's models must all share one."
+            f"Prepare the text again with {flag('tokenizer', start.address)}. A sweep's models must all "
+            "share one."
         )
     if manifest.vocab_size > start.table_rows:
         raise InputError(

@@ -141,7 +141,7 @@ def test_a_training_spec_may_name_a_shorter_length(train_spec, messages, fitted,
     def length(path, **overrides):
         return resolve_training(
             path, overrides, Dataset.open(messages["path"]).manifest, None
-        ).recipe.shape.seq_len
+        ).learner.shape.seq_len
 
     assert (length(train_spec), length(train_spec, seq_len=6)) == (12, 6)
     with pytest.raises(api.InputError, match="Prepare it again with --seq-len 13"):
@@ -162,7 +162,7 @@ def test_a_private_run_takes_the_plans_length_from_longer_data(fitted, train, me
         PrivateRun.read(Workspace(tmp_path / "workspace"), result["run"]),
         Dataset.open(messages["path"]),
     )
-    windows = individuals_tokens(run.recipe, dataset, Key.seeded(0))(1, np.arange(211))
+    windows = individuals_tokens(run.learner, dataset, Key.seeded(0))(1, np.arange(211))
     every = np.arange(len(dataset.train))
     assert windows.shape == (211, 8)
     texts = np.array([f" {' '.join(map(str, row))} " for row in dataset.train.gather(every)])

@@ -106,7 +106,7 @@ def test_a_place_that_cannot_take_the_model_is_refused_before_anything_is_spent(
 def test_a_law_whose_text_is_out_of_reach_costs_only_the_shown_loss(bucket, data):
     swept = SimpleNamespace(provenance=SimpleNamespace(data="s3://someone-elses/data"))
     warnings = []
-    assert public_text(None, swept, Dataset.open(data).manifest, 12, warnings) is None
+    assert public_text(None, swept, Dataset.open(data), None, None, warnings) is None
     assert "No loss will be shown. The bucket of" in warnings[0]
 
 

@@ -1,6 +1,5 @@
 """A plan, a sweep and public text, each against data of another form than its own. Nothing is trained."""
 
-from dp_sweeps.learners.transformer import TransformerLearner
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import pytest
 from dp_sweeps import api
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.manifest import Framing
+from dp_sweeps.learners.transformer import TransformerLearner
 from dp_sweeps.planning.plan import read_plan
 from dp_sweeps.planning.validation import Validation
 from dp_sweeps.private_run import forecast

@@ -305,14 +305,12 @@ def test_a_truncated_batch_never_passes_its_cap(train, seen):
 
 
 def test_a_run_without_any_checkpoint_left_exports_nothing(train, tmp_path, monkeypatch):
-    from dp_sweeps.private_run import export
-
-    def losing(run, dataset, workspace, *rest):
-        shutil.rmtree(workspace.private(run.name) / "checkpoints")
+    def losing(job, out):
+        shutil.rmtree(job.workspace.private(job.run.name) / "checkpoints")
         raise Killed
 
     with monkeypatch.context() as patch:
-        patch.setattr(export, "export", losing)
+        patch.setattr("dp_sweeps.private_run.exporting.export", losing)
         with pytest.raises(Killed):
             train()
     with pytest.raises(api.RunError, match="none of its checkpoints"):

@@ -84,9 +84,7 @@ def test_training_on_from_a_private_model_composes_with_it_in_any_workspace(
 ):
     first, keys, chacha = train(QUICK), [], randomgen.ChaCha
     monkeypatch.setattr(randomgen, "ChaCha", lambda **given: keys.append(given["key"]) or chacha(**given))
-    monkeypatch.setattr(
-        "dp_sweeps.private_run.worker._rehearse", lambda *_: None
-    )  # It has a key of its own.
+    monkeypatch.setattr("dp_sweeps.private_run.worker._rehearse", lambda *_: None)  # It has a key of its own.
     Path(messages["path"], "ledger-address.json").unlink()
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another machine"))
     further = QUICK | {"model": {"pretrained": first["model"]}}
