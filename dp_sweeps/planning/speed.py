@@ -178,7 +178,7 @@ class _Bench(BaseModel):
     """What a plan needs of the result of `bench`."""
 
     device: str
-    threads: Positive = 1
+    threads: Positive | None = None  # A GPU has none.
     results: list[_BenchRow]
 
 
@@ -199,7 +199,7 @@ def read_bench(given: Location | Mapping[str, Any]) -> list[Throughput]:
             raise InputError(f"{not_bench}: it is not valid JSON ({error}).", field="throughput") from None
     with as_input_error(not_bench):
         bench = _Bench.model_validate(given)
-    devices = bench.threads if bench.device == "cpu" else 1
+    devices = (bench.threads or 1) if bench.device == "cpu" else 1
     rows = [
         Throughput(**row.model_dump(exclude={"engine"}), device=bench.device, devices=devices)
         for row in bench.results
