@@ -9,15 +9,14 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Annotated, Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
-from pydantic import Field
 from torch import Tensor
 
+from dp_sweeps.checks.options import AuditOptions
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.manifest import Manifest, Special
 from dp_sweeps.learners.learner import Learner
@@ -27,8 +26,8 @@ from dp_sweeps.models.transformer import TOKENS
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.spec.errors import RunError
-from dp_sweeps.spec.run import Bands, Execution, Sampling, Schedule
-from dp_sweeps.spec.settings import AnyCase, Count, Positive, Settings, as_input_error
+from dp_sweeps.spec.run import Execution, Schedule
+from dp_sweeps.spec.settings import as_input_error
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.tasks.objectives import Batch
 from dp_sweeps.training.direct_checks import Findings, check_directly
@@ -44,24 +43,18 @@ _CLIP_NORM = 0.1
 _LEARNING_RATE = 2**-10  # low enough that the canaries' embeddings stay near zero
 
 
-class Audit(Settings):
-    epsilon: Positive
-    delta: Positive
-    canaries: Annotated[Count, Field(ge=1000, le=20_000)]
-    confidence: Annotated[Positive, Field(ge=0.5, lt=1)]
-    sampling: Annotated[Sampling, AnyCase]
-    bands: Bands
-    device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase]
-
-    @property
-    def mechanism(self) -> Mechanism:
-        """Still to be calibrated. With many bands, a step takes half of its group, and each has two steps."""
-        individuals = self.canaries + _OTHERS
-        batch_size = individuals // max(_GROUPS, 2 * self.bands)
-        steps = max(_STEPS, 2 * self.bands)
-        sizes = {"individuals": individuals, "batch_size": batch_size, "steps": steps}
-        with as_input_error("Cannot audit"):
-            return Mechanism.with_defaults(self.delta, **sizes, sampling=self.sampling, bands=self.bands)
+def uncalibrated_mechanism(audit: AuditOptions) -> Mechanism:
+    """With many bands, a step takes half of its group, and each group has two steps."""
+    individuals = audit.canaries + _OTHERS
+    with as_input_error("Cannot audit"):
+        return Mechanism.with_defaults(
+            audit.delta,
+            individuals=individuals,
+            batch_size=individuals // max(_GROUPS, 2 * audit.bands),
+            steps=max(_STEPS, 2 * audit.bands),
+            sampling=audit.sampling,
+            bands=audit.bands,
+        )
 
 
 @dataclass(frozen=True)
@@ -72,7 +65,7 @@ class Observed:
     device: str
 
 
-def own_recipe(audit: Audit, manifest: Manifest) -> TransformerLearner:
+def own_recipe(audit: AuditOptions, manifest: Manifest) -> TransformerLearner:
     shape = ModelSpec(
         variant="rotary",
         layers=1,
@@ -99,7 +92,7 @@ def direct_findings(
     return check_directly(trainer, throwaway_job(learner, mechanism))
 
 
-def run_with_canaries(audit: Audit, mechanism: Mechanism, dataset: Dataset, key: Key) -> Observed:
+def run_with_canaries(audit: AuditOptions, mechanism: Mechanism, dataset: Dataset, key: Key) -> Observed:
     manifest = dataset.manifest
     special = manifest.special
     recipe = own_recipe(audit, manifest)

@@ -5,20 +5,19 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, model_validator
 
 from dp_sweeps.checks import classifier
+from dp_sweeps.checks.options import EvaluateOptions
 from dp_sweeps.checks.probe import probe, usable
 from dp_sweeps.checks.scoring import Scorer
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.examples import SEQ_LEN, Example, Sample, read_sample, rows_of_chats, sequences_of
-from dp_sweeps.data.inputs import FormatName, find_files
+from dp_sweeps.data.inputs import find_files
 from dp_sweeps.data.manifest import is_dataset
-from dp_sweeps.data.options import Name
 from dp_sweeps.data.readers import Reading
 from dp_sweeps.data.sketch import sketch_of
 from dp_sweeps.data.split import Split
@@ -28,8 +27,7 @@ from dp_sweeps.ledger.pointer import ledger_of, ledger_of_files
 from dp_sweeps.models.exported import Fetched, framing_of
 from dp_sweeps.privacy.statement import JSON_FILE
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.run import Execution, MaskRate
-from dp_sweeps.spec.settings import Count, Settings
+from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.files import StrPath, locate
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.training.placement import Placement
@@ -46,41 +44,10 @@ _FIGURES = (
 )  # fmt: skip
 
 
-class Options(Settings):
-    public: Annotated[bool, Field(strict=True)] | None
-    allow_sensitive: Annotated[bool, Field(strict=True)]
-    text_column: Name | None
-    label_column: Name | None
-    messages_column: Name | None
-    prompt_column: Name | None
-    completion_column: Name | None
-    format: FormatName | None
-    seq_len: Annotated[Count, Field(ge=3)] | None
-    mask_rate: MaskRate
-    max_examples: Annotated[Count, Field(le=100_000)]
-
-    @property
-    def columns(self) -> list[str]:
-        """Of a text, a chat or a prompt: whichever are given."""
-        return list(
-            filter(None, (self.text_column or self.label_column, self.messages_column, self.prompt_column))
-        )
-
-    @model_validator(mode="after")
-    def _check_columns(self) -> Self:
-        if bool(self.prompt_column) != bool(self.completion_column):
-            raise InputError("Give --prompt-column and --completion-column together.")
-        if len(self.columns) > 1:
-            raise InputError(
-                "Give the columns of a text, of a chat, or of a prompt and its completion: just one."
-            )
-        return self
-
-
 def measure(
     model: AbstractContextManager[Fetched],
     inputs: Sequence[StrPath],
-    options: Options,
+    options: EvaluateOptions,
     execution: Execution,
     workspace: Workspace,
 ) -> dict[str, Any]:
@@ -144,7 +111,7 @@ def _admitted(
     dataset: Dataset | None,
     sample: Sample,
     is_public: bool,
-    options: Options,
+    options: EvaluateOptions,
     workspace: Workspace,
 ) -> list[Ledger]:
     """The ledgers in which an exact figure of this text must be entered, or the refusal of one."""
@@ -166,7 +133,7 @@ def _admitted(
     return ledgers_to_tell(_USE, sketch, workspace, own)
 
 
-def _prepared(inputs: Sequence[StrPath], options: Options) -> Dataset | None:
+def _prepared(inputs: Sequence[StrPath], options: EvaluateOptions) -> Dataset | None:
     if len(inputs) != 1 or not is_dataset(locate(inputs[0])):
         return None
     dataset = Dataset.open(inputs[0])
@@ -179,7 +146,7 @@ def _prepared(inputs: Sequence[StrPath], options: Options) -> Dataset | None:
     return dataset
 
 
-def _sample(inputs: Sequence[StrPath], options: Options, warnings: list[str]) -> Sample:
+def _sample(inputs: Sequence[StrPath], options: EvaluateOptions, warnings: list[str]) -> Sample:
     files = find_files(inputs, options.format, warnings)
     if options.public is None:
         raise InputError(
@@ -212,7 +179,7 @@ def _classifies(scorer: Scorer, address: str, sample: Sample) -> bool:
     )
 
 
-def _labelled(examples: list[Example], options: Options, warnings: list[str]) -> list[Example]:
+def _labelled(examples: list[Example], options: EvaluateOptions, warnings: list[str]) -> list[Example]:
     """The examples to probe. Unusable labels are an error only if their column was asked for."""
     if not options.label_column and not any(example.label for example in examples):
         return []
@@ -226,7 +193,7 @@ def _labelled(examples: list[Example], options: Options, warnings: list[str]) ->
 
 
 def _held_out(
-    scorer: Scorer, dataset: Dataset, options: Options, warnings: list[str]
+    scorer: Scorer, dataset: Dataset, options: EvaluateOptions, warnings: list[str]
 ) -> tuple[Split, NDArray]:
     """A split, and the numbers of the sequences to score."""
     if dataset.manifest.tokenizer_fingerprint != scorer.tokenizer.fingerprint:
@@ -242,7 +209,7 @@ def _held_out(
 
 
 def _prepared_rows(
-    scorer: Scorer, address: str, dataset: Dataset, options: Options, warnings: list[str]
+    scorer: Scorer, address: str, dataset: Dataset, options: EvaluateOptions, warnings: list[str]
 ) -> tuple[NDArray, NDArray]:
     """Plain text has its end token scored only for a model that was trained to predict it."""
     manifest, (split, numbers) = dataset.manifest, _held_out(scorer, dataset, options, warnings)
@@ -256,7 +223,7 @@ def _prepared_rows(
 
 
 def _sampled_rows(
-    scorer: Scorer, examples: list[Example], length: int, options: Options, warnings: list[str]
+    scorer: Scorer, examples: list[Example], length: int, options: EvaluateOptions, warnings: list[str]
 ) -> tuple[NDArray, NDArray]:
     if chats := [example.chat for example in examples if example.chat]:
         if not scorer.causal:

@@ -6,16 +6,13 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
 
 from dp_sweeps.data.manifest import MANIFEST_FILE, is_dataset
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.settings import AnyCase
 from dp_sweeps.store.files import Location, StrPath, local_path
 from dp_sweeps.store.s3 import S3Path, is_s3, objects_at
 from dp_sweeps.store.text import COMPRESSIONS
 
-FormatName = Annotated[Literal["text", "jsonl", "csv", "parquet", "arrow"], AnyCase]
 Position = int | str  # a line's or a row's number, or else its whole wording
 _FORMATS = {
     ".txt": "text", ".text": "text", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl",

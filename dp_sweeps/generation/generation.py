@@ -6,22 +6,21 @@ The records depend on the sensitive data only through the model's weights, so th
 import json
 import secrets
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, Self, TextIO
+from typing import Any, NamedTuple, Self, TextIO
 
 import numpy as np
 import torch
-from pydantic import Field
 
 from dp_sweeps.data.chats import Chat, Message
-from dp_sweeps.data.inputs import FormatName, find_files
-from dp_sweeps.data.options import Name
+from dp_sweeps.data.inputs import find_files
 from dp_sweeps.data.tokenizer import TextTokenizer, load_tokenizer
 from dp_sweeps.generation.decoding import Decoder
+from dp_sweeps.generation.options import GenerateOptions
 from dp_sweeps.generation.prompts import (
     Prompt,
     encoded,
@@ -36,7 +35,6 @@ from dp_sweeps.privacy.statement import JSON_FILE, TEXT_FILE, Statement
 from dp_sweeps.privacy.verification import compare_files, listing, read_statement, verify_statement
 from dp_sweeps.spec.errors import InputError, RunError, flag
 from dp_sweeps.spec.run import Execution
-from dp_sweeps.spec.settings import Count, NonNegative, Positive, Settings, Whole
 from dp_sweeps.store.files import Location, StrPath, replacing
 from dp_sweeps.store.s3 import S3Path
 from dp_sweeps.store.workspace import Workspace
@@ -44,19 +42,6 @@ from dp_sweeps.training.placement import Placement
 
 _DEFAULT_MAX_TOKENS = 128  # for a model that does not say how long its training sequences were
 _NO_PROMPT = Chat((Message("user", "", learned=False),), False, "The empty prompt")
-
-
-class Options(Settings):
-    count: Count
-    public: Annotated[bool, Field(strict=True)]
-    prompt_column: Name | None
-    format: FormatName | None
-    label_shares: str | Mapping[Any, Any] | None
-    temperature: NonNegative
-    top_p: Annotated[Positive, Field(le=1)]
-    max_tokens: Count | None
-    seed: Whole | None
-    batch_size: Count
 
 
 class _Request(NamedTuple):
@@ -75,7 +60,7 @@ class _Writer:
     longest: int | None  # the most tokens that the model takes as input
 
     @classmethod
-    def load(cls, fetched: Fetched, options: Options, device: torch.device) -> Self:
+    def load(cls, fetched: Fetched, options: GenerateOptions, device: torch.device) -> Self:
         folder = Path(fetched.address)
         name = fetched.name
         model, missing = load_export(fetched.address, fetched.base)
@@ -137,7 +122,7 @@ def generate_records(
     model: AbstractContextManager[Fetched],
     prompt_files: Sequence[StrPath] | None,
     out: Location,
-    options: Options,
+    options: GenerateOptions,
     execution: Execution,
     workspace: Workspace,
     progress: Callable[[int], None],
@@ -187,7 +172,7 @@ def generate_records(
 def _chats(
     given: Sequence[StrPath] | None,
     out: Location,
-    options: Options,
+    options: GenerateOptions,
     workspace: Workspace,
     warnings: list[str],
 ) -> list[Chat]:
@@ -237,7 +222,12 @@ def _batches(
 
 
 def _advice(
-    framing: ModelFraming, options: Options, chats: list[Chat], labels: Counter, asked: int, cut_short: int
+    framing: ModelFraming,
+    options: GenerateOptions,
+    chats: list[Chat],
+    labels: Counter,
+    asked: int,
+    cut_short: int,
 ) -> Iterator[str]:
     if cut_short:
         cause = (

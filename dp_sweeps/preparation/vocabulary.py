@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 _MODEL_FILES = ("config.json", "adapter_config.json")
 _FROM_A_FOLDER = re.compile(r"[^/]*-[\da-f]{12}")  # the name that `load_tokenizer` gives such a tokenizer
-MIN_VOCAB_SIZE, MAX_VOCAB_SIZE = 128, 1_000_000
 _ROLES = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
 _ASCII = string.ascii_lowercase + string.digits  # always known, for the text that the tokenizer meets later
 _RAREST_SHARE = 2e-5  # of all characters; a rarer one is not worth two places in the vocabulary

@@ -24,14 +24,17 @@ class RunError(RuntimeError):
     """Good input, but the work failed. The command line prints the message and exits with 1."""
 
 
-def flag(name: str, value: object = None) -> str:
+def flag(name: str, value: object = None, *, spelled: str | None = None) -> str:
     """An option as its user would type it: `--seq-len 64` in a terminal, and `seq_len=64` in Python.
 
-    Give `True` as the value of a switch. Call this when the message is made, and never on import.
+    Give `True` as the value of a switch. `spelled` is for a flag that differs from its name. Call this when
+    the message is made, and never on import.
     """
     if COMMAND_LINE_VARIABLE not in os.environ:
         return f"`{name}`" if value is None else f"`{name}={_in_python(value)}`"
-    spelled = f"--{name.replace('_', '-')}"
+    if name == "public" and value is False:
+        return "--sensitive"
+    spelled = spelled or f"--{name.replace('_', '-')}"
     return spelled if value is None or value is True else f"{spelled} {_in_a_shell(value)}"
 
 

@@ -9,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from dp_sweeps.spec.errors import InputError, suggestion
 from dp_sweeps.spec.numbers import parse_count, parse_number
 
+Real = Annotated[float, BeforeValidator(parse_number)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(parse_number)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(parse_number)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(parse_count)]

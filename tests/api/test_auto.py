@@ -13,9 +13,9 @@ from typer.testing import CliRunner
 
 from dp_sweeps import api
 from dp_sweeps.api import results
-from dp_sweeps.api.auto_design import Calls
-from dp_sweeps.api.auto_job import Job
 from dp_sweeps.cli.main import app
+from dp_sweeps.commands.auto.design import Calls
+from dp_sweeps.commands.auto.job import Job
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.spec.run import Schedule
 from dp_sweeps.spec.shape import shape_named
@@ -128,7 +128,8 @@ def test_it_asks_before_a_laws_plan_although_the_rules_plan_is_trained(asked, da
 def with_law(asked, data, monkeypatch):
     """Arguments for `auto` with public text. The sweep trains nothing, and leaves curves with a known loss.
 
-    `gain` is how far below the loss of word frequencies its runs get, and `harm` is what noise takes from that.
+    `gain` is how far below the loss of word frequencies its runs get, and `harm` is what noise takes from
+    that.
     """
     manifest = Dataset.open(data).manifest
     shapes = {
@@ -149,11 +150,9 @@ def with_law(asked, data, monkeypatch):
     dry_sweep = Calls.sweep
     monkeypatch.setattr("dp_sweeps.sweep.timing.sweep_seconds", lambda *_: 1.0)
     # Reports and the registry take many seconds, and have tests of their own.
-    monkeypatch.setattr(
-        "dp_sweeps.api.automatic.fit", lambda swept, law, register, **rest: api.fit(swept, law, **rest)
-    )
-    monkeypatch.setattr("dp_sweeps.report.export.export", lambda *_: ([], [], []))
-    monkeypatch.setattr("dp_sweeps.api.automatic.report_on_plan", lambda *_: {"warnings": []})
+    monkeypatch.setattr(Calls, "fit", lambda calls, swept, law: api.fit(swept, law))
+    monkeypatch.setattr("dp_sweeps.report.sections.export", lambda *_: ([], [], []))
+    monkeypatch.setattr(Calls, "report", lambda *_: {"warnings": []})
     return with_law
 
 
@@ -181,7 +180,7 @@ def write_known_curves(path, data, shapes, gain, harm):
 
 
 def slowing_after_the_sweep(monkeypatch, times):
-    """A `progress` that makes the law's plan slower than the stand-in was, and ends `auto` before it trains."""
+    """A `progress` that makes the law's plan slower than its stand-in, and ends `auto` before it trains."""
 
     def progress(update):
         if update["stage"] == "sweep":

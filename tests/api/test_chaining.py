@@ -128,21 +128,22 @@ def test_a_plan_takes_its_speed_from_a_bench(fitted, home):
 
 
 def test_a_result_of_the_wrong_kind_is_refused_by_name(public, swept, fitted, planned):
-    for call, message in [
-        (lambda: api.train(fitted, public), "`plan` cannot take the result of `fit`. .* result of `plan`"),
-        (lambda: api.train(planned, planned), "`data` cannot take the result of `plan`. .* of `prepare`"),
-        (lambda: api.train({"steps": 5}, public), "`plan` cannot take a dict that is not a whole result"),
-        (lambda: api.train(api.load_law(fitted), public), "`plan` cannot take the result of `fit`"),
-        (lambda: api.validate([planned, swept], public), "`plans` cannot take the result of `sweep`"),
-        (lambda: api.sweep("demo", {"data": fitted}), "`data` cannot take the result of `fit`"),
-        (lambda: api.fit(public), "`source` cannot take the result of `prepare`"),
-        (lambda: api.plan(swept, **BUDGET), "`law` cannot take the result of `sweep`"),
-        (lambda: api.plan(fitted, **BUDGET, out=planned), r"`out` cannot take the result of `plan`\.$"),
-        (lambda: api.account(statement=planned), "`statement` cannot take the result of `plan`"),
-        (lambda: api.evaluate(public, public), "`model` cannot take the result of `prepare`"),
+    for call, field, remedy in [
+        (lambda: api.train(fitted, public), "plan", "result of `plan`"),
+        (lambda: api.train(planned, planned), "data", "result of `prepare`"),
+        (lambda: api.train({"steps": 5}, public), "plan", "result of `plan`"),
+        (lambda: api.train(api.load_law(fitted), public), "plan", "result of `plan`"),
+        (lambda: api.validate([planned, swept], public), "plans", "result of `plan`"),
+        (lambda: api.sweep("demo", {"data": fitted}), "overrides", "result of `prepare`"),
+        (lambda: api.fit(public), "source", "result of `sweep`"),
+        (lambda: api.plan(swept, **BUDGET), "law", "result of `fit`"),
+        (lambda: api.plan(fitted, **BUDGET, out=planned), "out", "give a path"),
+        (lambda: api.account(statement=planned), "statement", "result of `train`"),
+        (lambda: api.evaluate(public, public), "model", "result of `train`"),
     ]:
-        with pytest.raises(api.InputError, match=message):
+        with pytest.raises(api.InputError, match=f"`{field}`: .*{remedy}") as error:
             call()
+        assert error.value.field == field
 
 
 def test_arrays_broadcast_to_what_each_point_gives():

@@ -1,9 +1,8 @@
-"""What the command line adds to the API: its help, repeated options, and the next step."""
+"""What the command line adds to the API: its help, and the refusal of repeated options."""
 
 import re
 import shlex
 from importlib.metadata import version
-from pathlib import Path
 
 import pytest
 from typer.main import get_command
@@ -11,10 +10,8 @@ from typer.testing import CliRunner
 
 from dp_sweeps.cli.main import app
 
-V1 = Path(__file__).parents[1] / "stored" / "v1"
 COMMANDS = get_command(app).commands
 ACCOUNT = "account --individuals 1000 --batch-size 1000 --steps 1 --delta 1e-5 --noise-multiplier 2"
-BLANKS = {"EPSILON": "8", "DELTA": "1e-6", "N": "100k", "FLOPS": "1e9", "MODEL": "1x16"}
 
 
 def typed(line):
@@ -61,22 +58,3 @@ def test_a_repeat_that_cannot_conflict_is_accepted(tmp_path, monkeypatch):
     assert typed(f"{ACCOUNT} --json --json").stdout == typed(f"{ACCOUNT} --json").stdout
     done = typed("sweep demo --dry-run --set steps=400 --set steps=400 --set name=twice")
     assert done.exit_code == 0, done.stderr
-
-
-def test_the_next_steps_lead_from_text_to_a_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("my text.txt").write_text("".join(f"one two {number}\n" for number in range(200)))
-    line = "prepare 'my text.txt' --sensitive --one-record-each --seq-len 8 --out 'my data'"
-    line += f" --tokenizer {V1 / 'public'}"
-    followed = []
-    while "dp-sweeps train command without --dry-run" not in line:
-        followed.append(line.split()[0])
-        done = typed(re.sub(r"\b[A-Z]+\b", lambda word: BLANKS.get(word[0], word[0]), line))
-        assert done.exit_code == 0, done.stderr
-        line = done.stdout.splitlines()[-1].removeprefix("Next: ").removeprefix("dp-sweeps ")
-    assert followed == ["prepare", "plan", "train"]
-
-
-def test_json_names_no_next_step():
-    assert typed(ACCOUNT).stdout.splitlines()[-1].startswith("Next: dp-sweeps plan")
-    assert "Next" not in typed(f"{ACCOUNT} --json").stdout

@@ -1,8 +1,8 @@
 """In Python a message names arguments, and on the command line it names flags."""
 
 import ast
-import inspect
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -10,7 +10,6 @@ from typer.testing import CliRunner
 
 import dp_sweeps
 from dp_sweeps import api
-from dp_sweeps.api.boundary import entry_point
 from dp_sweeps.cli.main import app
 
 V1 = Path(__file__).parents[1] / "stored" / "v1"
@@ -29,23 +28,13 @@ MISTAKES = {
     "plan": (lambda: api.plan(LAW, epsilon=1, delta=1e-5), "give `individuals` and `flops` (or `gpu_hours`)"),
     "predict": (lambda: api.predict("models:/a@b", **POINT), "Pass the `workspace` that"),
     "prepare": (lambda: api.prepare("table.csv", "table.csv", public=True), "`out` must be a folder"),
-    "replay": (lambda: api.replay("curves.csv"), "give `budget`, `compute_fraction` or `target_error`"),
+    "replay": (lambda: api.replay("curves.csv"), "give `budget` in FLOPs"),
     "report": (lambda: api.report("models:/a@b", "page.html"), "Pass the `workspace` that"),
-    "sweep": (lambda: api.sweep("demo", {"adaptive.delta": 1e-6}), 'give `overrides["adaptive.budget"]`,'),
+    "sweep": (lambda: api.sweep("demo", {"adaptive.delta": 1e-6}), "give `budget` in FLOPs"),
     "train": (lambda: api.train(V1 / "plan.json", MESSAGES, {"delta": 0.5}), '`overrides={"delta": "..."}`'),
-    "validate": (lambda: api.validate("plan.json", PUBLIC, seeds=0), "`seeds` must lie between"),
+    "validate": (lambda: api.validate("plan.json", PUBLIC, seeds=0), "`seeds`: "),
 }
 NAME_NO_FLAG = {"audit", "bench", "fit", "pipeline", "status"}  # in any error of theirs
-
-
-def said(message, text=""):
-    @entry_point
-    def fails(data):
-        raise api.InputError(message)
-
-    with pytest.raises(api.InputError) as error:
-        fails(text)
-    return str(error.value)
 
 
 @pytest.mark.parametrize(
@@ -62,64 +51,37 @@ def test_each_function_names_its_arguments(name, tmp_path, monkeypatch):
     assert not re.search(r"\s--", str(error.value))
 
 
-def test_every_function_passes_the_boundary():
-    functions = [each for name in api.__all__ if inspect.isfunction(each := getattr(api, name))]
-    assert {each.__code__ for each in functions} == {entry_point(len).__code__}
+def test_an_error_carries_its_field():
+    for call, field in [
+        (lambda: api.plan(LAW, **BUDGET | {"flops": "much"}), "flops"),
+        (lambda: api.generate("model", 1, "table.csv"), "out"),
+        (lambda: api.fit("curves.csv", register=5), "register"),
+    ]:
+        with pytest.raises(api.InputError) as error:
+            call()
+        assert error.value.field == field
 
 
-def test_every_flag_in_a_message_has_a_name_in_python():
-    """The files left out write commands for a shell, and text that is stored."""
-    commands = {
-        "cli",
-        "kubeflow",
-        "ui.py",
-        "reports.py",
-        "analyses_law.py",
-        "card.py",
-        "flags.py",
-        "publish.py",
-    }
+def test_no_module_below_the_command_line_writes_a_flag_by_hand():
+    """It would reach Python's users as it is. The modules left out write commands for a shell."""
+    shell = {"cli", "kubeflow", "report", "tracking", "card.py", "errors.py", "sweep.py"}
     left, seen = set(), 0
     for file in Path(dp_sweeps.__file__).parent.rglob("*.py"):
-        if not commands & {file.name, file.parent.name}:
-            for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
-                if isinstance(node, ast.Constant) and isinstance(node.value, str):
-                    text = re.sub(r"`(?!--)[^`]*`|`--working-dir`|`--(json|set)`", "", node.value)
-                    flags = re.findall(r"(?<![\w-])--[a-z][a-z-]*", text)
-                    left |= {(file.name, flag) for flag in flags if "--" in said(f"{flag} x=1")}
-                    seen += len(flags)
-    assert seen > 80
+        tree = ast.parse(file.read_text(encoding="utf-8"))
+        keywords = {node.value for node in ast.walk(tree) if isinstance(node, ast.keyword)}
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in keywords:
+                flags = re.findall(r"(?<![\w-])--[a-z][a-z-]*", re.sub(r"`[^`]*`", "", node.value))
+                seen += len(flags)
+                if not shell & {file.name, file.parent.name}:
+                    left |= {(file.name, flag) for flag in flags}
+    assert seen > 10
     assert left == set()
 
 
-@pytest.mark.parametrize(
-    ("message", "reworded"),
-    [
-        ("Plan again with --seq-len 64.", "Plan again with `seq_len=64`."),
-        ("It is --flops 1.24e+07, or --epsilon 0.5.", "It is `flops=1.24e+07`, or `epsilon=0.5`."),
-        ("Used 5 (--max-examples).", "Used 5 (`max_examples`)."),
-        ("Give `--record file` and no --user-column.", 'Give `record="file"` and no `user_column`.'),
-        ("It is for --sensitive text.", "It is for `public=False` text."),
-        ("As in: --set model=A --set a.b=2", 'As in: `overrides={"model": "A", "a.b": "2"}`'),
-        ("--set steps is not valid YAML", '`overrides["steps"]` is not valid YAML'),
-        ("The plan's --tokenizer 2024/models isn't it.", "The plan's `tokenizer` 2024/models isn't it."),
-    ],
-)
-def test_a_flag_takes_its_value_along(message, reworded):
-    assert said(message) == said(reworded) == reworded
-
-
-@pytest.mark.parametrize(
-    "message",
-    [
-        "Make one with `dp-sweeps plan --out`.",
-        "There is no /data/--out, /data/a--out or /data/old --out/x, and no /data/old --out.txt.",
-        "It has no column 'the --name of it'.",
-        "Ray says: try --num-cpus 2.",
-    ],
-)
-def test_commands_paths_and_other_peoples_words_are_kept(message):
-    assert said(message) == message
+def test_the_stub_that_editors_read_is_current():
+    script = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "write-stub.py"))
+    assert script["STUB"].read_text(encoding="utf-8") == script["stub"](), "Run scripts/write-stub.py."
 
 
 def test_a_path_that_reads_like_a_flag_is_kept(tmp_path):

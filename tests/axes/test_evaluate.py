@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from dp_sweeps import api
-from dp_sweeps.cli.evaluations import show_evaluation
+from dp_sweeps.commands.evaluate import EvaluateCommand
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.examples import read_sample
 from dp_sweeps.data.inputs import find_files
@@ -89,7 +89,7 @@ def test_public_results_are_logged(exported, file, tmp_path, mlflow_uri, monkeyp
     for key in ("loss", "accuracy", "majority_accuracy", "untrained_accuracy"):
         assert logged.metrics[key] == result[key]
     assert (logged.params["model"], result["warnings"]) == (str(exported["rotary"]), [])
-    show_evaluation(result)
+    EvaluateCommand.show(result)
     assert "60.0% for the commonest class" in capsys.readouterr().out
 
 

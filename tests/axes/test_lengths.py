@@ -6,7 +6,7 @@ import pytest
 
 from dp_sweeps import api
 from dp_sweeps.api import load_law
-from dp_sweeps.cli.budgets import show_plan
+from dp_sweeps.commands.plan import PlanCommand
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.law.fitting import fit_laws
 from dp_sweeps.law.table import curves_from
@@ -93,7 +93,7 @@ def test_a_target_loss_takes_the_cheapest_length_that_reaches_it(fitted):
 def test_the_report_compares_lengths_as_the_planner_does(fitted, tmp_path, capsys, monkeypatch):
     budgets = {"epsilons": [4], "delta": 1e-5, "individuals": [211], "flops": [3e7, 1e11]}
     table = api.analysis("lengths", fitted["law"], **budgets)
-    show_plan(api.plan(fitted["law"], **PRIVACY, flops=3e7))
+    PlanCommand.show(api.plan(fitted["law"], **PRIVACY, flops=3e7))
     printed = capsys.readouterr().out
     poor, rich = table.query("best")["seq_len"]
     assert f"Sequence length    {poor} tokens" in printed

@@ -19,7 +19,8 @@ from tests.privacy.runs import DELTA, mechanism
 OLD, OTHER = lines(0, 200), lines(1, 200)
 NEW = [*OLD, "one more row"]
 SPEC = """{
-    model: 1x8, epsilon: 0.05, delta: 1e-6, sampling: deterministic, batch_size: 5, steps: 1, learning_rate: 0.01
+    model: 1x8, epsilon: 0.05, delta: 1e-6, sampling: deterministic, batch_size: 5, steps: 1, learning_rate:
+    0.01
 }"""
 RUN = mechanism(individuals=200, batch_size=5)
 LONG, OTHER_LONG = lines(2, 200, 16), lines(3, 200, 16)  # about as long as a sentence
@@ -56,7 +57,7 @@ def made(tmp_path, vocabulary, monkeypatch):
 
 @pytest.fixture
 def stop(tmp_path, monkeypatch):
-    """Why `train` would not start on a dataset, or `None`. The dry run makes every check, but times no step."""
+    """Why `train` would not start on a dataset, or `None`. The dry run checks all, but times no step."""
     spec = write(tmp_path / "spec.yaml", SPEC)
     monkeypatch.setattr("dp_sweeps.private_run.driver.measured", lambda job: {})
 

@@ -18,8 +18,8 @@ from typer.testing import CliRunner
 
 from dp_sweeps import api
 from dp_sweeps.api.results import EvaluateResult, GenerateResult
-from dp_sweeps.cli.evaluations import show_evaluation
 from dp_sweeps.cli.main import app
+from dp_sweeps.commands.evaluate import EvaluateCommand
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.generation.decoding import Decoder
 from tests.api.shapes import check
@@ -355,7 +355,7 @@ def test_a_classifier_is_scored_as_its_pipeline_predicts(classifier, mixed, data
     result = check(api.evaluate(classifier, mixed, allow_sensitive=True), EvaluateResult)
     assert (result["accuracy"], result["macro_f1"]) == wanted
     assert (result["objective"], result["examples"], result["loss"]) == ("classifier", 44, None)
-    show_evaluation(result)
+    EvaluateCommand.show(result)
     assert f"Macro-F1        {result['macro_f1']:.3f}" in capsys.readouterr().out
     labels = {"label_column": "label", "labels": [label.upper() for label in reversed(TEXTS)]}
     dataset = api.prepare(mixed, tmp_path / "d", public=False, one_record_each=True, tokenizer=data, **labels)

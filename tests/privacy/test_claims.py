@@ -10,7 +10,7 @@ import pytest
 from scipy import optimize, stats
 
 from dp_sweeps import api
-from dp_sweeps.cli.budgets import show_account
+from dp_sweeps.commands.account import AccountCommand
 from dp_sweeps.privacy.accountant import certify, replace_one_epsilon, true_positive_rates
 from dp_sweeps.privacy.verification import hashes_of
 from tests.privacy.runs import DELTA, banded, gaussian, ledger, mechanism, truncated
@@ -36,7 +36,7 @@ def test_the_headline_covers_every_run_and_gives_way_to_a_budget(tmp_path, capsy
     assert f"**ε = {adaptive}, δ = 1e-06**" in opening
     assert "chosen after seeing another" in opening
     path = written(second, tmp_path)
-    show_account(api.account(statement=path))
+    AccountCommand.show(api.account(statement=path))
     assert f"Guarantee          ε = {adaptive}" in capsys.readouterr().out
     for name in ("composed_epsilon", "headline.epsilon", "ledger.odometer.epsilon", "replace_one_epsilon"):
         with pytest.raises(api.RunError, match=f"  {name}: stated"):

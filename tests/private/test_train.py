@@ -14,7 +14,7 @@ import torch
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
 from dp_sweeps import api
-from dp_sweeps.cli.private_training import show_dry_run
+from dp_sweeps.commands.train import TrainCommand
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.split import Split
 from dp_sweeps.spec.run import TrainSpec
@@ -221,7 +221,7 @@ def test_a_dataset_damaged_at_its_own_size_spends_nothing(train, messages, tmp_p
 def test_a_dry_run_reads_no_row_of_the_text(train, monkeypatch, capsys):
     monkeypatch.setattr(Split, "_texts", failing(AssertionError()))
     foreseen = train({"variant": "decoder", "sampling": "cyclic-poisson", "bands": 2}, dry_run=True)
-    show_dry_run(foreseen)
+    TrainCommand.show(foreseen)
     shown = capsys.readouterr().out
     assert f"{foreseen['noise_multiplier']:g} in 2 bands" in shown
     assert f"ε = {foreseen['ledger']['total']['epsilon']}" in shown

@@ -166,7 +166,7 @@ def test_a_ledger_computes_each_figure_once_and_trusts_no_damaged_one(tmp_path, 
         shown = book.summary()
     assert computed == [1, 1, 2, 1, 3]
     code = "import sys; from tests.privacy.runs import ledger; print(ledger(sys.argv[1]).summary().epsilon)"
-    code += "; import dp_sweeps.api.ledgers, dp_sweeps.ledger.pointer; assert 'scipy' not in sys.modules"
+    code += "; import dp_sweeps.commands.ledger, dp_sweeps.ledger.pointer; assert 'scipy' not in sys.modules"
     root = Path(__file__).parents[2]
     assert float(subprocess.check_output([sys.executable, "-c", code, tmp_path], cwd=root)) == shown.epsilon
     file = book.folder / "figures.json"

@@ -1,6 +1,7 @@
 """What release d64726f left: a run that was killed after step 4 of 8, and registered models.
 
-That release wrote these files and gave the figures below. Only the paths were replaced. Never regenerate them.
+That release wrote these files and gave the figures below. Only the paths were replaced. Never regenerate
+them.
 """
 
 import shutil

@@ -1,0 +1,206 @@
+"""The design of `auto`: what it would do, and how long that would take.
+
+It comes from dry runs. Until the sweep has given a law, a plan from rules of thumb stands in for the law's.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, cast
+
+from dp_sweeps.cluster import joins
+from dp_sweeps.commands.auto import AutoDesign
+from dp_sweeps.commands.auto.job import Job, Question
+from dp_sweeps.commands.fit import FitCommand, FitResult, load_law
+from dp_sweeps.commands.models import shape_of, usual_variant
+from dp_sweeps.commands.plan import PlanCommand, PlanResult
+from dp_sweeps.commands.report import ReportCommand, ReportResult
+from dp_sweeps.commands.sweep import SweepCommand, SweepResult
+from dp_sweeps.commands.train import TrainCommand, TrainDryRun
+from dp_sweeps.data.dataset import Dataset
+from dp_sweeps.privacy import limits
+from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec.numbers import show_duration
+from dp_sweeps.spec.run import Optimization
+from dp_sweeps.spec.shape import WeightsRef
+from dp_sweeps.store.files import Location
+
+_RETIMINGS = 3
+_CLOSE = 0.7, 1.05  # the share of the hours at which the search for the compute ends
+_MOST_OVER = 1.25  # times the hours
+_NEGLIGIBLE_SECONDS = 10
+_LEAST_EXAMPLES = 64  # in the first run that is timed
+
+
+def first_flops(question: Question) -> float:
+    """The private run's compute. For a budget in hours, it is a guess from before anything is timed."""
+    if question.flops:
+        return question.flops
+    import torch
+
+    return 3600 * (question.hours or 0) * (1e13 if joins() or torch.cuda.is_available() else 1e10)
+
+
+@dataclass(frozen=True)
+class Calls:
+    """The arguments of each command, which its dry run and its real one share."""
+
+    name: str
+    question: Question
+    sensitive: Dataset
+    public: Dataset | None
+    workspace: Location
+    sweep_overrides: Mapping[str, Any]
+    planning: dict[str, Any]
+    training: Mapping[str, Any]
+
+    def budget(self, flops: float) -> dict[str, Any]:
+        """By default δ is the power of ten at or below 1/(10·N), and 1e-5 at most."""
+        individuals = self.sensitive.manifest.train.individuals
+        delta = self.question.delta or float(f"1e-{max(math.ceil(math.log10(individuals)) + 1, 5)}")
+        return {"epsilon": self.question.epsilon, "delta": delta, "individuals": individuals, "flops": flops}
+
+    def sweep(self, flops: float, **options: Any) -> SweepResult:
+        assert self.public
+        models = [_as_written(model) for model in self.question.models]
+        first = models[0] if models else "1x16"
+        settings: dict[str, Any] = {"name": f"auto-{self.name}"} | ({"models": models} if models else {})
+        if isinstance(first, str):
+            settings["variant"] = self.question.variant or usual_variant(first)
+        settings |= {**self.sweep_overrides, "data": str(self.public.path)}
+        options["other_people"] = self.training["other_people"]
+        return SweepCommand.of(
+            overrides=settings, **self.budget(flops), **options, workspace=self.workspace
+        ).run()
+
+    def fit(self, swept: SweepResult, out: Location) -> FitResult:
+        return FitCommand.of(source=swept, out=out, register=swept["name"], workspace=self.workspace).run()
+
+    def report(self, planned: PlanResult, fitted: FitResult | None, out: Location) -> ReportResult:
+        return ReportCommand.of(law=fitted, out=out, workspace=self.workspace).on_plan(planned, self.planning)
+
+    def plan(self, flops: float, **options: Any) -> PlanResult:
+        options |= self.budget(flops) | self.planning
+        return PlanCommand.of(**options, data=self.sensitive.path, workspace=self.workspace).run()
+
+    def plan_by_rule(self, flops: float, model: str | WeightsRef, **options: Any) -> PlanResult:
+        variant = self.question.variant if isinstance(model, str) else None
+        shaped = {"model": _as_written(model), "variant": variant, "seq_len": self.question.seq_len}
+        return self.plan(flops, **shaped, **options)
+
+    def train(self, planned: PlanResult, **options: Any) -> Any:
+        options |= self.training
+        return TrainCommand.of(
+            plan=planned, data=self.sensitive.path, **options, workspace=self.workspace
+        ).run()
+
+
+def design(calls: Calls, job: Job) -> AutoDesign:
+    """For a budget in hours, the compute is scaled until the dry runs' times add up to them."""
+    question = calls.question
+    if flops := job.flops or question.flops:
+        return _at(calls, job, flops)
+    flops = first_flops(question)
+    for model in question.models[-1:]:
+        shape = shape_of(
+            model, calls.sensitive, [], variant=question.variant if isinstance(model, str) else None
+        )
+        flops = max(flops, _LEAST_EXAMPLES * Optimization().example_flops(shape))
+    found, allowed = _at(calls, job, float(f"{flops:.2g}")), 3600 * (question.hours or 0)
+    for _ in range(_RETIMINGS):
+        share, spent = found["seconds"] / allowed, found["plan"]["flops"]
+        saturated = spent < 0.5 * found["flops"]
+        if share <= _CLOSE[1] and (share >= _CLOSE[0] or saturated):
+            break
+        try:
+            found = _at(calls, job, float(f"{0.9 * spent / share:.2g}"))
+        except InputError:  # No plan is that small, or none that large fits. The last design stands.
+            break
+    if found["seconds"] > _MOST_OVER * allowed:
+        raise InputError(
+            f"No design fits in {question.hours:g} hours. The shortest that was timed needs "
+            f"{flag('hours', limits.round_up(found['seconds'] / 3600, 2))}. Give that, or choose a smaller "
+            "model."
+        )
+    return found
+
+
+def with_plan(calls: Calls, job: Job, planned: PlanResult) -> AutoDesign:
+    """The design of the private run alone, once its plan is known."""
+    results = job.results | {"plan": dict(planned)}
+    return _at(calls, job.model_copy(update={"results": results}), planned["budget"]["flops"])
+
+
+def law_plan(calls: Calls, job: Job, agreed: AutoDesign, law: Location, out: Location) -> PlanResult:
+    """The law's plan. With a budget in hours, its compute is cut until it takes no longer than was agreed."""
+    flops = agreed["flops"]
+    if not (hours := calls.question.hours):
+        return _worth_training(calls.plan(flops, law=law, out=out), law)
+    sweep_seconds = agreed["seconds"] - agreed["train"]["seconds"]
+    allowed = max(3600 * hours - sweep_seconds, agreed["train"]["seconds"])
+    for _ in range(_RETIMINGS + 1):
+        planned = _worth_training(calls.plan(flops, law=law, out=out), law)
+        if (seconds := with_plan(calls, job, planned)["seconds"]) <= _CLOSE[1] * allowed:
+            return planned
+        flops = float(f"{0.9 * planned['flops'] * allowed / seconds:.2g}")
+    raise InputError(
+        f"The law's plan would take {show_duration(seconds)}, and {show_duration(allowed)} are left of "
+        f"the hours. No privacy was spent. Raise {flag('hours')}: the sweep's runs are reused where they fit."
+    )
+
+
+def exceeds(design: AutoDesign, agreed: AutoDesign) -> bool:
+    """Whether the real plan takes much longer, or costs more in the ledger, than the one that was shown."""
+    epsilon, shown = (each["train"]["headline"]["epsilon"] or 0 for each in (design, agreed))
+    slower = design["train"]["seconds"] > _MOST_OVER * agreed["train"]["seconds"] + _NEGLIGIBLE_SECONDS
+    return slower or epsilon > max(shown, agreed["epsilon"])
+
+
+def _worth_training(planned: PlanResult, law_file: Location) -> PlanResult:
+    law = load_law(law_file)
+    if not (source := law.provenance):
+        return planned
+    if law.flat or (source.plateau and (planned["loss"] or 0) >= source.plateau):
+        found = "No run of the sweep learned" if law.flat else "The best plan is not expected to learn"
+        raise InputError(
+            f"{found} more than {source.frequencies}, so the model would be of no use. No privacy was spent. "
+            f"Raise {flag('flops')}, {flag('hours')} or {flag('epsilon')}, or start from pretrained weights."
+        )
+    return planned
+
+
+def _at(calls: Calls, job: Job, flops: float) -> AutoDesign:
+    swept, planned = None, cast(PlanResult | None, job.results.get("plan"))
+    if not planned:
+        swept = calls.sweep(flops, dry_run=True) if calls.public else None
+        models = calls.question.models or [row["model"] for row in (swept["models"] if swept else ())]
+        planned = calls.plan_by_rule(flops, models[len(models) // 2])
+    provisional = bool(calls.public) and "plan" not in job.results
+    # The law's plan will be a new run, even where its stand-in has been trained.
+    run: TrainDryRun = calls.train(planned, dry_run=True, again=provisional)
+    if "sweep" in job.results:
+        swept = None
+    if swept and swept["seconds"] is None:  # It would run on a cluster, so it is taken at the run's pace.
+        swept["seconds"] = run["seconds"] * swept["flops"] / planned["flops"]
+    budget = calls.budget(flops)
+    return {
+        "dry_run": True,
+        "name": calls.name,
+        "epsilon": budget["epsilon"],
+        "delta": budget["delta"],
+        "individuals": budget["individuals"],
+        "flops": flops,
+        "unit": run["unit"],
+        "seq_len": planned["seq_len"],
+        "tokenizer": calls.sensitive.manifest.tokenizer,
+        "sweep": swept,
+        "plan": planned,
+        "provisional": provisional,
+        "train": run,
+        "seconds": run["seconds"] + ((swept and swept["seconds"]) or 0),
+        "warnings": [*(swept["warnings"] if swept else ()), *run["warnings"]],
+    }
+
+
+def _as_written(model: str | WeightsRef) -> Any:
+    return model if isinstance(model, str) else model.model_dump(mode="json", exclude_defaults=True)

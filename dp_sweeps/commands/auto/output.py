@@ -1,0 +1,92 @@
+"""What `auto` and `demo` print as their stages go by."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from dp_sweeps.commands.command import Row
+from dp_sweeps.commands.fit import FitCommand
+from dp_sweeps.commands.plan import PlanCommand
+from dp_sweeps.commands.prepare import PrepareCommand, show_unit
+from dp_sweeps.commands.sweep import SweepCommand
+from dp_sweeps.commands.sweep_output import watching
+from dp_sweeps.commands.terminal import say, show_rows, show_warnings
+from dp_sweeps.commands.train import TrainCommand, show_future_ledger, watcher
+from dp_sweeps.spec.numbers import show_duration, show_power
+
+if TYPE_CHECKING:
+    from dp_sweeps.commands.auto import AutoDesign, AutoProgress
+
+
+def _show_design(design: "AutoDesign") -> None:
+    plan, run = design["plan"], design["train"]
+    budget = f"ε = {design['epsilon']:g}, δ = {design['delta']:g}"
+    rows = [
+        ("Privacy", f"{budget}, for each of {design['individuals']:,} individuals"),
+        ("Individuals", show_unit(design["unit"])),
+        ("Sequences", f"up to {design['seq_len']:,} tokens, from the tokenizer {design['tokenizer']}"),
+    ]
+    if swept := design["sweep"]:
+        cost = f"{swept['flops']:.2g} FLOPs, about {show_duration(swept['seconds'] or 0)}"
+        models = ", ".join(row["model"] for row in swept["models"])
+        rows += [
+            ("Sweep", f"at most {swept['runs']:,} runs of {models}: {cost}"),
+            ("", _grid(swept["design"])),
+        ]
+    setting = "{model}, batch {batch_size:,}, {steps:,} steps, {bands} band(s)".format(**plan)
+    source = "by rules of thumb" if plan["loss"] is None else "by the law"
+    rows.append(
+        ("Private run", f"{setting}, {source}{'; the law may differ' if design['provisional'] else ''}")
+    )
+    if run["status"] == "finished":
+        rows.append(("", "It is finished, and nothing more is spent."))
+    else:
+        where = f"{run['workers']} × {run['device']}, with {(run['memory_bytes'] or 0) / 1e9:,.1f} GB each"
+        paid = run["status"] == "unfinished" and not design["provisional"]
+        resumed = ", to be resumed at no new cost in ε" if paid else ""
+        rows += [
+            ("", f"{plan['flops']:.2g} FLOPs, about {show_duration(run['seconds'])} on {where}{resumed}"),
+            (
+                "Time in all",
+                f"about {show_duration(design['seconds'])} of training, timed on made-up rows of full length",
+            ),
+        ]
+    show_rows(rows)
+    show_future_ledger(run)
+    say("The sensitive text's counts are left out. `dp-sweeps prepare` shows them.", style="dim")
+
+
+def _grid(spec: Row) -> str:
+    ratios = ", ".join(map(show_power, spec["noise_batch_ratios"]))
+    batches = ", ".join(f"{size:,}" for size in spec["batch_sizes"])
+    return f"{spec['steps']:,} steps at batch {batches}; noise-batch ratios {ratios}"
+
+
+_STAGES: dict[str, tuple[str, Callable[[Any], None]]] = {
+    "prepare": ("Turning text into tokens", PrepareCommand.show),
+    "design": ("The design and its cost", _show_design),
+    "sweep": ("Sweeping on the public text, with Ray Tune", SweepCommand.show),
+    "fit": ("Fitting the law and registering it in MLflow", FitCommand.show),
+    "plan": ("Planning the private run", PlanCommand.show),
+    "report": ("Writing the report", lambda result: say(f"Report: {result['report']}")),
+    "train": ("Training privately on the sensitive text", TrainCommand.show),
+}
+
+
+@contextmanager
+def narrating() -> Iterator[Callable[["AutoProgress"], None]]:
+    """A function that prints the progress of `auto`."""
+
+    def watch(progress: "AutoProgress") -> None:
+        title, show = _STAGES[progress["stage"]]
+        if "update" in progress:
+            watchers[progress["stage"]](progress["update"])
+        elif "result" in progress:
+            show(progress["result"])
+            show_warnings(progress["result"]["warnings"])
+        else:
+            say(f"\n{title}", style="bold cyan")
+
+    with watching() as watch_sweep:
+        watchers: dict[str, Callable[[Any], None]] = {"sweep": watch_sweep, "train": watcher()}
+        yield watch

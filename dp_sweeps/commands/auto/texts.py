@@ -1,0 +1,143 @@
+"""The two texts of `auto`, prepared alike. Nothing about their preparation is read from the sensitive one."""
+
+import math
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dp_sweeps.commands.auto.job import Job, Question
+from dp_sweeps.commands.prepare import PrepareCommand, PrepareResult
+from dp_sweeps.data.dataset import Dataset, described, replacing_folder
+from dp_sweeps.data.manifest import is_dataset
+from dp_sweeps.data.sketch import share_text
+from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec.shape import BERT_SEQ_LEN, BERT_VOCAB_SIZE, WeightsRef
+from dp_sweeps.store.files import Location, local_copy, locate, names_under, remove_folder
+
+_TUNING_SEQ_LEN = 128
+KEPT, CHANGED = "sensitive", "changed"
+
+
+@dataclass(frozen=True)
+class Text:
+    """Files to prepare, with `prepare`'s options; or one dataset that is ready."""
+
+    inputs: Sequence[str]
+    options: Mapping[str, Any]
+    public: bool
+
+    @property
+    def ready(self) -> Dataset | None:
+        if len(self.inputs) != 1 or not is_dataset(folder := locate(self.inputs[0])):
+            return None
+        dataset = Dataset.open(folder)
+        if dataset.manifest.public != self.public:
+            was, given = ("sensitive", "public") if self.public else ("public", "sensitive")
+            raise InputError(f"{folder} was prepared as {was}, and is given as the {given} text.")
+        if self.options.get("user_column") or (self.options.get("record") and not self.public):
+            raise InputError(
+                f"{folder} is prepared already, with its own individuals. Leave out {flag('user_column')} "
+                f"and {flag('record')}, or give the files of text."
+            )
+        return dataset
+
+    def prepare(self, out: Location, **options: Any) -> PrepareResult:
+        return PrepareCommand.of(
+            inputs=self.inputs, out=out, public=self.public, **self.options, **options
+        ).run()
+
+
+def new_job(question: Question, sensitive: Text, public: Text, flops: float) -> Job:
+    """From scratch, the length and the vocabulary grow with compute: from `starter`'s to the paper's."""
+    ready = sensitive.ready or public.ready
+    scale = 2 ** min(max(round(math.log2(flops / 1e12) / 4), 0), 5)
+    if sensitive.options.keys() & {"messages_column", "prompt_column"}:
+        seq_len = BERT_SEQ_LEN
+    elif "label_column" in sensitive.options or _weights(question):
+        seq_len = _TUNING_SEQ_LEN
+    else:
+        seq_len = 16 * scale
+    return Job(
+        question=question,
+        seq_len=question.seq_len or (ready.manifest.seq_len if ready else seq_len),
+        vocab_size=question.vocab_size or min(1024 * scale, BERT_VOCAB_SIZE),
+    )
+
+
+def prepare_both(
+    job: Job, sensitive: Text, public: Text, tokenizer: Any, folder: Location, name: str, other_people: bool
+) -> tuple[Dataset, Dataset | None, PrepareResult | None]:
+    """The sensitive dataset, the public one, and the result of preparing the public one."""
+    own = sensitive.ready
+    stand_in = public.ready
+    prepared = None
+    ready = own or stand_in
+    tokenizer = tokenizer or (ready and ready.path) or _weights(job.question)
+    if not (tokenizer or public.inputs):
+        raise InputError(
+            "A vocabulary learned from the sensitive text would reveal its words. Give public text as "
+            f"{flag('public_text')}, pretrained weights as {flag('models', spelled='--model')}, or a Hugging "
+            f"Face name as {flag('tokenizer')}."
+        )
+    if tokenizer and job.question.vocab_size:
+        raise InputError(f"The tokenizer is settled, and so is its size. Leave out {flag('vocab_size')}.")
+    if public.inputs and not stand_in:
+        vocabulary: dict[str, Any] = {"tokenizer": tokenizer} if tokenizer else {"vocab_size": job.vocab_size}
+        prepared = public.prepare(folder / "public", name=f"{name}-public", seq_len=job.seq_len, **vocabulary)
+        stand_in = Dataset.open(prepared["path"])
+    if not own:
+        options = {
+            "name": name,
+            "seq_len": job.seq_len,
+            "tokenizer": stand_in.path if stand_in else tokenizer,
+        }
+        own = _prepared_beside(sensitive, options, folder)
+    if stand_in:
+        _check_alike(own, stand_in, job.seq_len, other_people)
+    return own, stand_in, prepared
+
+
+def _prepared_beside(text: Text, options: Mapping[str, Any], folder: Location) -> Dataset:
+    """A paid run needs its dataset, so changed text is prepared in another folder until `adopt` is called."""
+    kept = described(folder / KEPT).get("fingerprint")
+    prepared = text.prepare(folder / (CHANGED if kept else KEPT), **options)
+    dataset = Dataset.open(prepared["path"])
+    return adopt(dataset, folder) if kept == dataset.manifest.fingerprint else dataset
+
+
+def adopt(dataset: Dataset, folder: Location) -> Dataset:
+    """Replace the job's dataset with the newly prepared one. It keeps its pointer to the ledger."""
+    if dataset.path != (folder / CHANGED).resolve():
+        return dataset
+    with replacing_folder(kept := (folder / KEPT).resolve(), private=True) as built:
+        for name in names_under(dataset.path):
+            (built / name).parent.mkdir(exist_ok=True)
+            with local_copy(dataset.path / name) as file:
+                shutil.copyfile(file, built / name)
+    remove_folder(dataset.path)
+    return Dataset.open(kept)
+
+
+def _check_alike(sensitive: Dataset, public: Dataset, seq_len: int, other_people: bool) -> None:
+    own, other = sensitive.manifest, public.manifest
+    if own.text_hash == other.text_hash or (not other_people and share_text(sensitive, public)):
+        raise InputError(
+            "The public text shares text with the sensitive text, and a sweep gives no privacy. Give other "
+            f"text. Or, if no one is in both, give {flag('other_people', True)}, which the statement records."
+        )
+    pairs = {
+        "tokenizer": (own.tokenizer_fingerprint, other.tokenizer_fingerprint),
+        "form": (own.form, other.form),
+        "labels": (own.labels, other.labels),
+        "length": (own.seq_len, other.seq_len, seq_len),
+    }
+    if unlike := [name for name, values in pairs.items() if len(set(values)) > 1]:
+        raise InputError(
+            f"The two datasets differ in {' and '.join(unlike)}, so one cannot stand in for the other. "
+            "Prepare both alike, or give the files of text."
+        )
+
+
+def _weights(question: Question) -> str | None:
+    return next((model.pretrained for model in question.models if isinstance(model, WeightsRef)), None)

@@ -1,0 +1,142 @@
+"""`prepare`: from files of text to a dataset."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NotRequired, cast
+
+from dp_sweeps.commands.command import Command, Warned
+from dp_sweeps.commands.terminal import console, say, show_rows
+from dp_sweeps.data.options import Options
+from dp_sweeps.options import AnyPath, AnyPaths, argument, callback, option
+from dp_sweeps.spec.numbers import show_count
+from dp_sweeps.spec.settings import as_input_error
+from dp_sweeps.store.files import locate, refuse_job_tempdir
+from dp_sweeps.store.state import in_a_job
+
+_FOR_THE_OPERATOR = ("records", "sequences", "tokens", "loss_tokens", "fingerprint")
+_WITHHELD = (
+    "A job's log shows no count of sensitive text but N, and no warning about it. Prepare it elsewhere for "
+    "those."
+)
+
+
+class PrepareResult(Warned):
+    path: str
+    name: str
+    public: bool
+    records: int
+    individuals: int
+    unit: str
+    sequences: int
+    eval_sequences: int
+    tokens: int
+    loss_tokens: int
+    seq_len: int
+    tokenizer: str
+    vocab_size: int
+    fingerprint: str
+    unigram_loss: NotRequired[float | None]  # of public text
+    doubts: list[str]  # those of the warnings that are about which text is whose
+
+
+class PrepareCommand(Options, Command):
+    """Turn text, chats or labelled text into a dataset of token sequences.
+
+    An individual is a value of `user_column`, or else one record. Sensitive text needs `user_column` or
+    `one_record_each`. With `RAY_ADDRESS` set, that cluster tokenises a large corpus into the same dataset.
+
+    The counts include the evaluation split. Those of sensitive text are for the operator alone: of the
+    whole result, only `individuals` and the settings may be logged or published.
+    """
+
+    positional = ("inputs", "out")
+
+    inputs: AnyPaths = argument(
+        "INPUT...", "Files, folders or globs: .txt, .jsonl, .json, .csv, .tsv, .parquet, .arrow."
+    )
+    out: AnyPath = option("The dataset's folder.", metavar="DIR")
+    progress: Callable[[int], None] = callback("Called with the number of tokens written so far.")
+
+    def run(self) -> PrepareResult:
+        from dp_sweeps.cluster import encode_on_cluster, joins
+        from dp_sweeps.data.dataset import Dataset
+        from dp_sweeps.data.sketch import sketch_of
+        from dp_sweeps.ledger.pointer import remember
+        from dp_sweeps.preparation.prepare import prepare_dataset
+        from dp_sweeps.preparation.shards import encode_here
+
+        path = refuse_job_tempdir(locate(self.out).resolve(), "The dataset")
+        with as_input_error("prepare"):
+            options = Options.model_validate({"name": path.name} | self.given(Options))
+        on_cluster: list[str] = []
+        mapper = partial(encode_on_cluster, warnings=on_cluster) if joins() else encode_here
+        manifest, doubts, warnings = prepare_dataset(self.inputs, path, options, mapper, self.progress)
+        eval_sequences = manifest.eval.sequences if manifest.eval else 0
+        result = {
+            "path": str(path),
+            "name": manifest.name,
+            "public": manifest.public,
+            "records": manifest.records,
+            "individuals": manifest.individuals,
+            "unit": manifest.unit,
+            "sequences": manifest.train.sequences + eval_sequences,
+            "eval_sequences": eval_sequences,
+            "tokens": sum(manifest.shards),
+            "loss_tokens": manifest.loss_tokens or 0,
+            "seq_len": manifest.seq_len,
+            "tokenizer": manifest.tokenizer,
+            "vocab_size": manifest.vocab_size,
+            "fingerprint": manifest.fingerprint,
+            "doubts": doubts,
+            "warnings": doubts + warnings + on_cluster,
+        }
+        if manifest.public:
+            result["unigram_loss"] = manifest.unigram_loss
+        else:
+            remember(manifest.name, sketch_of(Dataset(path, manifest)))
+            if in_a_job():  # Others than the operator may read a job's log.
+                result |= dict.fromkeys(_FOR_THE_OPERATOR) | {
+                    "doubts": [],
+                    "warnings": [_WITHHELD, *on_cluster],
+                }
+        return cast(PrepareResult, result)
+
+    def run_in_terminal(self) -> PrepareResult:
+        with console(stderr=True).status("Reading the text") as status:
+            return self.changed(
+                progress=lambda count: status.update(f"{show_count(count)} tokens written")
+            ).run()
+
+    @staticmethod
+    def show(result: PrepareResult) -> None:
+        if result["records"] is None:
+            say(f"Prepared the text of {result['individuals']:,} individuals in {result['path']}")
+            return
+        held_out = (
+            f", {result['eval_sequences']:,} of them for evaluation" if result["eval_sequences"] else ""
+        )
+        learned = result["loss_tokens"]
+        rows = {
+            "Records": f"{result['records']:,}",
+            "Individuals": f"{result['individuals']:,} ({show_unit(result['unit'])})",
+            "Sequences": f"{result['sequences']:,} of up to {result['seq_len']:,} tokens{held_out}",
+            "Tokens": f"{result['tokens']:,}"
+            + (f", of which {learned:,} bear loss" if learned < result["tokens"] else ""),
+            "Tokenizer": f"{result['tokenizer']} (vocabulary of {result['vocab_size']:,})",
+        }
+        if result["public"]:
+            rows["Unigram loss"] = (
+                f"{result['unigram_loss']:.3f} (a model that uses context should get below it)"
+            )
+        rows["Fingerprint"] = result["fingerprint"]
+        say(
+            f"Prepared {'public' if result['public'] else 'sensitive'} text in {result['path']}", style="bold"
+        )
+        show_rows(rows.items(), 14)
+        if not result["public"]:
+            say("Keep the fingerprint and the counts to yourself: only the number of individuals is public.")
+
+
+def show_unit(unit: str) -> str:
+    kind, _, detail = unit.partition(":")
+    return f"values of {detail!r}" if kind == "column" else f"one for each {detail or kind}"
