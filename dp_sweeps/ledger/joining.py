@@ -1,4 +1,7 @@
-"""Joining the ledgers of two datasets that hold the same people."""
+"""Bring spending that is recorded elsewhere into a ledger: from another ledger, or from a model's statement.
+
+Statements are imported inside the functions, because they load dp-accounting, which is slow.
+"""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -19,37 +22,45 @@ from dp_sweeps.ledger.pointer import (
 from dp_sweeps.ledger.store import ANY_UNIT, entries_in, name_key
 from dp_sweeps.privacy.budget import LifetimeBudget
 from dp_sweeps.privacy.summary import Reservation
-from dp_sweeps.spec.errors import InputError, suggestion
+from dp_sweeps.spec.errors import InputError, flag, suggestion
 from dp_sweeps.store.files import Location, locate
 from dp_sweeps.store.workspace import Workspace
 
 
 def join_ledgers(workspace: Workspace, dataset: Location, other: str, confirm: Callable[[], None]) -> None:
-    """`other` is a dataset's name or folder, or a private model. `confirm` may raise to stop the join."""
+    """Make `dataset` share a ledger with `other`, which holds the same people.
+
+    `other` is a dataset's name or folder, or a private model. `confirm` may raise to stop the join.
+    """
     ours = ledger_of(workspace, dataset)
     theirs = _ledger_named(other, ours) or _ledger_of_folder(other, ours)
     statement = None if theirs else statement_of_weights(other)
     if statement:
         theirs = _ledger_named(statement.dataset, ours)
-    elif theirs is None:
+    if theirs:
+        name, unit = theirs.name, theirs.unit
+    elif statement:
+        name, unit = statement.dataset, statement.unit
+    else:
         known = [entry.name for entry in entries_in(ours.folder)]
         raise InputError(
-            f"--join takes a sensitive dataset's folder, its name in a ledger, or a private model, and "
-            f"{other!r} is none of these.{suggestion(other, known)}"
+            f"{flag('join')} takes a sensitive dataset's folder, its name in a ledger, or a private model, "
+            f"and {other!r} is none of these.{suggestion(other, known)}",
+            field="join",
         )
-    name, unit = (theirs.name, theirs.unit) if theirs else (statement.dataset, statement.unit)  # type: ignore[union-attr]
     if unit not in (ours.unit, ANY_UNIT):
         raise InputError(
             f"{name!r} has the unit {unit!r}, and {dataset} has {ours.unit!r}. Guarantees for different "
-            "units do not add up. Prepare both with the same --user-column."
+            f"units do not add up. Prepare both with the same {flag('user_column')}."
         )
     confirm()
     if theirs:
         theirs.link()
         if theirs.folder.resolve() != ours.folder.resolve():
             ours = _moved(ours, dataset, theirs.workspace)
-    if ours.history():  # so that the bridge also reaches what was spent under this name on earlier text
+    if ours.history():  # The join must also reach what was spent under our name on earlier text.
         ours.link()
+    # An entry with their name and our text is what ties the two histories together.
     Ledger(ours.workspace, name=name, text_hash=ours.text_hash, unit=ours.unit).link()
     ours.link()
     if statement:
@@ -57,7 +68,7 @@ def join_ledgers(workspace: Workspace, dataset: Location, other: str, confirm: C
 
 
 def _ledger_named(name: str, ours: TextLedger) -> Ledger | None:
-    """One that overlaps comes first, since datasets in two workspaces may have one name."""
+    """Find a ledger by its dataset's name. Names can repeat across workspaces, so prefer one that overlaps."""
     for overlap in others_with_entries(ours):
         if overlap.ledger and name_key(overlap.name) == name_key(name):
             return overlap.ledger
@@ -71,7 +82,8 @@ def _ledger_named(name: str, ours: TextLedger) -> Ledger | None:
 
 
 def _ledger_of_folder(address: str, ours: TextLedger) -> Ledger | None:
-    if not is_dataset(folder := locate(address)) or read_manifest(folder).public:
+    folder = locate(address)
+    if not is_dataset(folder) or read_manifest(folder).public:
         return None
     return ledger_of(ours.workspace, folder)
 
@@ -114,14 +126,14 @@ def statement_of_weights(address: str, revision: str | None = None) -> "Statemen
 
 
 def is_of(statement: "Statement", ledger: Ledger) -> bool:
-    """A statement holds no hash of its data, so only its run or its dataset's name can tell."""
+    """Whether a statement is about this ledger's data. It holds no hash, so only a run or a name can tell."""
     if ledger.holds(statement.run):
         return True
     return statement.unit == ledger.unit and ledger.is_named(statement.dataset)
 
 
 def past_of(statements: Iterable["Statement"], ledger: Ledger) -> Past:
-    """The runs, sweeps and budgets in those of the statements that are of this ledger's data."""
+    """The runs, sweeps and budgets that the statements about this ledger's data report."""
     past = Past()
     known = ledger.run_names()
     for statement in statements:

@@ -1,4 +1,4 @@
-"""The rules of a sensitive dataset's ledger. dp-accounting is imported only by the calls that need it."""
+"""The rules of a ledger: which runs, budgets and uses without privacy may be entered."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -9,17 +9,18 @@ from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.budget import LifetimeBudget, Spend, budget_order, check_budget, spend
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.summary import Reservation, Summary, summarise
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec.errors import InputError, flag, setting
 from dp_sweeps.spec.settings import as_input_error
 from dp_sweeps.store.files import StrPath
 from dp_sweeps.store.workspace import Workspace
 
-Decision = Callable[[list[Entry]], Entry | None]  # from the history, the entry to add, if one is needed
+# A decision looks at the history, and returns the entry to add, or None. It raises to refuse.
+Decision = Callable[[list[Entry]], Entry | None]
 
 
 @dataclass
 class Past:
-    """What other records say about this data, and the ledger lacks."""
+    """Spending that other records, such as privacy statements, show and that the ledger lacks."""
 
     runs: dict[str, Reservation] = field(default_factory=dict)
     sweeps: list[str] = field(default_factory=list)
@@ -27,17 +28,21 @@ class Past:
 
 
 class Ledger:
-    """Decides what may be entered in a `LedgerStore`. A call that is refused writes nothing."""
+    """One dataset's ledger. A call that is refused writes nothing."""
 
     def __init__(
         self, workspace: Workspace | StrPath | None, *, name: str, text_hash: str, unit: str
     ) -> None:
         self.workspace = workspace if isinstance(workspace, Workspace) else Workspace.at(workspace)
         self.folder = self.workspace.root / "ledger"
-        self.name, self.text_hash, self.unit = name, text_hash, unit
-        self._store = store = LedgerStore(self.folder, name, text_hash, unit)
-        self.history, self.recorded = store.history, store.recorded
-        self.run_names, self.is_named = store.run_names, store.is_named
+        self.name = name
+        self.text_hash = text_hash
+        self.unit = unit
+        self._store = LedgerStore(self.folder, name, text_hash, unit)
+        self.history = self._store.history
+        self.recorded = self._store.recorded
+        self.run_names = self._store.run_names
+        self.is_named = self._store.is_named
         self._followed: set[str] = set()  # the runs whose released steps are copied to the pointers
 
     def runs(self) -> list[str]:
@@ -54,9 +59,10 @@ class Ledger:
         order: float | None = None,
         confirm: Callable[[], None] = lambda: None,
     ) -> None:
-        """Set the lifetime budget, once. Runs that exist count against it. Setting the same again is fine.
+        """Set the lifetime budget, which can never be changed. Existing runs count against it.
 
-        `confirm` is called once a new budget is known to be admitted, and may raise to stop it.
+        Setting the same budget again does nothing. `confirm` is called just before a new budget is written,
+        and may raise to stop that.
         """
 
         def decide(history: list[Entry]) -> Entry | None:
@@ -67,14 +73,15 @@ class Ledger:
                 if any((b.epsilon, b.delta, b.order) == (epsilon, delta, order or b.order) for b in existing):
                     return self._link(history)
                 raise InputError(
-                    f"{self.name!r} already has {named(existing[0])}. It cannot be changed, nor can its "
-                    "--order: its guarantee rests on its being fixed."
+                    f"{self.name!r} already has {_named(existing[0])}. It cannot be changed, nor can its "
+                    f"{flag('order')}: its guarantee rests on its being fixed."
                 )
             if runs:
                 budget = budget.model_copy(update={"order": budget_order(budget, runs[0].mechanism)})
             return self._admitted(history, self._store.entry("budget", **budget.model_dump()))
 
-        if (entry := decide(self.history())) and entry.kind == "budget":
+        entry = decide(self.history())
+        if entry and entry.kind == "budget":
             confirm()
         self._append(decide)
 
@@ -83,46 +90,43 @@ class Ledger:
     ) -> None:
         """Charge all of a run's steps, before it reads any data. Nothing is ever refunded.
 
-        `after` names the runs that the operator knew of. If another has come since, this one is refused, so
-        of two commands that race only one reserves.
+        `after` names the runs that the caller knows of. If there is another one, this run is refused, so that
+        two commands that race do not both spend.
         """
         reserving = self._reserving(run, mechanism, delta)
 
         def decide(history: list[Entry]) -> Entry | None:
             names = [each.run for each in runs_in(history)]
-            if (
-                after is not None
-                and run not in names
-                and (new := [name for name in names if name not in after])
-            ):
-                raise InputError(f"Another command has just begun the run {new[0]} on this data.")
+            unknown = [name for name in names if after is not None and name not in after]
+            if unknown and run not in names:
+                raise InputError(f"Another command has just begun the run {unknown[0]} on this data.")
             return reserving(history)
 
         self._append(decide)
 
     def record(self, run: str, *, after: int, upto: int) -> None:
-        """Mark steps `after` + 1 to `upto` as released. Write nothing that depends on them before this."""
+        """Mark steps `after` + 1 to `upto` as released. Call this before saving anything that they affect."""
         self._store.record(run, after=after, upto=upto)
         self._followed.add(run)
         self.update_pointers()
 
     def note_sweep(self, name: str) -> None:
-        """Enter a use without privacy, before it reads any data. The total is infinite from then on."""
+        """Enter a use without privacy, before it reads any data. The total ε is infinite from then on."""
         self._append(self._noting(name))
 
     def link(self) -> None:
-        """Enter that this name and this text are one dataset's."""
+        """Enter that this name and this text belong to the same dataset."""
         self._append(self._link)
 
     def enter(self, past: Past) -> None:
-        """All the steps of a run that was made without this ledger count as released, so it is over."""
+        """Enter spending that happened elsewhere. Its runs count as finished, so they cannot be resumed."""
         for decide in self._entering(past):
             self._append(decide)
         for each in past.runs.values():
             self.record(each.run, after=self.recorded(each.run), upto=each.mechanism.steps)
 
     def preview(self, past: Past, run: Reservation | None = None) -> list[Entry]:
-        """The history after `enter` and `reserve`, or their refusal. It writes nothing."""
+        """The history that `enter` and `reserve` would leave. It raises as they would, but writes nothing."""
         history = self.history()
         reserving = [self._reserving(run.run, run.mechanism, run.delta)] if run else []
         for decide in [*self._entering(past), *reserving]:
@@ -133,7 +137,7 @@ class Ledger:
     def copy_from(self, other: "Ledger") -> None:
         """Copy a history from another workspace, with its released steps. What is here already is skipped."""
         for entry in other.history():
-            self._append(lambda _, entry=entry: None if entry in self._store.everything() else entry)  # type: ignore[misc]
+            self._append(self._copying(entry))
         for run in other.runs():
             recorded = self.recorded(run)
             self.record(run, after=recorded, upto=max(recorded, other.recorded(run)))
@@ -141,13 +145,15 @@ class Ledger:
     def summary(
         self, delta: float | None = None, preview: Sequence[Entry] | None = None, keep: bool = True
     ) -> Summary:
-        """The total is at `delta`: by default the budget's, else the least of the runs', else 1e-8.
+        """What has been spent, according to the ledger or to a `preview`.
 
-        With `keep`, what the accountant had to compute is stored for the next call.
+        The total is at `delta`. That defaults to the budget's δ, then to the lowest of the runs', then to
+        1e-8. With `keep`, the accountant's results are cached for the next call.
         """
         history = preview or self.history()
         entered = set(self.run_names())
-        runs, budgets = runs_in(history), budgets_in(history)
+        runs = runs_in(history)
+        budgets = budgets_in(history)
         if delta is None:
             delta = min([budget.delta for budget in budgets] or [run.delta for run in runs] or [1e-8])
         counted = [(run, self.recorded(run.run) if run.run in entered else 0) for run in runs]
@@ -165,11 +171,13 @@ class Ledger:
         limits.check_delta(delta)
         mechanism.check_sizes()
         limits.check_within("The noise multiplier", mechanism.noise_multiplier, limits.NOISE_MULTIPLIER)
-        with as_input_error("Cannot reserve"):  # `model_copy` validates nothing, and an entry is for good
+        # Validate again, because `model_copy` skips validation and a bad entry could never be removed.
+        with as_input_error("Cannot reserve"):
             described = Mechanism.model_validate(dict(mechanism)).model_dump()
 
         def decide(history: list[Entry]) -> Entry | None:
-            if (earlier := self._store.reservation(run)) is None:
+            earlier = self._store.reservation(run)
+            if earlier is None:
                 details: dict[str, Any] = {"run": run, "mechanism": described, "delta": float(delta)}
                 if order := order_to_fix(history, mechanism):
                     details["order"] = order
@@ -198,8 +206,11 @@ class Ledger:
 
         return decide
 
+    def _copying(self, entry: Entry) -> Decision:
+        return lambda _: None if entry in self._store.everything() else entry
+
     def _link(self, history: list[Entry]) -> Entry | None:
-        """A repeated call adds nothing, unless it comes under a new name or with new text."""
+        """An entry that ties this name to this text, unless the history already has one."""
         link = self._store.entry("link")
         return None if any(entry.keys == link.keys for entry in history) else self._admitted(history, link)
 
@@ -208,12 +219,12 @@ class Ledger:
         return entry
 
     def _append(self, decide: Decision) -> None:
-        """Add what `decide` makes of the history. If anyone else wrote meanwhile, it decides again."""
+        """Add the entry that `decide` returns. If someone else wrote first, ask it again."""
         while True:
             history = self.history()
-            number = self._store.entries_read + 1  # fixed now, whatever `decide` reads
+            number = self._store.entries_read + 1  # Fix it now, since `decide` may read newer entries.
             entry = decide(history)
-            self.update_pointers()  # before the entry, so that two commands cannot begin two ledgers
+            self.update_pointers()  # This comes first, so that two commands cannot begin two ledgers.
             if entry is None or self._store.log.create(number, entry.model_dump()):
                 break
         self.update_pointers()
@@ -226,20 +237,16 @@ def runs_in(history: Sequence[Entry]) -> list[Reservation]:
 
 
 def budgets_in(history: Sequence[Entry]) -> list[LifetimeBudget]:
-    """A budget that was set without an order takes the one that the next run's entry fixed."""
+    """The lifetime budgets. One that was set without an order takes the order that a later run fixed."""
     budgets = []
     for place, entry in enumerate(history):
         if entry.kind == "budget":
-            order = next(
-                filter(None, (later.details.get("order") for later in _fixing(history, place))), None
-            )
+            later_runs = [later for later in history[place:] if later.kind == "run"]
+            orders = (each.details.get("order") for each in [entry, *later_runs])
+            order = next(filter(None, orders), None)
             with as_input_error("The ledger is damaged"):
                 budgets.append(LifetimeBudget.model_validate(entry.details | {"order": order}))
     return budgets
-
-
-def _fixing(history: Sequence[Entry], place: int) -> list[Entry]:
-    return [history[place], *(entry for entry in history[place:] if entry.kind == "run")]
 
 
 def sweeps_in(history: Sequence[Entry]) -> list[str]:
@@ -247,33 +254,37 @@ def sweeps_in(history: Sequence[Entry]) -> list[str]:
 
 
 def order_to_fix(history: Sequence[Entry], new: Mechanism) -> float | None:
-    """The order that a new run's entry must fix, if a budget has none yet. It suits the very first run."""
-    if not (open_budgets := [budget for budget in budgets_in(history) if budget.order is None]):
+    """The Rényi order that a new run's entry must record, if a budget has none yet."""
+    open_budgets = [budget for budget in budgets_in(history) if budget.order is None]
+    if not open_budgets:
         return None
-    return budget_order(open_budgets[0], [*_mechanisms(history), new][0])
+    first_run = [*_mechanisms(history), new][0]
+    return budget_order(open_budgets[0], first_run)
 
 
-def named(budget: LifetimeBudget) -> str:
+def _named(budget: LifetimeBudget) -> str:
     return f"a lifetime budget of ε = {budget.epsilon:g}, δ = {budget.delta:g}"
 
 
 def check_admitted(history: list[Entry], entry: Entry) -> None:
-    """Refuse `entry` unless every budget holds with it."""
+    """Refuse `entry` unless every lifetime budget still holds with it."""
     after = [*history, entry]
     for budget in budgets_in(after):
         if sweeps := sweeps_in(after):
             raise InputError(
-                f"{sweeps[0]!r} uses the data without privacy. Its ε is infinite, so it and {named(budget)} "
+                f"{sweeps[0]!r} uses the data without privacy. Its ε is infinite, so it and {_named(budget)} "
                 f"cannot both apply to {entry.name!r}. Sweeps and exact evaluations are for public text."
             )
-        if not (before := spend(budget, _mechanisms(history))).holds:
+        before = spend(budget, _mechanisms(history))
+        if not before.holds:
             raise InputError(
                 f"The runs already made on {entry.name!r}, or on data of the same name or text, pass "
-                f"{named(budget)}. {_excess(before)}"
+                f"{_named(budget)}. {_excess(before)}"
             )
-        if not (total := spend(budget, _mechanisms(after))).holds:
+        total = spend(budget, _mechanisms(after))
+        if not total.holds:
             raise InputError(
-                f"This run would take {entry.name!r} past {named(budget)}. {_remedy(after, total)}"
+                f"This run would take {entry.name!r} past {_named(budget)}. {_remedy(after, total)}"
             )
 
 
@@ -298,8 +309,8 @@ def _excess(total: Spend) -> str:
 
 
 def _remedy(history: list[Entry], total: Spend) -> str:
-    """What would let the last run of `history` fit every budget."""
-    from dp_sweeps.privacy.calibration import largest_epsilon
+    """Say which change would let the last run of `history` fit every budget."""
+    from dp_sweeps.privacy.calibration import largest_epsilon  # It loads dp-accounting, which is slow.
 
     *earlier, run = runs_in(history)
     if total.spent <= total.capacity:
@@ -308,8 +319,8 @@ def _remedy(history: list[Entry], total: Spend) -> str:
     if epsilon is None:
         return "The budget is used up."
     remedy = (
-        f"The largest ε that still fits is {epsilon:g}, with --set epsilon={epsilon:g} and the other "
-        "settings as they are."
+        f"The largest ε that still fits is {epsilon:g}, with {setting('epsilon', epsilon)} and the "
+        "other settings as they are."
     )
     if earlier:
         remedy += " `dp-sweeps plan --data` chooses settings that suit the budget, and may allow more."

@@ -1,6 +1,8 @@
-"""Known sensitive texts that may hold the same people as another text, and what must stop because of that.
+"""Detect sensitive datasets that may hold the same people, and refuse what would then be unsafe.
 
-What is found here is for the operator alone. It depends on the text, so it enters no entry or statement.
+Someone who is in two datasets loses privacy to the runs on both, while each ledger counts only its own. What
+is found here depends on the text, so it is shown only to the operator, and never enters a ledger or a
+statement.
 """
 
 import shlex
@@ -22,7 +24,7 @@ from dp_sweeps.ledger.pointer import (
     sketch_key,
 )
 from dp_sweeps.ledger.store import Entry, entries_in
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.store.files import Location
 from dp_sweeps.store.workspace import Workspace
 
@@ -38,11 +40,13 @@ _FOUND = {
 
 @dataclass(frozen=True)
 class Overlap:
+    """Another sensitive text that may hold some of the same people."""
+
     name: str
     evidence: Evidence
     ledger: Ledger | None = None  # None if the text has no entry, or its ledger is `lost`
-    pointer: Location | None = None  # in the index
-    lost: Location | None = None  # the workspace in which its ledger was
+    pointer: Location | None = None  # its pointer in this machine's index
+    lost: Location | None = None  # the workspace that its ledger has disappeared from
 
     @property
     def in_text(self) -> bool:
@@ -50,7 +54,7 @@ class Overlap:
 
 
 def overlaps(sketch: Sketch, workspace: Workspace, on_this_machine: bool = True) -> list[Overlap]:
-    """Among the texts in this workspace's ledger, and then among the others that this machine has seen."""
+    """Search the texts in this workspace's ledger, and then the others that this machine has seen."""
     entries = entries_in(workspace.root / "ledger")
     found = list(_in_ledger(sketch, workspace, entries))
     return [*found, *_in_index(sketch, workspace, entries)] if on_this_machine else found
@@ -71,13 +75,17 @@ def others_with_entries(ledger: TextLedger, on_this_machine: bool = True) -> lis
 def refuse_overlap(
     ledger: TextLedger, dataset: Location, other_people: bool, on_this_machine: bool = True
 ) -> None:
-    """Refuse to spend on people who may have another ledger. The very same text is never others'."""
+    """Refuse to train on people who may also be in another ledger.
+
+    `other_people` is the operator's declaration that they are not. It cannot excuse identical text.
+    """
     for overlap in others_with_entries(ledger, on_this_machine):
         if overlap.evidence == "same text" or not other_people:
             raise InputError(refusal(overlap, dataset))
 
 
 def refusal(overlap: Overlap, dataset: Location) -> str:
+    """The message for an overlap, with its remedies."""
     message = (
         f"{_FOUND[overlap.evidence]} {overlap.name!r}, which has its own ledger. Anyone who is in both would "
         "pay twice, and each statement would count once. "
@@ -90,12 +98,13 @@ def refusal(overlap: Overlap, dataset: Location) -> str:
         join = f"dp-sweeps ledger {shlex.quote(str(dataset))} --join {shlex.quote(overlap.name)}"
         message += f"If they are the same people, join the ledgers, with `{join}`."
     if overlap.evidence != "same text":
-        message += " If no one is in both, train with --other-people, which the statement records."
+        declaration = flag("other_people", True)
+        message += f" If no one is in both, train with {declaration}, which the statement records."
     return message
 
 
 def refuse_as_public(sketch: Sketch, workspace: Workspace, what: str, remedy: str) -> None:
-    """Refuse text that was declared public, and is found in sensitive data."""
+    """Refuse text that was declared public, but is also found in sensitive data."""
     for overlap in overlaps(sketch, workspace):
         if overlap.in_text:
             message = (
@@ -107,9 +116,9 @@ def refuse_as_public(sketch: Sketch, workspace: Workspace, what: str, remedy: st
 
 
 def ledgers_to_tell(use: str, sketch: Sketch, workspace: Workspace, own: Ledger) -> list[Ledger]:
-    """Where a sweep or an exact evaluation must be entered: in `own`, and wherever some of its text is.
+    """The ledgers that must record a use without privacy: `own`, and all that share some of its text.
 
-    It is refused if one of them has a lifetime budget.
+    The use is refused if any of them has a lifetime budget.
     """
     ledgers = [own]
     for overlap in overlaps(sketch, workspace):
@@ -124,13 +133,14 @@ def ledgers_to_tell(use: str, sketch: Sketch, workspace: Workspace, own: Ledger)
 
 def _lost(overlap: Overlap) -> str:
     return (
-        f"That ledger was in {overlap.lost}, and is out of reach. If it was moved, run `dp-sweeps ledger` on "
-        f"that dataset with its new --workspace. Only to forget what it spent, delete {overlap.pointer}."
+        f"That ledger was in {overlap.lost}, and is out of reach. If it was moved, run "
+        "`dp-sweeps ledger DATASET --workspace NEW_PLACE` on that dataset. Only to forget what it spent, "
+        f"delete {overlap.pointer}."
     )
 
 
 def _in_ledger(sketch: Sketch, workspace: Workspace, entries: list[Entry]) -> Iterator[Overlap]:
-    """A name has no sketch only if none of its texts has one."""
+    """The overlaps in one workspace. A dataset counts as "no sketch" only if none of its texts has one."""
     own = cache(lambda: sketch.keyed(sketch_key(workspace)))
     texts = {entry.text_hash: entry for entry in entries}
     sketched = {text_hash for text_hash in texts if sketch_file(workspace, text_hash).is_file()}
@@ -150,7 +160,8 @@ def _in_ledger(sketch: Sketch, workspace: Workspace, entries: list[Entry]) -> It
 def _in_index(sketch: Sketch, workspace: Workspace, entries: list[Entry]) -> Iterator[Overlap]:
     own = keyed(sketch)
     for text, file in indexed_texts():
-        if not (evidence := _evidence(own, text.sketch)):
+        evidence = _evidence(own, text.sketch)
+        if not evidence:
             continue
         if not file.is_file():
             yield Overlap(text.name, evidence, pointer=file)

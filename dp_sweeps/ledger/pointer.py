@@ -1,8 +1,12 @@
-"""Which ledger a sensitive text belongs to.
+"""Find the ledger that a sensitive text belongs to, from any workspace.
 
-A ledger lies in a workspace, and the default workspace follows the current folder. Neither a `cd` nor another
-machine must start a budget anew. So two pointers lead to the ledger of a text's first entry: one in its
-dataset's folder, and one in this machine's index.
+A ledger is stored in a workspace, and the default workspace depends on the current folder. Changing folder or
+machine must not give a dataset a fresh budget. So two pointer files lead to the ledger that holds a text's
+first entry: one in the dataset's folder, and one in this machine's index.
+
+The index has a folder for each sensitive text that this machine has seen. Beside the pointer, it holds the
+text's name and its sketch, which is a sample of hashes for detecting overlap. The hashes are keyed with a
+secret, so they cannot be matched against a guessed text without it.
 """
 
 import hashlib
@@ -18,7 +22,7 @@ from dp_sweeps.data.manifest import LEDGER_FILE, read_manifest
 from dp_sweeps.data.sketch import SKETCH, Sketch, sketch_of
 from dp_sweeps.ledger.ledger import Ledger
 from dp_sweeps.ledger.store import ANY_UNIT, ENTRY, Log
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.settings import Settings, Whole, as_input_error
 from dp_sweeps.store.files import Address, Format, Location, create_if_absent, names_in, refuse_job_tempdir
 from dp_sweeps.store.outages import is_outage
@@ -28,14 +32,18 @@ from dp_sweeps.store.workspace import Workspace
 LEDGER_ADDRESS = Format("ledger-address", 2)
 LEDGER_ID = Format("ledger-id", 1)
 SKETCH_KEY = Format("sketch-key", 1)
+INDEXED_TEXT = Format("indexed-text", 1)
+_INDEX_FILE = "text.json"
 
 
 class LedgerPointer(Settings):
+    """Where a ledger is, and enough about its state to notice if an old copy has replaced it."""
+
     workspace: Address
-    ledger: str  # its random id, since another ledger may hold data of the same name
-    entries: Whole  # how many it had; one with fewer is an old copy
-    last: str  # the hash of the last of them, since an old copy may have grown by other entries
-    released: dict[str, Whole] = {}  # noqa: RUF012  Each run's steps, since a copy may be from mid-run.
+    ledger: str  # the ledger's random id
+    entries: Whole  # A ledger with fewer entries is an old copy.
+    last: str  # the hash of the last entry, since an old copy may have grown to the same length
+    released: dict[str, Whole] = {}  # noqa: RUF012  Each run's steps, since a copy may date from mid-run.
 
     @classmethod
     def read(cls, file: Location) -> Self:
@@ -43,7 +51,7 @@ class LedgerPointer(Settings):
             return cls.model_validate(LEDGER_ADDRESS.read(file))
 
     def leads_to(self, workspace: Workspace) -> bool:
-        """Whether the ledger in that workspace is this one, with all the entries that it had."""
+        """Whether `workspace` holds this ledger, with all the entries that it had."""
         log = Log(workspace.root / "ledger", ENTRY)
         is_whole = ledger_id(workspace) == self.ledger and log.length() >= self.entries
         return is_whole and _hash_of(log, self.entries) == self.last
@@ -55,7 +63,7 @@ def ledger_id(workspace: Workspace) -> str | None:
 
 
 def sketch_file(workspace: Workspace, text_hash: str) -> Location:
-    """A ledger keeps a keyed sketch of each text, which stays when the dataset is replaced or deleted."""
+    """Where a ledger keeps a text's sketch. It outlives the dataset, which may be replaced or deleted."""
     return workspace.root / "ledger" / "sketches" / f"{text_hash}.json"
 
 
@@ -71,17 +79,19 @@ def sketch_key(workspace: Workspace) -> bytes:
 
 
 class TextLedger(Ledger):
-    """A ledger that keeps the pointers to itself up to date, and a sketch of its text."""
+    """A ledger that also updates the pointers to itself, and stores a sketch of its text."""
 
     def __init__(
         self,
         workspace: Workspace,
         pointers: Sequence[Location],
         read_sketch: Callable[[], Sketch],
-        **text: str,
+        *,
+        name: str,
+        text_hash: str,
+        unit: str,
     ) -> None:
-        """`text` has the name, hash and unit."""
-        super().__init__(workspace, **text)
+        super().__init__(workspace, name=name, text_hash=text_hash, unit=unit)
         self.pointers = list(pointers)
         self._read_sketch = read_sketch
 
@@ -90,7 +100,7 @@ class TextLedger(Ledger):
         return self._read_sketch()
 
     def witnessed(self, run: str) -> int:
-        """How many of the run's steps a pointer has seen released."""
+        """The most released steps of `run` that any pointer has recorded."""
         self._followed.add(run)
         pointers = (LedgerPointer.read(file) for file in self.pointers if file.is_file())
         return max((pointer.released.get(run, 0) for pointer in pointers), default=0)
@@ -113,7 +123,8 @@ class TextLedger(Ledger):
         LEDGER_ADDRESS.write(file, self._pointer({}).model_dump())
 
     def _keep_sketches(self) -> None:
-        if not (file := sketch_file(self.workspace, self.text_hash)).is_file():
+        file = sketch_file(self.workspace, self.text_hash)
+        if not file.is_file():
             key = SKETCH_KEY.dumps({"key": secrets.token_hex(32)})
             create_if_absent(sketch_file(self.workspace, "key"), key.encode())
             sketch = self.sketch.keyed(sketch_key(self.workspace))
@@ -123,7 +134,11 @@ class TextLedger(Ledger):
         if not file.is_file():
             self._claim(file)
         # Repeat until it is current, since a slower command may write an older pointer over a newer one.
-        while (pointer := LedgerPointer.read(file)) != (current := self._pointer(pointer.released)):
+        while True:
+            pointer = LedgerPointer.read(file)
+            current = self._pointer(pointer.released)
+            if pointer == current:
+                return
             if not pointer.leads_to(self.workspace):
                 raise InputError(
                     f"Another command has just tied {self.name!r} to the ledger in {pointer.workspace}. "
@@ -155,7 +170,7 @@ class TextLedger(Ledger):
 
 
 def ledger_of(workspace: Workspace, dataset: Location) -> TextLedger:
-    """The ledger that a pointer leads to, wherever that is; else the one in `workspace`."""
+    """A dataset's ledger: the one that its pointers lead to, or the one in `workspace` if it has none yet."""
     manifest = read_manifest(dataset)
     if not is_indexed(manifest.text_hash):  # It was prepared on another machine, or by version 2.
         remember(manifest.name, sketch_of(Dataset(dataset, manifest)))
@@ -164,14 +179,20 @@ def ledger_of(workspace: Workspace, dataset: Location) -> TextLedger:
 
 
 def ledger_in(workspace: Workspace, dataset: Location, pointers: Sequence[Location]) -> TextLedger:
-    """The dataset's ledger in this very workspace."""
+    """The dataset's ledger in `workspace`, without following any pointer."""
     manifest = read_manifest(dataset)
-    text = {"name": manifest.name, "text_hash": manifest.text_hash, "unit": manifest.unit}
-    return TextLedger(workspace, pointers, lambda: sketch_of(Dataset(dataset, manifest)), **text)
+    return TextLedger(
+        workspace,
+        pointers,
+        lambda: sketch_of(Dataset(dataset, manifest)),
+        name=manifest.name,
+        text_hash=manifest.text_hash,
+        unit=manifest.unit,
+    )
 
 
 def ledger_of_files(workspace: Workspace, name: str, sketch: Sketch) -> TextLedger:
-    """As `ledger_of`, for text that was not prepared as sensitive. Its name gets a suffix of its own."""
+    """As `ledger_of`, for text that was not prepared as sensitive. A suffix makes its name unique."""
     name = f"{name} ({keyed_hash(sketch.text_hash)[:6]})"
     if not is_indexed(sketch.text_hash):
         remember(name, sketch)
@@ -180,25 +201,23 @@ def ledger_of_files(workspace: Workspace, name: str, sketch: Sketch) -> TextLedg
 
 
 def _followed(workspace: Workspace, files: list[Location]) -> tuple[Workspace, list[Location]]:
-    """Where the first pointer leads, and the files that lead nowhere else.
+    """The workspace that the first pointer leads to, and the pointer files to keep up to date.
 
-    A pointer that leads elsewhere is left out. The text then has two ledgers, which `overlaps` reports.
+    A pointer to a different ledger is left out. The text then has two ledgers, which `overlaps` reports.
     """
     pointers = {file: LedgerPointer.read(file) for file in files if file.is_file()}
     if not pointers:
         return workspace, files
     first = next(iter(pointers.values()))
     agreeing = [file for file, pointer in pointers.items() if pointer.ledger == first.ledger]
-    for home in (
-        *(Workspace(pointers[file].workspace) for file in agreeing),
-        workspace,
-    ):  # It may have moved.
+    stated_homes = [Workspace(pointers[file].workspace) for file in agreeing]
+    for home in [*stated_homes, workspace]:  # The ledger may have been moved to `workspace`.
         if all(pointers[file].leads_to(home) for file in agreeing):
             return home, [file for file in files if file in agreeing or file not in pointers]
     raise InputError(
         f"The ledger of this text was in the workspace {first.workspace}, and is gone or has lost entries. "
         "It may be on another machine's disk: move that whole workspace within reach, and pass it as "
-        "--workspace. Only to start a ledger that forgets all earlier runs, delete "
+        f"{flag('workspace')}. Only to start a ledger that forgets all earlier runs, delete "
         f"{' and '.join(map(str, agreeing))}."
     )
 
@@ -207,13 +226,9 @@ def _hash_of(log: Log, number: int) -> str:
     return hashlib.sha256(log.path(number).read_bytes()).hexdigest() if number else ""
 
 
-INDEXED_TEXT = Format("indexed-text", 1)
-_FILE = "text.json"
-
-
 class IndexedText(Settings):
     name: str
-    sketch: Sketch  # as `keyed` gives it
+    sketch: Sketch
 
 
 def keyed_hash(text_hash: str) -> str:
@@ -221,6 +236,7 @@ def keyed_hash(text_hash: str) -> str:
 
 
 def keyed(sketch: Sketch) -> Sketch:
+    """A sketch as this machine's index stores it."""
     return sketch.keyed(machine_key()).model_copy(update={"text_hash": keyed_hash(sketch.text_hash)})
 
 
@@ -229,18 +245,21 @@ def pointer_file(text_hash: str) -> Path:
 
 
 def is_indexed(text_hash: str) -> bool:
-    return pointer_file(text_hash).with_name(_FILE).is_file()
+    return pointer_file(text_hash).with_name(_INDEX_FILE).is_file()
 
 
 def remember(name: str, sketch: Sketch) -> None:
+    """Add a sensitive text to this machine's index."""
     text = IndexedText(name=name, sketch=keyed(sketch))
-    INDEXED_TEXT.write(pointer_file(sketch.text_hash).with_name(_FILE), text.model_dump())
+    INDEXED_TEXT.write(pointer_file(sketch.text_hash).with_name(_INDEX_FILE), text.model_dump())
 
 
 def indexed_texts() -> Iterator[tuple[IndexedText, Path]]:
-    """Each text, and the place of its pointer."""
-    for name in names_in(folder := state_folder() / "texts"):
-        if (file := folder / name / _FILE).is_file():
+    """Each text in this machine's index, with the path of its pointer, which may not exist yet."""
+    folder = state_folder() / "texts"
+    for name in names_in(folder):
+        file = folder / name / _INDEX_FILE
+        if file.is_file():
             with as_input_error(f"{file} is damaged"):
                 text = IndexedText.model_validate(INDEXED_TEXT.read(file))
             yield text, file.with_name(LEDGER_FILE)

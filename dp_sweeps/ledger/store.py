@@ -1,7 +1,7 @@
-"""The ledger's entries, which of them concern one dataset, and each run's count of released steps.
+"""How a ledger is stored: its entries, each run's released steps, and a cache of the accountant's results.
 
-One log serves the whole workspace, since any entry may reveal that two datasets are the same one.
-Released steps, which are many and cost nothing new, have a log for each run.
+One log holds the entries of all the datasets in a workspace, because any entry may reveal that two datasets
+are the same. Each run has a separate log of its released steps, which are many and cost no further ε.
 """
 
 import unicodedata
@@ -18,16 +18,26 @@ from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.spec.settings import Count, Settings, Whole, as_input_error
 from dp_sweeps.store.files import Format, Location, checksum, create_if_absent, names_in
 
+ENTRY = Format("ledger-entry", 3)
+STEPS = Format("ledger-steps", 1)
+FIGURES = Format("ledger-figures", 1)
+Kind = Literal["run", "budget", "sweep", "link"]  # A link only says that a name and a hash belong together.
+ANY_UNIT = "any"  # the unit of text that was used without privacy, and was never prepared as sensitive
+_REQUIRED_DETAILS = {"run": {"run", "mechanism"}, "sweep": {"sweep"}}
+
 
 @dataclass(frozen=True)
 class Log:
-    """Entries 1, 2, 3 … Whoever creates entry n + 1 knows that entries 1 to n were all there was."""
+    """An append-only sequence of JSON files, numbered from 1. It needs no lock.
+
+    Only one writer can create file n + 1, so that writer knows that files 1 to n were the whole log.
+    """
 
     folder: Location
     format: Format
 
     def length(self, known: int = 0) -> int:
-        """The number of entries. With `known` of them seen before, it looks only for later ones."""
+        """The number of entries. Give `known`, a length seen earlier, to avoid listing the folder."""
         if not known:
             stems = (name.removesuffix(".json") for name in names_in(self.folder))
             known = max((int(stem) for stem in stems if stem.isdecimal()), default=0)
@@ -42,20 +52,15 @@ class Log:
         return self.format.read(path)
 
     def create(self, number: int, body: Mapping[str, Any]) -> bool:
+        """Write an entry, and return False if someone else has already taken its number."""
         return create_if_absent(self.path(number), (self.format.dumps(body) + "\n").encode())
 
     def path(self, number: int) -> Location:
         return self.folder / f"{number:08d}.json"
 
 
-ENTRY = Format("ledger-entry", 3)
-STEPS = Format("ledger-steps", 1)
-Kind = Literal["run", "budget", "sweep", "link"]  # a link only ties a name to a hash
-ANY_UNIT = "any"  # of text that was used without privacy, and so without being prepared
-_DETAILS = {"run": {"run", "mechanism"}, "sweep": {"sweep"}}
-
-
 def name_key(name: str) -> tuple[str, str]:
+    """A dataset's name in the form that is compared, without differences of case or Unicode spelling."""
     return "name", unicodedata.normalize("NFKC", name).strip().casefold()
 
 
@@ -63,22 +68,25 @@ class Entry(Settings):
     kind: Kind
     name: str
     text_hash: str
-    unit: str
+    unit: str  # what counts as one individual: a record, or a value of the user column
     time: str
     details: dict[str, Any]
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if missing := _DETAILS.get(self.kind, set()) - self.details.keys():
+        if missing := _REQUIRED_DETAILS.get(self.kind, set()) - self.details.keys():
             raise InputError(f"its details lack {', '.join(sorted(missing))}.")
         return self
 
     @property
     def keys(self) -> set[tuple[str, str]]:
+        """Entries that share either key, the name or the hash of the text, are about the same data."""
         return {name_key(self.name), ("text", self.text_hash)}
 
 
 class Released(Settings):
+    """Steps `after` + 1 to `upto` of a run were released."""
+
     run: str
     after: Whole
     upto: Count
@@ -95,15 +103,19 @@ class LedgerStore:
     def __init__(self, folder: Location, name: str, text_hash: str, unit: str) -> None:
         if not (name.strip() and text_hash and unit):
             raise InputError("A ledger needs its dataset's name, text hash and unit.")
-        self.folder, self.log = folder, Log(folder, ENTRY)
-        self.name, self.text_hash, self.unit = name, text_hash, unit
+        self.folder = folder
+        self.log = Log(folder, ENTRY)
+        self.name = name
+        self.text_hash = text_hash
+        self.unit = unit
         self._entries: list[Entry] = []
-        self._step_logs: dict[str, tuple[Log, int]] = {}  # with the steps reserved
+        self._step_logs: dict[str, tuple[Log, int]] = {}
         self._step_lengths: dict[str, int] = {}
 
     def history(self) -> list[Entry]:
-        """In order, every entry that a chain of shared names or hashes ties to this dataset."""
-        entries, keys = self._read(), self.entry("link").keys
+        """This dataset's entries in order, including all that a chain of shared names or hashes reaches."""
+        entries = self._read()
+        keys = self.entry("link").keys
         while joined := [entry.keys for entry in entries if entry.keys & keys and entry.keys - keys]:
             keys = keys.union(*joined)
         history = [entry for entry in entries if entry.keys & keys]
@@ -130,6 +142,7 @@ class LedgerStore:
         return [entry.details["run"] for entry in self._read() if entry.kind == "run"]
 
     def entry(self, kind: Kind, **details: Any) -> Entry:
+        """A new entry for this dataset. It is not written yet."""
         time = datetime.now(UTC).isoformat(timespec="seconds")
         return Entry(
             kind=kind, name=self.name, text_hash=self.text_hash, unit=self.unit, time=time, details=details
@@ -137,11 +150,11 @@ class LedgerStore:
 
     @property
     def entries_read(self) -> int:
-        """How many entries the whole log had at the last `history`."""
+        """The length of the whole log at the last call of `history`."""
         return len(self._entries)
 
     def reservation(self, run: str) -> Entry | None:
-        """The run's entry, on any dataset, as of the last `history`."""
+        """The entry that reserved `run`, on any dataset, as of the last call of `history`."""
         return next((e for e in self._entries if e.kind == "run" and e.details["run"] == run), None)
 
     def recorded(self, run: str) -> int:
@@ -172,14 +185,14 @@ class LedgerStore:
         )
 
     def _steps(self, run: str) -> tuple[Log, int]:
+        """The log of a run's released steps, and the number of steps that it reserved."""
         if run not in self._step_logs:
             ours = set(map(id, self.history()))
             for number, entry in enumerate(self._entries, 1):
                 if entry.kind == "run" and id(entry) in ours:
                     log = Log(self.folder / "steps" / f"{number:08d}", STEPS)
-                    self._step_logs.setdefault(
-                        entry.details["run"], (log, entry.details["mechanism"]["steps"])
-                    )
+                    reserved = entry.details["mechanism"]["steps"]
+                    self._step_logs.setdefault(entry.details["run"], (log, reserved))
         if run not in self._step_logs:
             raise InputError(f"The ledger in {self.folder} has no run {run!r} on {self.name!r}.")
         return self._step_logs[run]
@@ -191,13 +204,15 @@ class LedgerStore:
         return self._entries
 
 
-FIGURES = Format("ledger-figures", 1)
-
-
 @contextmanager
 def kept_figures(folder: Location, keep: bool) -> Iterator[dict[str, Any]]:
-    """The `known` of `summarise`. A file that is damaged, or from other versions, counts as empty."""
-    file, known = folder / "figures.json", {}
+    """Yield the cache that `summarise` takes. With `keep`, store what was added to it.
+
+    The accountant takes about 0.2 s for each run. Cached figures are only shown and stated: admitting a run
+    and verifying a statement always compute fresh ones. A damaged or outdated cache counts as empty.
+    """
+    file = folder / "figures.json"
+    known = {}
     versions = [version(name) for name in ("dp-sweeps", "dp-accounting")]
     with suppress(InputError, OSError):
         body = FIGURES.read(file)

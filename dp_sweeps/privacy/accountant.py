@@ -1,8 +1,13 @@
-"""The guarantee of a mechanism. Every ε that dp-sweeps reports comes from `certify`.
+"""Compute the guarantee of a mechanism. Every run's ε comes from `certify`.
 
-All three methods are dp-accounting's, and each gives an upper bound under zero-out adjacency:
-the exact Gaussian formula where nothing is sampled, the privacy-loss distribution (PLD) under
-Poisson sampling, and Rényi accounting where a PLD would be too large or lost in round-off.
+It uses three methods of Google's dp-accounting library, each of which gives an upper bound:
+
+- The Gaussian formula is exact when batches are not sampled at random.
+- The privacy-loss distribution (PLD) is nearly exact for Poisson sampling. The privacy loss is the
+  log-likelihood ratio of an outcome with and without one individual. Its distribution for one step is put on
+  a grid, and convolved over all the steps.
+- Rényi accounting adds up a divergence for each step. It is looser, and serves where a PLD would be too large
+  or too inexact.
 """
 
 import logging
@@ -29,7 +34,7 @@ from dp_sweeps.spec.settings import Settings
 Mechanisms = tuple[Mechanism, ...]
 
 ADJACENCY = dp_accounting.NeighboringRelation.REPLACE_SPECIAL
-_DEFAULT_INTERVAL = 1e-4  # dp-accounting's own spacing of privacy losses
+_DEFAULT_INTERVAL = 1e-4  # dp-accounting's default spacing of the PLD's grid
 _MAX_PLD_POINTS = 200_000  # for one step
 _MAX_PLD_STEPS = 2_000_000  # dp-accounting raises a PLD's size to this power, as an exact integer
 _MAX_PLD_EPSILON = 600  # it also computes e^-ε, which underflows near 700
@@ -37,11 +42,11 @@ _FALSE_POSITIVE_RATES = (0.001, 0.01)
 
 
 class Guarantee(Settings):
-    """(ε, δ)-differential privacy for one individual, and how to recompute it."""
+    """An (ε, δ) guarantee for each individual, with what is needed to recompute it."""
 
     epsilon: float
     delta: float
-    membership_advantage: float  # the most by which any attack's true-positive rate exceeds its false one
+    membership_advantage: float  # No attack's true-positive rate exceeds its false-positive rate by more.
     method: Method
     discretization: float | None = None  # the PLD's `value_discretization_interval`
     adjacency: Literal["zero-out"] = "zero-out"
@@ -49,7 +54,7 @@ class Guarantee(Settings):
 
 
 class AttackRate(Settings):
-    """No test of whether an individual contributed does better than this."""
+    """The highest true-positive rate of any membership-inference attack, at one false-positive rate."""
 
     false_positive_rate: float
     true_positive_rate: float
@@ -80,7 +85,10 @@ def certify(mechanism: Mechanism, delta: float) -> Guarantee:
 
 
 def certify_together(runs: Mechanisms, delta: float) -> Guarantee:
-    """The same for someone who is in every one of `runs`, provided that all were fixed in advance."""
+    """As `certify`, for someone who is in all of `runs`.
+
+    This holds only if all the runs were fixed in advance. Otherwise use `budget.odometer`.
+    """
     limits.check_delta(delta)
     for run in runs:
         run.check_sizes()
@@ -96,28 +104,31 @@ def certify_together(runs: Mechanisms, delta: float) -> Guarantee:
         expected = min(best.epsilon, _renyi(runs + _truncated_steps(runs), delta, 0).epsilon)
     if beyond_pld(runs, expected, delta):
         return best
-    # The spacing that suffices depends on ε, so a much smaller ε than expected asks for another pass.
+    # A smaller ε needs a finer grid. So if ε turns out much smaller than expected, compute it again.
     tried = math.inf
     while expected > 0 and (interval := _interval(runs, expected, delta)) < tried / 2:
-        if (tighter := _pld(runs, delta, interval)).epsilon <= _MAX_PLD_EPSILON:
+        tighter = _pld(runs, delta, interval)
+        if tighter.epsilon <= _MAX_PLD_EPSILON:
             best = min(best, tighter, key=lambda bound: bound.epsilon)
-        expected, tried = best.epsilon, interval
+        expected = best.epsilon
+        tried = interval
     return best
 
 
 def beyond_pld(runs: Mechanisms, epsilon: float, delta: float) -> bool:
-    """Whether sampled runs of about this ε get only the looser Rényi bound."""
+    """Whether a PLD cannot be computed for runs of about this ε, so that only the Rényi bound is left."""
     too_large = sum(run.steps for run in runs) > _MAX_PLD_STEPS or epsilon > _MAX_PLD_EPSILON
     return too_large or _round_off(runs) > 0.9 * delta
 
 
 @lru_cache
 def replace_one_epsilon(run: Mechanism, guarantee: Guarantee) -> float | None:
-    """An upper bound on ε where one individual's text is swapped for another's, given `certify`'s result.
+    """An upper bound on ε if one individual's text is replaced by another's, and not just zeroed.
 
-    The swap moves a sum by up to 2. Without credit for sampling, that halves the noise multiplier. With it,
-    the PLD is that of contributions of +1 and −1. Under K bands an individual's steps still share no row of
-    C, so each is such a Gaussian. dp-accounting's Rényi bounds are not for this relation, and give None.
+    `guarantee` is the result of `certify`. A replacement moves a sum by up to 2, which without sampling is
+    the same as halving the noise. With sampling, the PLD compares contributions of +1 and −1. That also holds
+    with bands, since an individual's steps share no row of C. The result is None for the Rényi method, for
+    which dp-accounting has no such bound.
     """
     if guarantee.method == "gaussian":
         halved = run.model_copy(update={"noise_multiplier": run.noise_multiplier / 2})
@@ -126,16 +137,16 @@ def replace_one_epsilon(run: Mechanism, guarantee: Guarantee) -> float | None:
         return None
     accountant = pld.PLDAccountant(dp_accounting.NeighboringRelation.REPLACE_ONE, guarantee.discretization)
     epsilon = accountant.compose(dp_event(run)).get_epsilon(guarantee.delta - _round_off((run,)))
-    # Contributing nothing is one of the swaps, so the zero-out ε is a floor.
+    # Replacing a text with nothing is one possible replacement, so the result is at least the zero-out ε.
     return max(limits.round_up(epsilon), guarantee.epsilon) if epsilon <= _MAX_PLD_EPSILON else None
 
 
 @lru_cache
 def true_positive_rates(run: Mechanism, guarantee: Guarantee) -> tuple[AttackRate, ...]:
-    """Upper bounds under zero-out adjacency, by the method of `certify`'s result.
+    """Upper bounds on the success of membership-inference attacks. `guarantee` is the result of `certify`.
 
-    Every point of the privacy profile δ(ε) gives TPR ≤ e^ε · FPR + δ(ε), and the least of them is taken.
-    A Gaussian release has the exact TPR = Φ(Φ⁻¹(FPR) + 1/scale).
+    A mechanism meets a whole curve of guarantees δ(ε). Each point gives TPR ≤ e^ε · FPR + δ(ε), and the
+    lowest is taken. A Gaussian release has exactly TPR = Φ(Φ⁻¹(FPR) + 1/scale).
     """
     false = np.array(_FALSE_POSITIVE_RATES)
     if guarantee.method == "gaussian":
@@ -157,16 +168,16 @@ def true_positive_rates(run: Mechanism, guarantee: Guarantee) -> tuple[AttackRat
 
 
 def _gaussian(runs: Mechanisms, delta: float) -> Guarantee:
-    """No credit for sampling: exact where there is none, and a bound for any sampler."""
+    """The bound that takes no credit for sampling. It is valid for any sampler, and exact without one."""
     scale = gaussian_scale(runs)
     with np.errstate(divide="ignore"):
         epsilon = dp_accounting.get_epsilon_gaussian(scale, delta)
-    tolerance = 1e-11 if epsilon else 0  # of its root finder
+    tolerance = 1e-11 if epsilon else 0  # the precision of dp-accounting's root finder
     return _guarantee(epsilon + tolerance, delta, math.erf(1 / (math.sqrt(8) * scale)), "gaussian")
 
 
 def _renyi(runs: Mechanisms, delta: float, truncation: float) -> Guarantee:
-    """The chance of any truncation comes out of δ."""
+    """The Rényi bound. It does not cover truncated batches, so their chance is subtracted from δ."""
     if truncation >= delta:
         return _guarantee(math.inf, delta, 1.0, "renyi")
     divergences = sum(renyi_divergences(run, ORDERS) for run in runs)
@@ -175,7 +186,7 @@ def _renyi(runs: Mechanisms, delta: float, truncation: float) -> Guarantee:
 
 
 def _truncated_steps(runs: Mechanisms) -> Mechanisms:
-    """Poisson runs that cost roughly what the PLD charges for truncated steps. They only size its grid."""
+    """Stand-in runs that cost about as much as the truncated steps. They only help to size the PLD's grid."""
     return tuple(
         run.model_copy(update={"steps": steps, "noise_multiplier": run.noise_multiplier / 2})
         for run in runs
@@ -191,23 +202,26 @@ def _pld(runs: Mechanisms, delta: float, interval: float) -> Guarantee:
 
 
 def _round_off(runs: Mechanisms) -> float:
-    """The part of δ set aside for floating point: composing raises a Fourier transform to the power T."""
+    """The part of δ that is set aside for floating-point error, which grows with the number of steps."""
     return sum(run.steps + 100 for run in runs) * sys.float_info.epsilon
 
 
 def _interval(runs: Mechanisms, epsilon: float, delta: float) -> float:
-    """A spacing of privacy losses that overstates `epsilon` by about 0.05%. Any spacing gives a bound.
+    """Choose a spacing of the PLD's grid that overstates `epsilon` by about 0.05%. Any spacing is safe.
 
-    It is the default times a power of two, so a coarser grid never claims more than the default would.
+    It is dp-accounting's default times a power of two, so a coarser grid never gives a lower ε than the
+    default.
     """
     sampled = [run.scheme.event for run in runs if is_amplified(run)]
-    rate, steps = max(event.rate for event in sampled), sum(event.count for event in sampled)
+    rate = max(event.rate for event in sampled)
+    steps = sum(event.count for event in sampled)
     tail = max(1.0, -special.ndtri(delta))
-    deviation = math.sqrt(tail**2 + 2 * epsilon) - tail  # of the total loss, were it Gaussian
+    # The standard deviation of the total privacy loss, if it were Gaussian.
+    deviation = math.sqrt(tail**2 + 2 * epsilon) - tail
     # Spacing d adds to each step's variance about d²/6, and at most d times the mean absolute loss.
     spare_variance = 1e-3 * deviation**2 / steps
     interval = min(max(math.sqrt(6 * spare_variance), spare_variance / (2 * rate)), epsilon / 500)
-    if interval < _DEFAULT_INTERVAL:  # go below the default only where it could cost 1%
+    if interval < _DEFAULT_INTERVAL:  # A finer grid is slow, so use one only if ε could be 1% too high.
         interval = min(_DEFAULT_INTERVAL, 5 * interval)
     interval = max(interval, 2 * max(map(_span, runs)) / _MAX_PLD_POINTS, 1e-7)
     return _DEFAULT_INTERVAL * 2.0 ** math.floor(math.log2(interval / _DEFAULT_INTERVAL))
@@ -218,7 +232,8 @@ def _span(run: Mechanism) -> float:
     if not is_amplified(run):
         scale = gaussian_scale([run])
         return (20 * scale + 1) / scale**2
-    rate, multiplier = run.scheme.event.rate, run.noise_multiplier / (2 if is_truncated(run) else 1)
+    rate = run.scheme.event.rate
+    multiplier = run.noise_multiplier / (2 if is_truncated(run) else 1)
     largest_loss = np.logaddexp(0, math.log(rate) + (10 * multiplier + 0.5) / multiplier**2)
     return largest_loss + (largest_loss if is_truncated(run) else min(-math.log1p(-rate), largest_loss))
 
@@ -226,7 +241,7 @@ def _span(run: Mechanism) -> float:
 def _guarantee(
     epsilon: float, delta: float, advantage: float, method: Method, discretization: float | None = None
 ) -> Guarantee:
-    implied = delta + (1 - delta) * math.tanh(epsilon / 2)  # by (ε, δ) alone
+    implied = delta + (1 - delta) * math.tanh(epsilon / 2)  # the advantage that (ε, δ) alone allows
     return Guarantee(
         epsilon=limits.round_up(epsilon),
         delta=delta,
@@ -243,24 +258,25 @@ def _accountant() -> str:
 
 
 def is_amplified(mechanism: Mechanism) -> bool:
-    """Whether sampling hides anyone. Poisson sampling at rate 1 is one deterministic group."""
+    """Whether the batches are random samples. At a rate of 1 they are not, since everyone is in them."""
     return mechanism.scheme.event.rate < 1
 
 
 def gaussian_scale(runs: Sequence[Mechanism]) -> float:
-    """The noise multiplier of the one Gaussian release that equals every step an individual can join."""
+    """The noise multiplier of a single Gaussian release that is equivalent to all of one person's steps."""
     events = [run.scheme.event for run in runs]
     return 1 / math.hypot(*(math.sqrt(event.count) / event.noise_multiplier for event in events))
 
 
 def dp_event(*runs: Mechanism) -> dp_accounting.DpEvent:
-    """All the steps of `runs`. Equal steps are composed at once, which is quicker."""
+    """Describe `runs` to dp-accounting. Equal steps are grouped, which makes composing them faster."""
     steps: Counter[dp_accounting.DpEvent] = Counter()
     for run in filter(is_amplified, runs):
         event = run.scheme.event
         steps[_sampled_step(event, is_truncated(run))] += event.count
     events = [dp_accounting.SelfComposedDpEvent(step, count) for step, count in steps.items()]
-    if unsampled := [run for run in runs if not is_amplified(run)]:
+    unsampled = [run for run in runs if not is_amplified(run)]
+    if unsampled:
         events.append(dp_accounting.GaussianDpEvent(gaussian_scale(unsampled)))
     return dp_accounting.ComposedDpEvent(events)
 
@@ -271,7 +287,7 @@ def renyi_divergences(run: Mechanism, orders: Sequence[float]) -> NDArray[np.flo
     dp-accounting has no Rényi bound for truncation, so the caller must add `truncation_chance` to δ.
     """
     event = dp_accounting.SelfComposedDpEvent(_sampled_step(run.scheme.event), run.scheme.event.count)
-    log = logging.getLogger("absl")  # it warns of each order that it leaves out, which is safe
+    log = logging.getLogger("absl")  # dp-accounting warns of each order that it skips. Skipping is safe.
     level = log.level
     log.setLevel(logging.ERROR)
     try:

@@ -1,8 +1,9 @@
-"""From one run's guesses about its canaries to a lower bound on ε.
+"""The statistics of a privacy audit: a lower bound on ε from an attack's success.
 
-The test is Corollary 5.4 of Steinke, Nasr and Jagielski, "Privacy Auditing with One (1) Training Run"
-(arXiv 2305.08846). It needs a fair, independent coin for each canary, guesses that depend on the coins only
-through what the run released, and a number of guesses that was fixed beforehand.
+An audit trains with planted examples ("canaries"), each included by a fair and independent coin flip, and
+then guesses which were included. Too many right guesses refute a claimed ε. The test is Corollary 5.4 of
+Steinke, Nasr and Jagielski (arXiv 2305.08846). The guesses may depend on the coins only through what the run
+released, and their number must be fixed beforehand.
 """
 
 import numpy as np
@@ -11,8 +12,8 @@ from scipy import optimize, special, stats
 
 from dp_sweeps.privacy.limits import round_down
 
-_CANARIES_PER_PAIR = 20  # so a tenth are guessed, which is about best where a fault is just detectable
-_MOST_EPSILON = 50.0  # here randomised response is never wrong, so no guesses can refute it
+_CANARIES_PER_PAIR = 20  # Guessing a tenth of the canaries is about best for detecting a small fault.
+_MOST_EPSILON = 50.0  # This ε allows an attack that is never wrong, so no guesses can refute it.
 
 
 def guesses_for(canaries: int) -> int:
@@ -21,12 +22,13 @@ def guesses_for(canaries: int) -> int:
 
 def correct_guesses(scores: NDArray[np.float64], included: NDArray[np.bool_]) -> int:
     """Guess "in" for the highest scores and "out" for as many of the lowest, and abstain between."""
-    ranked, each = included[np.argsort(scores, kind="stable")], guesses_for(len(scores)) // 2
+    ranked = included[np.argsort(scores, kind="stable")]
+    each = guesses_for(len(scores)) // 2
     return int((~ranked[:each]).sum() + ranked[len(ranked) - each :].sum())
 
 
 def p_value(canaries: int, guesses: int, correct: int, epsilon: float, delta: float) -> float:
-    """The most often that an (ε, δ)-private run allows `correct` or more right guesses."""
+    """An upper bound on the chance of `correct` or more right guesses, if the run is (ε, δ)-private."""
     shortfalls = np.arange(correct + 1)
     tails = stats.binom.sf(correct - shortfalls - 1, guesses, special.expit(epsilon))
     steepest = np.max((tails[1:] - tails[0]) / shortfalls[1:], initial=0)

@@ -1,8 +1,11 @@
-"""The coefficients of banded noise, and how much they lower the error of the noise's running sums.
+"""Choose the coefficients of correlated ("banded") noise, and measure how much they help.
 
-C is lower-triangular Toeplitz, and its first column is the coefficients. A is the matrix of running sums.
-The first column of AC⁻¹ is w = C⁻¹1, so over T steps ‖AC⁻¹‖²_F = Σ (T − i) wᵢ², for i from 0.
-Training reads stored coefficients and needs no SciPy, so it is imported late.
+With K bands, each step's noise partly cancels that of earlier steps, so less of it piles up in the weights.
+The noise is C⁻¹Z for independent Z, where C is lower-triangular Toeplitz with the K coefficients in its first
+column. A is the matrix of running sums, so ‖AC⁻¹‖_F measures the noise that piles up. The first column of
+AC⁻¹ is w = C⁻¹1, so over T steps ‖AC⁻¹‖²_F = Σ (T − i) wᵢ², for i from 0.
+
+SciPy is imported inside the functions, because training reads stored coefficients and does not need it.
 """
 
 import math
@@ -15,9 +18,9 @@ from numpy.typing import ArrayLike, NDArray
 Floats = NDArray[np.float64]
 
 _DECIMALS = 7
-_NORM = 1 - 1e-6  # leaves room for the trainer, which rounds ratios of the coefficients to float32
-_SETTLED = 1e-6  # how near w must be to its limit, as a share of it
-_KNOTS = (1, 2, *(4**power for power in range(1, 13)))  # step counts
+_NORM = 1 - 1e-6  # Just below 1, because the trainer rounds ratios of the coefficients to float32.
+_SETTLED = 1e-6  # w counts as converged within this relative distance of its limit.
+_KNOTS = (1, 2, *(4**power for power in range(1, 13)))  # the step counts to interpolate between
 
 
 @lru_cache(maxsize=1024)
@@ -40,7 +43,8 @@ def optimised(bands: int, steps: int) -> tuple[float, ...]:
         value, gradient = _log_error(np.cumsum(drops[::-1])[::-1], steps, horizon)
         return value, np.cumsum(gradient) * drops
 
-    square_root = np.cumprod([1, *(1 - 0.5 / np.arange(1, used))])  # of A: the series of (1 − x)^(−1/2)
+    # Start from the square root of A, whose first column is the series of (1 − x)^(−1/2).
+    square_root = np.cumprod([1, *(1 - 0.5 / np.arange(1, used))])
     start = np.log(-np.diff(square_root, append=0))
     found = optimize.minimize(
         objective, start, jac=True, method="L-BFGS-B", bounds=[(-20, 20)] * used, options={"ftol": 1e-6}
@@ -51,9 +55,14 @@ def optimised(bands: int, steps: int) -> tuple[float, ...]:
 
 
 def error_factor(coefficients: Sequence[float], steps: ArrayLike) -> Floats:
-    """‖AC⁻¹‖_F / ‖A‖_F for each number of steps. Times σ/B, it is the equivalent noise-batch ratio."""
-    column, counts = np.asarray(coefficients, float), np.rint(steps)
-    limit, most = 1 / column.sum(), int(counts.max(initial=1))
+    """How much noise piles up, relative to independent noise: ‖AC⁻¹‖_F / ‖A‖_F for each number of steps.
+
+    Multiply the noise-batch ratio by this to get the ratio of equivalent independent noise.
+    """
+    column = np.asarray(coefficients, float)
+    counts = np.rint(steps)
+    limit = 1 / column.sum()
+    most = int(counts.max(initial=1))
     w = _solve(column, np.ones(min(most, 64 * len(column))))
     while len(w) < most and np.abs(w[-len(column) :] / limit - 1).max() > _SETTLED:
         w = _solve(column, np.ones(min(most, 4 * len(w))))
@@ -65,7 +74,7 @@ def error_factor(coefficients: Sequence[float], steps: ArrayLike) -> Floats:
 
 
 def best_error_factor(bands: int, steps: ArrayLike) -> Floats:
-    """Within 0.5%, `error_factor` of the coefficients that are `optimised` for each number of steps."""
+    """The `error_factor` of the best coefficients for each number of steps, interpolated to within 0.5%."""
     return np.exp(_best_log_factor(bands)(np.log(np.clip(steps, _KNOTS[0], _KNOTS[-1]))))
 
 
@@ -82,12 +91,12 @@ def _log_error(column: Floats, steps: int, horizon: int) -> tuple[float, Floats]
     w = _solve(column, np.ones(horizon))
     weighted = (steps - np.arange(horizon)) * w
     tail = _triangle(np.float64(steps - horizon)) / column.sum() ** 2
-    error, squared_norm = weighted @ w + tail, column @ column
+    error = weighted @ w + tail
+    squared_norm = column @ column
     # ∂wᵢ/∂cⱼ = −(C⁻¹w)ᵢ₋ⱼ.
     slopes = np.correlate(np.append(weighted, np.zeros(len(column) - 1)), _solve(column, w), "valid")
-    return math.log(error * squared_norm), 2 * (
-        column / squared_norm - (slopes + tail / column.sum()) / error
-    )
+    gradient = 2 * (column / squared_norm - (slopes + tail / column.sum()) / error)
+    return math.log(error * squared_norm), gradient
 
 
 def _solve(column: Floats, values: Floats) -> Floats:

@@ -1,9 +1,15 @@
-"""Bounds that hold when each run is chosen after seeing the earlier ones.
+"""Bounds on several runs that hold even if each run was chosen after seeing the earlier ones.
 
-The runs' Rényi divergences add up at one order, which must not depend on any run's result (Feldman and Zrnic,
-arXiv 2008.11193; Haney et al., arXiv 2309.05901). The first run's settings depend on none, so they fix it.
-A lifetime budget admits runs while that sum is within a capacity. An odometer turns the sum into an ε.
-Both set a share of δ aside for the runs' chances of truncation.
+Ordinary composition needs all runs to be fixed in advance. Rényi divergences, another measure of privacy
+loss, can be added up without that. Their parameter, the *order*, must not depend on any run's result, so it
+is chosen from the first run's settings (Feldman and Zrnic, arXiv 2008.11193; Haney et al., arXiv 2309.05901).
+The sum is used in two ways:
+
+- A lifetime budget, also called a *filter*, admits runs while the sum stays within a capacity.
+- An *odometer* has no limit, and converts the sum so far into an ε.
+
+Both set aside a share of δ for the chance of truncated batches. The accountant is imported inside the
+functions, because it takes over a second to load and reading a ledger does not need it.
 """
 
 import math
@@ -12,19 +18,27 @@ from collections.abc import Sequence
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.limits import ORDERS
 from dp_sweeps.privacy.mechanism import Mechanism, truncation_chance
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.settings import Settings, Whole
+
+_TRUNCATION_SHARE = 0.01  # This share of δ is set aside for truncated batches.
+# A lower order is safer, because a later run's divergence explodes above an order that depends on its noise.
+# So we choose the lowest order that comes within these factors of the best.
+_NEARLY_AS_MANY_RUNS = 0.95
+_NEARLY_AS_LOW = 1.02
 
 
 class LifetimeBudget(Settings):
+    """A limit on the total (ε, δ) of all the runs on a dataset."""
+
     epsilon: float
     delta: float
     order: float | None  # None until the first run has fixed it
-    earlier_runs: Whole  # reserved before it was set
+    earlier_runs: Whole  # how many runs were reserved before the budget was set
 
 
 class Spend(LifetimeBudget):
-    """`capacity`, `spent` and `left` are Rényi divergences at `order`, not values of ε."""
+    """How much of a budget is used. `capacity`, `spent` and `left` are Rényi divergences, not values of ε."""
 
     order: float
     capacity: float
@@ -32,7 +46,7 @@ class Spend(LifetimeBudget):
     left: float
     truncation_allowed: float
     truncation_spent: float
-    only_run: bool = False  # whether the first run passes the filter's capacity, and fits by its own ε
+    only_run: bool = False  # whether the first run exceeds the capacity, but fits by its own ε
 
     @property
     def holds(self) -> bool:
@@ -42,18 +56,11 @@ class Spend(LifetimeBudget):
 
 
 class Odometer(Settings):
-    """A bound on several runs that holds even if each was chosen after seeing the earlier ones."""
+    """The total (ε, δ) of the runs so far, however they were chosen."""
 
     epsilon: float
     delta: float
     order: float
-
-
-_TRUNCATION_SHARE = 0.01  # of δ
-# A lower order is safer, since a later run's divergence explodes above an order that depends on its noise.
-# So the lowest order that is nearly as good as the best is chosen.
-_NEARLY_AS_MANY_RUNS = 0.95
-_NEARLY_AS_LOW = 1.02
 
 
 def check_budget(budget: LifetimeBudget) -> None:
@@ -63,15 +70,15 @@ def check_budget(budget: LifetimeBudget) -> None:
     limits.check_within("The budget's order", order, (ORDERS[0], ORDERS[-1]))
     if _capacity(budget, order) <= 0:
         raise InputError(
-            f"With --order {order:g}, no run fits ε = {budget.epsilon:g} and δ = {budget.delta:g}. Raise one "
-            "of them."
+            f"With {flag('order', float(order))}, no run fits ε = {budget.epsilon:g} and "
+            f"δ = {budget.delta:g}. Raise one of them."
         )
 
 
 def budget_order(budget: LifetimeBudget, first: Mechanism | None) -> float:
-    """The budget's own order, or else the one that admits the most runs like the first.
+    """The budget's order if it has one, or else an order that admits the most runs like the first.
 
-    Before there is a first run, an unsampled Gaussian release stands for it.
+    If there is no first run yet, a Gaussian release without sampling stands in for it.
     """
     if budget.order is not None:
         return budget.order
@@ -87,9 +94,10 @@ def budget_order(budget: LifetimeBudget, first: Mechanism | None) -> float:
 
 
 def spend(budget: LifetimeBudget, runs: Sequence[Mechanism]) -> Spend:
-    """The first run may also fit by its own ε, which is tighter. It is then the only run that ever fits.
+    """How much of `budget` the runs use, and whether it still holds.
 
-    That is sound because which of the two cases applies is settled before anything is released.
+    A first run that is too large for the filter may still fit by its own ε, which is a tighter bound. No
+    other run is then ever admitted. This is sound because the case is decided before anything is released.
     """
     from dp_sweeps.privacy.accountant import certify
 
@@ -114,7 +122,10 @@ def spend(budget: LifetimeBudget, runs: Sequence[Mechanism]) -> Spend:
 
 
 def odometer(runs: Sequence[Mechanism], first_delta: float, delta: float) -> Odometer:
-    """Its order suits two runs like the first. Statements are checked by this rule, so it must not change."""
+    """The total of `runs` at `delta`, at an order that is nearly the best for two runs like the first.
+
+    Stored statements are verified by this rule, so it must never change.
+    """
     from dp_sweeps.privacy.accountant import renyi_divergences
 
     twice = 2 * renyi_divergences(runs[0], ORDERS)
@@ -122,13 +133,14 @@ def odometer(runs: Sequence[Mechanism], first_delta: float, delta: float) -> Odo
     nearly_least = _NEARLY_AS_LOW * abs(min(epsilons))
     order = next(order for order, epsilon in zip(ORDERS, epsilons, strict=True) if epsilon <= nearly_least)
     epsilon = limits.round_up(max(_spent(runs, order) + _conversion(order, delta), 0))
-    if (truncation := _truncation(runs)) > _TRUNCATION_SHARE * delta:
+    truncation = _truncation(runs)
+    if truncation > _TRUNCATION_SHARE * delta:
         delta = min(limits.round_up(delta + truncation), 1)
     return Odometer(epsilon=epsilon, delta=delta, order=order)
 
 
 def cost(run: Mechanism, order: float) -> float:
-    """The series for a fractional order can fail, and the next whole order bounds it."""
+    """A run's Rényi divergence. Computing a fractional order can fail, but the next whole order bounds it."""
     from dp_sweeps.privacy.accountant import renyi_divergences
 
     return float(renyi_divergences(run, [order, math.ceil(order)]).min())

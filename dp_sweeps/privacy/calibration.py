@@ -1,8 +1,11 @@
-"""Fast estimates of the noise that a budget needs. They rank settings, and are never a guarantee.
+"""Find the least noise that meets a privacy budget.
 
-Poisson sampling uses the first-order saddle-point approximation of δ(ε) (Alghamdi et al., ICML 2023),
-with one change: a step whose loss alone exceeds ε is counted exactly and left out of the cumulants.
-Without that, rare large losses swamp the cumulants at small rates.
+`calibrate` returns a certified mechanism. Every function that returns a bare multiplier is a fast estimate,
+which may rank settings or start a search, and is never a guarantee.
+
+For Poisson sampling, the estimate is the first-order saddle-point approximation of δ(ε) (Alghamdi et al.,
+ICML 2023), with one change. A step whose privacy loss alone exceeds ε is counted exactly and left out of the
+cumulants, because such rare steps would swamp them at small sampling rates.
 """
 
 import math
@@ -20,14 +23,20 @@ from dp_sweeps.privacy.mechanism import Mechanism, scheme_type
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.run import PLANNED_SAMPLINGS, Sampling
 
-_TOLERANCE = 1e-3  # the share of ε that may go unspent, or of the noise that may be surplus
+Floats = NDArray[np.float64]
+Table = Callable[[Floats, Floats], Floats]  # a faster stand-in for `poisson_multiplier` at one budget
+
+_TOLERANCE = 1e-3  # The search stops when ε or the noise multiplier is within this share of the best.
 _MAX_TRIES = 40
+_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(56)
+_LEAST_MULTIPLIER = 0.04  # The estimate's quadrature cannot resolve a smaller one.
+_TABLE_SPACING = math.log(1.5)
 
 
 def calibrate(mechanism: Mechanism, epsilon: float, delta: float) -> tuple[Mechanism, Guarantee]:
-    """`mechanism` with its noise multiplier replaced by the least that is certified at `epsilon` or below.
+    """Return `mechanism` with the smallest noise multiplier that is certified at `epsilon` or below.
 
-    The estimate only picks what to try: the guarantee is `certify`'s, for exactly the returned mechanism.
+    Estimates only choose what to try. The guarantee comes from `certify`, for exactly the returned mechanism.
     """
     limits.check_budget(epsilon, delta, mechanism.individuals)
     mechanism.check_sizes()
@@ -43,7 +52,8 @@ def calibrate(mechanism: Mechanism, epsilon: float, delta: float) -> tuple[Mecha
         trial = mechanism.model_copy(update={"noise_multiplier": multiplier})
         guarantee = certify(trial, delta)
         if guarantee.epsilon <= epsilon:
-            found, enough = (trial, guarantee), multiplier
+            found = trial, guarantee
+            enough = multiplier
             if guarantee.epsilon >= epsilon * (1 - _TOLERANCE) or multiplier == least:
                 break
         else:
@@ -69,9 +79,9 @@ def calibrate(mechanism: Mechanism, epsilon: float, delta: float) -> tuple[Mecha
 
 
 def largest_epsilon(mechanism: Mechanism, delta: float, fits: Callable[[Mechanism], bool]) -> float | None:
-    """To three digits, the largest ε at which `calibrate` gives a mechanism that `fits`, if there is one.
+    """The largest ε, to three digits, whose calibrated mechanism `fits`. It is None if none does.
 
-    `mechanism` itself has too little noise to fit.
+    `mechanism` itself must have too little noise to fit.
     """
 
     def at(multiplier: float) -> Mechanism:
@@ -93,15 +103,8 @@ def largest_epsilon(mechanism: Mechanism, delta: float, fits: Callable[[Mechanis
 
 
 def _share(value: float, low: float, high: float) -> float:
+    """Where `value` lies between `low` (0) and `high` (1), on a logarithmic scale."""
     return math.log(value / low) / math.log(high / low)
-
-
-Floats = NDArray[np.float64]
-Table = Callable[[Floats, Floats], Floats]  # a quicker stand-in for `poisson_multiplier` at one budget
-
-_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(56)
-_LEAST_MULTIPLIER = 0.04  # the quadrature resolves nothing smaller
-_TABLE_SPACING = math.log(1.5)
 
 
 def estimated_multiplier(mechanism: Mechanism, epsilon: float, delta: float) -> float:
@@ -117,7 +120,7 @@ def least_multiplier(
     samplings: Sequence[Sampling] = PLANNED_SAMPLINGS,
     table: Table | None = None,
 ) -> tuple[Floats, NDArray[np.intp]]:
-    """For each (N, B, T), the least noise multiplier of any of `samplings`, and which of them needs it."""
+    """For each (N, B, T), the lowest estimated noise multiplier among `samplings`, and that one's index."""
     events = [scheme_type(name).releases(*np.broadcast_arrays(*sizes)) for name in samplings]
     multipliers = np.array([event_multiplier(*event, epsilon, delta, table) for event in events])
     return np.nanmin(multipliers, axis=0), np.nanargmin(multipliers, axis=0)
@@ -126,7 +129,7 @@ def least_multiplier(
 def event_multiplier(
     rate: ArrayLike, count: ArrayLike, epsilon: float, delta: float, table: Table | None = None
 ) -> Floats:
-    """The noise multiplier for `count` releases at `rate`. It is exact at rate 1."""
+    """The estimated noise multiplier for `count` releases at the sampling `rate`. It is exact at rate 1."""
     rates, counts = np.broadcast_arrays(np.asarray(rate, float), np.asarray(count, float))
     exact = gaussian_multiplier(epsilon, delta) * np.sqrt(counts)
     if (rates == 1).all():
@@ -145,7 +148,8 @@ def gaussian_multiplier(epsilon: float, delta: float) -> float:
 def poisson_multiplier(rate: ArrayLike, steps: ArrayLike, epsilon: float, delta: float) -> Floats:
     """The estimated noise multiplier for each sampling rate and number of steps, broadcast together."""
     rates, counts = np.broadcast_arrays(np.asarray(rate, float), np.asarray(steps, float))
-    shape, rates, counts = rates.shape, rates.ravel(), counts.ravel()
+    shape = rates.shape
+    rates, counts = rates.ravel(), counts.ravel()
     unsampled = gaussian_multiplier(epsilon, delta) * np.sqrt(counts)
     # Sampling never hurts, and never helps by more than the rate.
     low = np.log(np.maximum(0.9 * rates * unsampled, _LEAST_MULTIPLIER))
@@ -165,7 +169,7 @@ def poisson_multiplier(rate: ArrayLike, steps: ArrayLike, epsilon: float, delta:
 
 
 class PoissonTable:
-    """`poisson_multiplier` for one budget, as a spline over the rates and steps that a search can ask for."""
+    """`poisson_multiplier` for one budget, interpolated by a spline so that a search can call it often."""
 
     def __init__(self, epsilon: float, delta: float, least_rate: float, steps: tuple[int, int]) -> None:
         log_rates = _knots(math.log(least_rate), 0.0)
@@ -185,14 +189,16 @@ def _knots(low: float, high: float) -> Floats:
 def _log_delta(
     rate: Floats, steps: Floats, multiplier: Floats, epsilon: float, delta: float, log_tilt: Floats
 ) -> tuple[Floats, Floats]:
-    """log δ(ε) and its saddle point, for which `log_tilt` is a first guess.
+    """Estimate log δ(ε), and return it with the saddle point. `log_tilt` is a first guess at that point.
 
-    One step's output z is standard normal without the individual, and shifted with probability `rate` with.
+    One step's output z is standard normal without the individual. With them, it is shifted with probability
+    `rate`.
     """
     shift = 1 / multiplier
     log_odds = epsilon + np.log1p(-(1 - rate) * math.exp(-epsilon)) - np.log(rate)
     cut = log_odds / shift + shift / 2  # where one step's loss reaches ε
-    above, bound = special.log_ndtr(shift - cut), log_odds + special.log_ndtr(-cut)
+    above = special.log_ndtr(shift - cut)
+    bound = log_odds + special.log_ndtr(-cut)
     log_alone = np.log(steps * rate) + above + np.log(-np.expm1(np.minimum(bound - above, -1e-300)))
 
     negligible = shift - special.ndtri(np.minimum(1e-3 * delta / (steps * rate), 1e-6))

@@ -1,4 +1,4 @@
-"""What can be accounted, and rounding in the safe direction."""
+"""The ranges that the accountant supports, and rounding that never understates ε."""
 
 import math
 from decimal import ROUND_CEILING, Context
@@ -7,12 +7,14 @@ from typing import Literal
 from dp_sweeps.spec.errors import InputError
 
 Method = Literal["gaussian", "pld", "renyi"]
-DIGITS = 5  # of every ε and calibrated noise multiplier, so that the printed figure is the stored one
+# Every ε and calibrated noise multiplier is rounded to this many digits, so it prints exactly as stored.
+DIGITS = 5
 EPSILON = (1e-3, 1e6)
 NOISE_MULTIPLIER = (0.01, 1e9)
 INDIVIDUALS = (1, 10**12)
 STEPS = (1, 10**9)
 MIN_DELTA = 1e-30
+# The orders at which Rényi divergences are computed. Each order gives a valid bound on ε.
 ORDERS = (
     1.02, 1.05, 1.1, 1.2, 1.35, 1.5, 1.75, 2, 2.5, *range(3, 12), *range(12, 32, 2),
     32, 40, 48, 64, 96, 128, 192, 256, 512, 1024,
@@ -20,7 +22,7 @@ ORDERS = (
 
 
 def round_up(value: float, digits: int = DIGITS) -> float:
-    """The least number of `digits` significant digits that is not below `value`."""
+    """The smallest number with `digits` significant digits that is at least `value`."""
     if not math.isfinite(value):
         return value
     return float(Context(digits, ROUND_CEILING).create_decimal(repr(float(value))))

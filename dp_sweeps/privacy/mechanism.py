@@ -1,7 +1,8 @@
-"""What each kind of sampling means: its sampler, noise, accounting event, estimate and wording.
+"""A `Mechanism` holds the settings that determine ε, and a `Scheme` defines each kind of sampling.
 
-The trainer and the accountant read the same scheme, so what runs is what is accounted. Training needs neither
-SciPy nor dp-accounting, so the methods that use them import them late.
+The trainer takes its sampler and noise from the same scheme that gives the accountant its `Event`. So what
+runs is always what was accounted. Training must not need SciPy or dp-accounting, so neither is imported at
+the top of this module.
 """
 
 import math
@@ -16,20 +17,26 @@ from pydantic import FiniteFloat, model_validator
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.bands import optimised
 from dp_sweeps.privacy.randomness import CyclicSampler, GroupSampler, Key, PoissonSampler, Sampler
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec.errors import InputError, setting
 from dp_sweeps.spec.run import SamplerSettings, Sampling
 from dp_sweeps.spec.settings import Count, NonNegative
 
+_CAP_RULE = "truncated-poisson sampling needs a max_batch_size, and no other takes one."
+_DEFAULT_SHARE = 1e-6  # The default cap on a batch may use up this share of δ.
+# A chance below this counts as zero. It is far below the part of δ that is set aside for round-off, and
+# dp-accounting fails near 1e-308.
+_NEVER = 1e-250
+
 
 class ColumnNormError(InputError):
-    """Coefficients with which one individual could move the release by more than was accounted."""
+    """The noise coefficients have a norm above 1, so the accounted ε would not hold."""
 
 
 class Mechanism(SamplerSettings):
-    """`steps` releases of a sum of contributions of norm at most 1, plus Gaussian noise.
+    """A training run as the accountant sees it: `steps` noisy sums of gradients that have norm at most 1.
 
-    `scheme` says who contributes to a step. The sum is divided by `batch_size`, however many did.
-    Neighbouring datasets differ in one individual's contribution being zero; `individuals` is public.
+    `scheme` decides who is in each step. The sum is always divided by `batch_size`, because the number who
+    were really sampled is secret. `individuals` is public.
     """
 
     individuals: Count
@@ -40,7 +47,7 @@ class Mechanism(SamplerSettings):
 
     @classmethod
     def with_defaults(cls, delta: float, **given: Any) -> Self:
-        """The scheme chooses its settings that are not given. Without a noise multiplier, it is 0."""
+        """Build a mechanism, and let its scheme fill in missing settings. The noise defaults to 0."""
         sampler = {name: given.pop(name) for name in SamplerSettings.model_fields if name in given}
         sizes = cls.model_validate({"noise_multiplier": 0} | given)
         settings = SamplerSettings.model_validate(sampler)
@@ -61,7 +68,7 @@ class Mechanism(SamplerSettings):
         if len(self.coefficients) != self.bands or self.coefficients[0] <= 0:
             raise InputError(
                 f"coefficients must be one number for each of the {self.bands} bands, and start above 0. "
-                "Use them as dp-sweeps wrote them, and change the bands with --set bands=..."
+                f"Use them as dp-sweeps wrote them, and change the bands with {setting('bands')}"
             )
         if sum(Fraction(value) ** 2 for value in self.coefficients) > 1:
             raise ColumnNormError(
@@ -81,12 +88,12 @@ class Mechanism(SamplerSettings):
 
     @property
     def identity(self) -> dict[str, Any]:
-        """What tells one run from another. The coefficients' last digits depend on the machine."""
+        """The settings that identify a run. The coefficients are left out, since they vary by machine."""
         return self.model_dump(exclude={"coefficients"})
 
     @property
     def reported(self) -> dict[str, Any]:
-        """As commands return it."""
+        """The settings as they appear in a command's result."""
         return self.model_dump(mode="json")
 
     @property
@@ -95,7 +102,7 @@ class Mechanism(SamplerSettings):
 
     @property
     def sampling_rate(self) -> float:
-        """An individual's chance of joining a step that they can join."""
+        """The chance that an individual is in a step, among the steps that they are eligible for."""
         return self.batch_size / (self.individuals // self.bands)
 
     @property
@@ -103,25 +110,22 @@ class Mechanism(SamplerSettings):
         return self.batch_size * self.steps / self.individuals
 
 
-_CAP_RULE = "truncated-poisson sampling needs a max_batch_size, and no other takes one."
-
-
 @dataclass(frozen=True)
 class Event:
-    """What is accounted: `count` Gaussian releases, each of which an individual joins with chance `rate`."""
+    """The accountant's input: `count` Gaussian releases, each joined with probability `rate`."""
 
     rate: float
     count: int
     noise_multiplier: float
-    truncation: tuple[int, int] | None = None  # the individuals that a sample is drawn from, and its cap
+    truncation: tuple[int, int] | None = None  # the number of individuals, and the cap on a batch
 
 
 @dataclass(frozen=True)
 class BandedNoise:
-    """Each coordinate of step t's sum gets noise_multiplier · (C⁻¹Z)ₜ, for its own standard normal Z.
+    """The noise to add: each coordinate of step t's sum gets noise_multiplier · (C⁻¹Z)ₜ.
 
-    C is the lower-triangular Toeplitz matrix whose first column starts with `coefficients`, and is zero
-    below them. With one coefficient, the steps' noises are independent.
+    Z is standard normal, and `bands.py` explains how the coefficients define C. With a single coefficient,
+    the noise of each step is independent.
     """
 
     noise_multiplier: float
@@ -130,6 +134,8 @@ class BandedNoise:
 
 @dataclass(frozen=True)
 class Scheme(ABC):
+    """One kind of sampling. Each has a name in `spec/run.py` and a case in `scheme_type`."""
+
     mechanism: Mechanism
     title: ClassVar[str]
     amplifies: ClassVar[bool]  # whether ε relies on each step's sample being random and secret
@@ -141,18 +147,19 @@ class Scheme(ABC):
 
     @abstractmethod
     def sampler(self, key: Key, groups_key: Key) -> Sampler:
-        """`key` may be new at each start of a run. `groups_key` must be the same at all of them."""
+        """`key` may change whenever the run restarts. `groups_key` must stay the same for the whole run."""
 
     @abstractmethod
     def describe(self) -> str:
-        """The sampler, in the words of the privacy statement."""
+        """Describe the sampler for the privacy statement. Stored statements depend on the wording."""
 
     @staticmethod
     def defaults(sizes: Mechanism, given: SamplerSettings, delta: float) -> dict[str, Any]:
-        """Values for the settings that this scheme needs and `given` lacks."""
+        """Default values for the settings that this scheme needs."""
         return {}
 
     def check(self) -> None:
+        """Refuse settings that do not fit this scheme."""
         if self.mechanism.max_batch_size is not None:
             raise InputError(_CAP_RULE)
 
@@ -194,10 +201,9 @@ class Poisson(Scheme):
 
 
 class TruncatedPoisson(Poisson):
-    """A Poisson sample of more than `max_batch_size` is cut to a uniformly random subset of that size.
+    """Poisson sampling with a cap: a sample above `max_batch_size` is cut to a random subset of that size.
 
-    The subset is chosen afresh and without looking at the data. A large sample is never redrawn, and a small
-    one is never filled up with anyone.
+    The cut does not look at the data. A large sample is never redrawn, and a small one is never filled up.
     """
 
     title = "truncated Poisson sampling"
@@ -216,7 +222,8 @@ class TruncatedPoisson(Poisson):
         return {"max_batch_size": given.max_batch_size or default_max_batch_size(sizes, delta)}
 
     def check(self) -> None:
-        if self._cap < (batch_size := self.mechanism.batch_size):
+        batch_size = self.mechanism.batch_size
+        if self._cap < batch_size:
             raise InputError(f"max_batch_size, {self._cap:,}, is below the batch size, {batch_size:,}.")
 
     @property
@@ -233,9 +240,9 @@ class TruncatedPoisson(Poisson):
 class CyclicPoisson(Scheme):
     """The steps cycle through K fixed, disjoint groups of ⌊N/K⌋, and take a Poisson sample of each.
 
-    An individual's steps are at least K apart, so their columns of the K-banded C share no row, and none is
-    longer than 1. That gives the guarantee of ⌈T/K⌉ Poisson-sampled Gaussians (Choquette-Choo et al.,
-    arXiv 2306.08153, Theorem 4).
+    This is the sampling for noise that is correlated in K bands. An individual's steps are at least K apart,
+    so their columns of C share no row, and no column has a norm above 1. The guarantee is therefore that of
+    ⌈T/K⌉ Poisson-sampled Gaussians (Choquette-Choo et al., arXiv 2306.08153, Theorem 4).
     """
 
     title = "cyclic Poisson sampling"
@@ -243,7 +250,7 @@ class CyclicPoisson(Scheme):
 
     @staticmethod
     def releases(individuals: Any, batch_size: Any, steps: Any, bands: Any = 1) -> tuple[Any, Any]:
-        """The rate is above 1 where a group is smaller than the batch. No such mechanism can be made."""
+        """The rate exceeds 1 if a group is smaller than the batch. `check` refuses such sizes."""
         return batch_size / (individuals // bands), -(-steps // bands)
 
     def sampler(self, key: Key, groups_key: Key) -> Sampler:
@@ -251,7 +258,8 @@ class CyclicPoisson(Scheme):
         return CyclicSampler(run.individuals, run.bands, self.event.rate, key, groups_key)
 
     def describe(self) -> str:
-        run, event = self.mechanism, self.event
+        run = self.mechanism
+        event = self.event
         return (
             f"cyclic Poisson. The steps cycle through K = {run.bands} fixed, disjoint groups of "
             f"{run.individuals // run.bands:,}. Each individual in a step's group joins it independently, "
@@ -266,7 +274,8 @@ class CyclicPoisson(Scheme):
     def check(self) -> None:
         super().check()
         run = self.mechanism
-        if run.batch_size > (group := run.individuals // run.bands):
+        group = run.individuals // run.bands
+        if run.batch_size > group:
             raise InputError(
                 f"with {run.bands} bands a batch is drawn from {group:,} of the {run.individuals:,} "
                 f"individuals, too few for {run.batch_size:,}. Set bands to at most "
@@ -275,7 +284,7 @@ class CyclicPoisson(Scheme):
 
 
 class Deterministic(Scheme):
-    """The steps cycle through ⌊N/B⌋ fixed, disjoint groups, so an individual joins ⌈T/⌊N/B⌋⌉ at most."""
+    """The steps cycle through ⌊N/B⌋ fixed, disjoint groups, so no one joins more than ⌈T/⌊N/B⌋⌉ steps."""
 
     title = "deterministic batches"
     amplifies = False
@@ -309,15 +318,11 @@ def scheme_type(sampling: Sampling) -> type[Scheme]:
             assert_never(sampling)
 
 
-_DEFAULT_SHARE = 1e-6  # of δ
-_NEVER = 1e-250  # far below the round-off set aside from δ; dp-accounting's ratio of tails fails near 1e-308
-
-
 def truncation_chance(mechanism: Mechanism) -> float:
-    """An upper bound on the chance that, in some step, the other N − 1 individuals alone fill the cap.
+    """An upper bound on the chance that the cap on the batch size ever affects a given individual.
 
-    That event depends neither on the data nor on whether the individual was drawn. Outside it, the
-    individual joins each step independently at the sampling rate, exactly as under Poisson sampling.
+    That happens if the other N − 1 individuals fill the cap in some step, which depends neither on the data
+    nor on this individual's draw. Otherwise the individual is sampled exactly as without a cap.
     """
     event = mechanism.scheme.event
     return _chance(event.rate, event.count, *event.truncation) if event.truncation else 0.0
@@ -328,14 +333,15 @@ def is_truncated(mechanism: Mechanism) -> bool:
 
 
 def default_max_batch_size(run: Mechanism, delta: float) -> int:
-    """The least cap whose chance of mattering in the whole run is at most a millionth of `delta`."""
+    """The smallest cap whose `truncation_chance` is at most a millionth of `delta`."""
     limits.check_delta(delta)
     run.check_sizes()
 
     def is_enough(cap: int) -> bool:
         return _chance(run.sampling_rate, run.steps, run.individuals, cap) <= _DEFAULT_SHARE * delta
 
-    return run.batch_size + bisect_left(range(run.batch_size, run.individuals + 1), True, key=is_enough)
+    caps = range(run.batch_size, run.individuals + 1)
+    return run.batch_size + bisect_left(caps, True, key=is_enough)
 
 
 def truncation_warnings(mechanism: Mechanism, delta: float) -> list[str]:

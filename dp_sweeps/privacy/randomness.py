@@ -1,4 +1,7 @@
-"""Where a run's randomness comes from: one key, and an independent stream for each purpose and step."""
+"""A run's random choices: the key that they all come from, and the samplers that draw each batch.
+
+No sampler builds a list of all N individuals. A mechanism's `Scheme` chooses which sampler runs.
+"""
 
 import hashlib
 import math
@@ -11,16 +14,19 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class Key:
-    """Streams are derived by keyed BLAKE2b, so a step can be redone, or done by any worker, with no state."""
+    """The source of an independent random stream for each purpose and step.
+
+    Streams are derived by keyed BLAKE2b, so any worker can draw any step, and there is no state to save.
+    """
 
     secret: bytes = field(repr=False)
     repeatable: bool = False
-    # A run that began with the non-cryptographic shuffle must keep it. With other groups it would pass its ε.
+    # A stored run that began with the older shuffle must keep it. New groups would make it exceed its ε.
     legacy_shuffle: bool = False
 
     @classmethod
     def seeded(cls, seed: int) -> Self:
-        """A repeatable key. It hides nothing, so noise or Poisson samples from it give no privacy."""
+        """A repeatable key for public experiments. Anyone can guess it, so it gives no privacy."""
         return cls(hashlib.blake2b(str(seed).encode()).digest(), repeatable=True)
 
     def bits(self, purpose: str, step: int, count: int) -> int:
@@ -28,7 +34,7 @@ class Key:
         return int.from_bytes(digest) >> (512 - count)
 
     def generator(self, purpose: str, step: int) -> np.random.Generator:
-        """ChaCha20, whose output tells nothing of its key. A repeatable key has no secret to protect."""
+        """A cryptographic generator (ChaCha20), or a faster one if the key is no secret."""
         if self.repeatable:
             return np.random.Generator(np.random.PCG64DXSM(self.bits(purpose, step, 256)))
         from randomgen import ChaCha
@@ -36,9 +42,9 @@ class Key:
         return np.random.Generator(ChaCha(key=self.bits(purpose, step, 256), rounds=20))
 
     def shuffle_table(self, turn: int, width: int) -> NDArray[np.uint32]:
-        """One round of the groups' shuffle: a random function on numbers of `width` bits.
+        """The table for one round of `_Shuffle`: a random function on numbers of `width` bits.
 
-        SHAKE256 gives the same table on every machine and with every version of numpy, as a restart needs.
+        A restart needs the same table, which SHAKE256 gives on every machine and with every version of numpy.
         """
         if self.repeatable or self.legacy_shuffle:
             return (self.draws("groups", turn, np.arange(2**width)) >> (64 - width)).astype(np.uint32)
@@ -46,35 +52,38 @@ class Key:
         return np.frombuffer(stream.digest(4 * 2**width), "<u4") >> (32 - width)
 
     def draws(self, purpose: str, step: int, numbers: NDArray[np.integer]) -> NDArray[np.uint64]:
-        """64 well-mixed bits for each number, whatever other numbers are asked for with it.
+        """Hash each number to 64 random-looking bits, independently of the other numbers in the array.
 
-        They are not cryptographic. Use them only where ε holds for any choice, as for a text's window.
+        The hash is not cryptographic. Use it only for choices that ε does not depend on, such as which window
+        of a long text to train on.
         """
         mixed: NDArray[Any] = (numbers.astype(np.uint64) + self.bits(purpose, step, 64)) * 0xBF58476D1CE4E5B9
         mixed = (mixed ^ (mixed >> 29)) * 0x94D049BB133111EB
         return mixed ^ (mixed >> 32)
 
 
-_ROUNDS = 24  # many, since a small N leaves each half only a few bits
+_ROUNDS = 24  # The shuffle needs many, because a small N leaves each half only a few bits.
 _PLACES_AT_ONCE = 16_384
 
 
 class Sampler(Protocol):
     def members(self, step: int) -> NDArray[np.int64]:
-        """The distinct individuals in a step, counted from 1. Every worker gets the same answer."""
+        """The distinct individuals in a step. Steps count from 1, and all workers get the same answer."""
 
 
 @dataclass(frozen=True)
 class PoissonSampler:
+    """Each individual joins each step independently, with probability `rate`."""
+
     individuals: int
     rate: float
     key: Key
     cap: int | None = None
 
     def members(self, step: int) -> NDArray[np.int64]:
-        """A binomial size, then a uniform subset of that size: the law of N independent coin flips.
+        """Draw a binomial size, and then a uniform subset of that size. This equals N independent coin flips.
 
-        Truncation keeps a uniform subset of that sample, which is a smaller uniform subset of everyone.
+        Cutting that subset at random to `cap` is the same as drawing a smaller uniform subset.
         """
         generator = self.key.generator("sampling", step)
         size = generator.binomial(self.individuals, self.rate)
@@ -82,14 +91,18 @@ class PoissonSampler:
 
 
 class GroupSampler:
+    """Shuffles the individuals once, and then cycles through fixed groups of `size`."""
+
     def __init__(self, individuals: int, size: int, key: Key) -> None:
-        self._individuals, self._size = individuals, size
+        self._individuals = individuals
+        self._size = size
         self._shuffle = _Shuffle(individuals, key)
         self._cached: tuple[int, NDArray[np.int64]] | None = None
 
     def members(self, step: int) -> NDArray[np.int64]:
-        """Consecutive places in one fixed shuffle of all individuals, worked out for a few groups at once."""
-        size, groups = self._size, self._individuals // self._size
+        """Look up several groups at once, since each lookup in the shuffle has a fixed cost."""
+        size = self._size
+        groups = self._individuals // size
         group = (step - 1) % groups
         at_once = max(1, _PLACES_AT_ONCE // size)
         first = group - group % at_once
@@ -100,6 +113,8 @@ class GroupSampler:
 
 
 class CyclicSampler:
+    """Cycles through fixed groups, and takes a Poisson sample of each step's group."""
+
     def __init__(self, individuals: int, groups: int, rate: float, key: Key, groups_key: Key) -> None:
         self._groups = groups
         self._shuffle = _Shuffle(individuals, groups_key)
@@ -107,7 +122,7 @@ class CyclicSampler:
         self._cached: dict[int, NDArray[np.int64]] = {}
 
     def members(self, step: int) -> NDArray[np.int64]:
-        """A Poisson sample of one group's places in a fixed shuffle, worked out for a few steps at once."""
+        """Draw several steps at once, since each lookup in the shuffle has a fixed cost."""
         if step not in self._cached:
             size = self._within.individuals
             steps = range(step, step + math.ceil(_PLACES_AT_ONCE / (64 + size * self._within.rate)))
@@ -119,9 +134,10 @@ class CyclicSampler:
 
 
 class _Shuffle:
-    """A keyed permutation of 0 … N−1: a Feistel network, applied again to whatever lands beyond N.
+    """A random permutation of 0 … N−1 that takes only O(√N) memory.
 
-    Each round looks half of a number's bits up in a table, so the tables take O(√N) memory.
+    It is a Feistel network, whose rounds each look up half of a number's bits in a table. A result of N or
+    more goes through the network again.
     """
 
     def __init__(self, individuals: int, key: Key) -> None:
@@ -130,7 +146,8 @@ class _Shuffle:
         self._tables = [key.shuffle_table(turn, self._half) for turn in range(_ROUNDS)]
 
     def at(self, places: NDArray[np.int64]) -> NDArray[np.int64]:
-        numbers, half = places.astype(np.int64), self._half
+        numbers = places.astype(np.int64)
+        half = self._half
         outside = np.ones(len(numbers), dtype=bool)
         while outside.any():
             left, right = numbers[outside] >> half, numbers[outside] & (2**half - 1)

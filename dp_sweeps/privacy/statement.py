@@ -1,4 +1,9 @@
-"""The privacy statement of one run. Every figure in it follows from the rest of it."""
+"""The privacy statement that is published with a model: its fields, and its text in Markdown.
+
+A statement holds some given facts, and figures that are derived from them. `verification` derives the figures
+and the text again, and compares them with the files. So all wording here is part of the stored format, and
+changing any of it needs a new version.
+"""
 
 import math
 import re
@@ -26,9 +31,9 @@ from dp_sweeps.spec.settings import Settings, Whole
 from dp_sweeps.spec.shape import Lora, WeightsInfo, show_frozen
 from dp_sweeps.store.files import Format, Location, checksum, write_bytes
 
-# The wording of the text, `notices`, `not_covered` and the headline's `basis` is part of the format.
 STATEMENT = Format("privacy-statement", 3)
-JSON_FILE, TEXT_FILE = "privacy-statement.json", "privacy-statement.md"
+JSON_FILE = "privacy-statement.json"
+TEXT_FILE = "privacy-statement.md"
 NOT_COVERED = (
     "N, the number of individuals, is taken as public. The guarantee hides what an individual "
     "contributed, and not how many there are.",
@@ -47,6 +52,7 @@ GIVEN = (
     "run", "dataset", "unit", "mechanism", "delta", "updates", "released", "software", "weights_sha256",
     "starting_weights", "clip_norm", "trained", "generator", "files", *Declarations.model_fields,
 )  # fmt: skip
+_METHODS = {"gaussian": "Gaussian formula", "pld": "privacy-loss distribution", "renyi": "Rényi bound"}
 _PRETRAINING = (
     "Whatever the starting weights were trained on. The guarantee is for the fine-tuning alone: text that "
     "was also in their training data is not protected."
@@ -54,7 +60,7 @@ _PRETRAINING = (
 
 
 class StartingWeights(Settings):
-    name: str  # on the hub if there is a revision. A folder's path is not published
+    name: str  # the hub's name, or a folder's name without its path
     revision: str | None
     sha256: str
 
@@ -66,6 +72,8 @@ class StartingWeights(Settings):
 
 
 class Trained(Settings):
+    """What was trained, and with which optimizer."""
+
     model: str
     task: str
     params: int
@@ -77,7 +85,8 @@ class Trained(Settings):
 
     @classmethod
     def of(cls, recipe: Recipe) -> Self:
-        shape, start = recipe.shape, recipe.shape.pretrained
+        shape = recipe.shape
+        start = shape.pretrained
         return cls(
             model=start.architecture if start else f"{shape.name} {shape.variant}",
             task=shape.task,
@@ -91,7 +100,7 @@ class Trained(Settings):
 
 
 class Statement(Declarations, Guarantee):
-    """`epsilon` is this run's alone, for all of `mechanism.steps`, however many were made."""
+    """`epsilon` is for this run alone, and covers all the reserved steps. Quote `headline` for the model."""
 
     run: str
     dataset: str
@@ -111,10 +120,10 @@ class Statement(Declarations, Guarantee):
     not_covered: tuple[str, ...]
     ledger: Summary
     headline: Headline
-    composed_epsilon: float | None = None  # of all the ledger's runs, at `delta`; None is infinite
+    composed_epsilon: float | None = None  # for all the ledger's runs at `delta`; None is infinite
     replace_one_epsilon: float | None = None  # None where there is no bound
     true_positive_rates: tuple[AttackRate, ...] = ()
-    # A file of version 1 has none of the following.
+    # The following are unknown for a model whose statement was first written in version 1.
     clip_norm: float | None = None
     trained: Trained | None = None
     generator: GeneratorName | None = None
@@ -134,7 +143,7 @@ class Statement(Declarations, Guarantee):
         return self.model_dump(include={"epsilon", "delta", "composed_epsilon", "headline"})
 
     def text(self) -> str:
-        return render(self)
+        return _markdown(self)
 
     def write(self, json_path: Location) -> None:
         """Write the JSON, and the text beside it."""
@@ -144,7 +153,10 @@ class Statement(Declarations, Guarantee):
 
 
 def make_statement(*, software: Mapping[str, str], **given: Any) -> Statement:
-    """`given` has the rest of `GIVEN`, and a `ledger` with this run, its mechanism and all its updates."""
+    """Make a run's statement, and refuse one that contradicts the ledger.
+
+    `given` holds the other fields in `GIVEN`, and a `ledger` summary that already counts this run's steps.
+    """
     versions = {name: version(name) for name in ("dp-sweeps", "numpy", "scipy")}
     statement = derive(**given, software=versions | dict(software))
     if problems := contradictions(statement):
@@ -155,7 +167,7 @@ def make_statement(*, software: Mapping[str, str], **given: Any) -> Statement:
 
 
 def derive(*, run: str, mechanism: Mechanism, delta: float, ledger: Summary, **given: Any) -> Statement:
-    """What is given, and all that follows from it."""
+    """Compute every derived field of a statement from the given ones."""
     guarantee = certify(mechanism, delta)
     return Statement(
         **given,
@@ -184,6 +196,7 @@ def _composed(ledger: Summary, delta: float) -> float | None:
 
 
 def contradictions(statement: Statement) -> list[str]:
+    """The ways in which a statement disagrees with itself or with its own copy of the ledger."""
     ledger = statement.ledger
     problems = []
     own = [cost for cost in ledger.runs if cost.run == statement.run]
@@ -191,7 +204,8 @@ def contradictions(statement: Statement) -> list[str]:
         problems.append(f"run: the ledger must list {statement.run!r} once")
     else:
         for name, stated in statement.mechanism:
-            if stated != (reserved := getattr(own[0].mechanism, name)):
+            reserved = getattr(own[0].mechanism, name)
+            if stated != reserved:
                 problems.append(f"mechanism.{name}: {stated}, but the ledger reserved {reserved}")
     if statement.unit != ledger.unit:
         problems.append(f"unit: {statement.unit!r}, but the ledger has {ledger.unit!r}")
@@ -205,11 +219,7 @@ def contradictions(statement: Statement) -> list[str]:
     return problems
 
 
-_METHODS = {"gaussian": "Gaussian formula", "pld": "privacy-loss distribution", "renyi": "Rényi bound"}
-
-
-def render(statement: Statement) -> str:
-    s = statement
+def _markdown(s: Statement) -> str:
     blocks = [
         "# Privacy statement",
         _opening(s),
@@ -263,10 +273,10 @@ def render(statement: Statement) -> str:
 
 
 def _opening(s: Statement) -> str:
-    run, dataset, people = code_span(s.run), code_span(s.dataset), s.mechanism.individuals
     return (
-        f"The guarantee of the model from the run {run} is **{s.headline.figures}** for each of the "
-        f"{people:,} {protected(s.unit)} in the dataset {dataset}. {_prose(s.headline.basis)}"
+        f"The guarantee of the model from the run {code_span(s.run)} is **{s.headline.figures}** for each of "
+        f"the {s.mechanism.individuals:,} {protected(s.unit)} in the dataset {code_span(s.dataset)}. "
+        f"{_prose(s.headline.basis)}"
     )
 
 
@@ -286,7 +296,7 @@ def _other_measures(s: Statement) -> list[str]:
 
 
 def protected(unit: str) -> str:
-    """What N counts. Without a user column, records are not known to be people."""
+    """The word for what N counts. Without a user column, records are not known to be different people."""
     return "individuals" if unit.startswith("column:") else "records"
 
 
@@ -320,7 +330,8 @@ def _files(s: Statement) -> list[str]:
 
 
 def _start(statement: Statement) -> list[str]:
-    if not (start := statement.starting_weights):
+    start = statement.starting_weights
+    if not start:
         return []
     revision = f" at revision {code_span(start.revision)}" if start.revision else ""
     return [f"Starting weights: {code_span(start.name)}{revision}; content hash {code_span(start.sha256)}."]
@@ -398,7 +409,7 @@ def _list(*items: str) -> str:
 
 
 def code_span(text: str) -> str:
-    """A code span that nothing in `text` can close."""
+    """Quote `text` as Markdown code, with a fence that nothing in it can close."""
     text = _one_line(text)
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     pad = " " if "`" in text or not text else ""
@@ -406,7 +417,7 @@ def code_span(text: str) -> str:
 
 
 def _prose(text: str) -> str:
-    """Escapes what would start a link, a tag, emphasis or a block."""
+    """Escape anything in `text` that Markdown would read as a link, a tag, emphasis or a new block."""
     text = re.sub(r"[\\`*\[\]<>&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _one_line(text).strip())
     return re.sub(r"^(\d+(?=[.)])|(?=[#+-]))", r"\1\\", text)
 

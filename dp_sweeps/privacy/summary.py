@@ -1,4 +1,7 @@
-"""What a dataset has spent. It holds no hash, no time and no count but N, so it may be published."""
+"""What has been spent on a dataset, and the headline guarantee that follows from it.
+
+A summary holds no hash of the data, no time and no count but N, so it is safe to publish.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -20,6 +23,8 @@ UNSEEN = (
 
 
 class Reservation(Settings):
+    """A run as it is entered in a ledger before it starts. All its steps are charged at once."""
+
     run: str
     mechanism: Mechanism
     delta: float
@@ -27,12 +32,12 @@ class Reservation(Settings):
 
 class RunCost(Reservation):
     recorded: Whole  # steps released so far
-    passes: float  # over the individuals, by all its reserved steps
+    passes: float  # how many epochs its reserved steps come to
     epsilon: float  # of this run alone, over all its reserved steps
 
 
 class Total(Settings):
-    """Every reservation in full, composed."""
+    """The composition of all reserved steps. It holds only if the runs were fixed in advance."""
 
     epsilon: float | None  # None is infinite
     delta: float
@@ -44,8 +49,8 @@ class Total(Settings):
 class Summary(Settings):
     unit: str
     runs: tuple[RunCost, ...]
-    sweeps: tuple[str, ...]  # and other uses without privacy
-    budgets: tuple[Spend, ...]  # several only where datasets that each had one turned out to be the same
+    sweeps: tuple[str, ...]  # the names of sweeps and of other uses without privacy
+    budgets: tuple[Spend, ...]  # There are several only if ledgers that each had one were joined.
     total: Total
     odometer: Odometer | None = None  # from the second run on
     notices: tuple[str, ...]
@@ -63,14 +68,14 @@ def summarise(
     delta: float,
     known: dict[str, Any],
 ) -> Summary:
-    """`runs` pairs each reservation with its recorded steps.
+    """Compute a dataset's summary. `runs` pairs each reservation with the steps that it has released.
 
-    `known` holds earlier results by a hash of their inputs, and gains the new ones. Where it has them all,
-    dp-accounting is not even imported, which takes over a second.
+    `known` is a cache of the accountant's results, which this call adds to. If it has them all, dp-accounting
+    is not imported, which saves over a second.
     """
     limits.check_delta(delta)
 
-    def recall(compute: Callable[..., Any], setting: Any, *mechanisms: Mechanism) -> dict[str, Any]:
+    def cached(compute: Callable[..., Any], setting: Any, *mechanisms: Mechanism) -> dict[str, Any]:
         key = checksum({"setting": setting, "mechanisms": [run.model_dump() for run in mechanisms]})
         if key not in known:
             known[key] = compute(setting, mechanisms)
@@ -80,7 +85,7 @@ def summarise(
         RunCost(
             **run.fields_of(Reservation),
             recorded=recorded,
-            epsilon=recall(_certified, run.delta, run.mechanism)["epsilon"],
+            epsilon=cached(_certified, run.delta, run.mechanism)["epsilon"],
             passes=run.mechanism.passes,
         )
         for run, recorded in runs
@@ -89,12 +94,12 @@ def summarise(
     if sweeps or not mechanisms:
         total = Total(epsilon=None if sweeps else 0, delta=delta, method=None, discretization=None)
     else:
-        total = Total(**recall(_certified, delta, *mechanisms))
-    spends = tuple(Spend(**recall(_spent, each.fields_of(LifetimeBudget), *mechanisms)) for each in budgets)
+        total = Total(**cached(_certified, delta, *mechanisms))
+    spends = tuple(Spend(**cached(_spent, each.fields_of(LifetimeBudget), *mechanisms)) for each in budgets)
     notices = _notices(mechanisms, bool(sweeps), spends)
     reading = None
     if len(costs) > 1 and not sweeps:
-        reading = Odometer(**recall(_odometer, [costs[0].delta, delta], *mechanisms))
+        reading = Odometer(**cached(_odometer, [costs[0].delta, delta], *mechanisms))
     return Summary(
         unit=unit,
         runs=costs,
@@ -122,6 +127,7 @@ def _odometer(deltas: list[float], runs: tuple[Mechanism, ...]) -> dict[str, Any
 
 
 def _notices(runs: Sequence[Mechanism], swept: bool, spends: Sequence[Spend]) -> tuple[str, ...]:
+    """Stored statements are checked against this wording, so changing it needs a new version of them."""
     notices = []
     if swept:
         notices.append(
@@ -146,17 +152,20 @@ def _notices(runs: Sequence[Mechanism], swept: bool, spends: Sequence[Spend]) ->
 
 
 class Headline(Settings):
+    """The guarantee to quote for a model. It counts every run on the data, since any may affect it."""
+
     epsilon: float | None  # None is infinite
     delta: float
-    basis: str
+    basis: str  # a sentence that says where the figure comes from
 
     @classmethod
     def of(cls, ledger: Summary) -> Self:
-        """The least lifetime budget that holds, or else the ledger's only run, or else its odometer."""
+        """The lowest lifetime budget that holds. Without one, it is the odometer or the only run's ε."""
         if ledger.sweeps:
             basis = "This data was used without privacy, by a sweep or an exact evaluation."
             return cls(epsilon=None, delta=ledger.total.delta, basis=basis)
-        if holding := [(budget.epsilon, budget.delta) for budget in ledger.budgets if budget.holds]:
+        holding = [(budget.epsilon, budget.delta) for budget in ledger.budgets if budget.holds]
+        if holding:
             epsilon, delta = min(holding)
             basis = "That is the data's lifetime budget, which holds however its runs are chosen."
             if any(budget.earlier_runs for budget in ledger.budgets):

@@ -1,4 +1,8 @@
-"""Recomputing a statement from its file alone. One of an earlier version is upgraded as it is read."""
+"""Read a privacy statement, and verify it: recompute its figures, and check its model's files.
+
+This is the only module that knows the older versions of a statement. It checks a file by the rules of the
+version that wrote it, and returns a statement of the present version.
+"""
 
 import json
 import math
@@ -25,8 +29,14 @@ from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.spec.settings import as_input_error
 from dp_sweeps.store.files import Location, checksum, local_copy, names_in, names_under, sha256_of
 
+WEIGHTS_FILE = "model.safetensors"
+ADAPTER_FILE = "adapter_model.safetensors"
+_WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|gguf|h5|msgpack|onnx|npz|pkl)")
+# Files that decide which weights a library loads from a folder.
+_LOADED = re.compile(rf"(?!\.git/|\.cache/)({_WEIGHTS.pattern}|.*\.index\.json|adapter_config\.json)")
+_MOST_NAMED = 8
 _MAX_BYTES = 10**7
-# For each version, the parts that it lacks or words in another way. The checksum still covers that wording.
+# The fields that each older version lacks or words differently. Its checksum still protects their wording.
 _SINCE_VERSION_3 = ("notices", "not_covered", "headline.basis", "ledger.notices", "ledger.odometer")
 _SINCE_VERSION_2 = ("headline", "composed_epsilon", "replace_one_epsilon", "true_positive_rates")
 _NOT_COMPARED = {1: _SINCE_VERSION_2 + _SINCE_VERSION_3, 2: _SINCE_VERSION_3}
@@ -35,31 +45,21 @@ _FIGURE = re.compile(r"[εδ] = (\d+(?:\.\d+)?(?:e[+-]?\d+)?)")
 
 class Verified(NamedTuple):
     statement: Statement  # recomputed, in the present version
-    stated_headline: Headline  # From two runs on, one of version 2 is lower than the statement's.
+    stated_headline: Headline  # In version 2 this can be lower than the recomputed headline.
     warnings: list[str]
 
 
 class _Stored(NamedTuple):
-    statement: Statement
+    statement: Statement  # as the file states it
     version: int
-    intact: bool  # by its checksum
+    intact: bool  # whether its checksum matches
 
 
 def verify_statement(path: Location) -> Verified:
-    """A `RunError` names each figure that does not recompute, in the JSON or in the text beside it."""
+    """Recompute a statement. A `RunError` names each figure that differs, or an edit to its Markdown text."""
     stated, version, intact = _read(path)
-    again = _recompute(stated, path)
-    expected = again
-    warnings = []
-    ledger = again.ledger
-    if version == 2 and (ledger.sweeps or not any(budget.holds for budget in ledger.budgets)):
-        composed = Headline(epsilon=again.composed_epsilon, delta=again.delta, basis="")
-        expected = again.model_copy(update={"headline": composed})
-        if ledger.odometer:
-            warnings.append(
-                "This statement's headline holds only if its runs were all fixed in advance. However they "
-                f"were chosen, {again.headline.figures} holds. Quote that."
-            )
+    recomputed = _recompute(stated, path)
+    expected, warnings = _as_version_2(recomputed) if version == 2 else (recomputed, [])
     problems = contradictions(stated)
     for name, was, now in _differences(stated.model_dump(mode="json"), expected.model_dump(mode="json")):
         difference = f"{name}: stated as {was!r}, recomputed as {now!r}"
@@ -79,13 +79,29 @@ def verify_statement(path: Location) -> Verified:
     text = path.with_suffix(".md")
     if text.is_file() and not _is_text_of(text.read_text("utf-8-sig", "replace"), stated, version):
         raise RunError(f"{text} was edited: it is not the text of {path.name}. Restore it, or remove it.")
-    return Verified(again, again.headline if version == 1 else stated.headline, warnings)
+    return Verified(recomputed, recomputed.headline if version == 1 else stated.headline, warnings)
 
 
 def read_statement(path: Location) -> Statement:
-    """As it is stated. Only one of an earlier version is recomputed, to upgrade it."""
+    """Read a statement without verifying it. One of an older version is upgraded by recomputing it."""
     stated, version, _ = _read(path)
     return stated if version == STATEMENT.version else _recompute(stated, path)
+
+
+def _as_version_2(statement: Statement) -> tuple[Statement, list[str]]:
+    """What version 2 should have stated, with a warning if its headline claimed too much.
+
+    Without a lifetime budget, its headline assumed that all the runs were fixed in advance.
+    """
+    ledger = statement.ledger
+    if not ledger.sweeps and any(budget.holds for budget in ledger.budgets):
+        return statement, []
+    headline = Headline(epsilon=statement.composed_epsilon, delta=statement.delta, basis="")
+    warning = (
+        "This statement's headline holds only if its runs were all fixed in advance. However they "
+        f"were chosen, {statement.headline.figures} holds. Quote that."
+    )
+    return statement.model_copy(update={"headline": headline}), [warning] if ledger.odometer else []
 
 
 def _read(path: Location) -> _Stored:
@@ -96,16 +112,16 @@ def _read(path: Location) -> _Stored:
     body = STATEMENT.read(path)
     version = json.loads(path.read_bytes())["version"]
     intact = body.pop("checksum", None) == checksum(body)
-    if version == 2 and "headline" not in body:  # The first files of version 2 added only the bands.
+    if version == 2 and "headline" not in body:  # The first files of version 2 only added bands to version 1.
         version = 1
-    if version == 1:  # Its text opens with the run's own guarantee.
+    if version == 1:  # It has no headline, and its text opens with the run's own guarantee.
         body["headline"] = {"epsilon": body.get("epsilon"), "delta": body.get("delta"), "basis": ""}
     with as_input_error(str(path)):
         return _Stored(_parse(body, path), version, intact)
 
 
 def _parse(body: dict[str, Any], path: Location) -> Statement:
-    """Coefficients that are too long make a statement false, and not merely malformed."""
+    """Coefficients with a norm above 1 are a `RunError`: they make a statement false, not just malformed."""
     try:
         return Statement.model_validate(body)
     except ValidationError as error:
@@ -127,10 +143,15 @@ def _recompute(stated: Statement, path: Location) -> Statement:
 
 
 def _is_text_of(text: str, stated: Statement, version: int) -> bool:
-    """An earlier version has other wording. There, every ε and δ must be the statement's, headline first."""
+    """Whether `text` is the statement's Markdown.
+
+    Older versions are worded differently. Their text must open with the headline, and hold no ε or δ that is
+    not the statement's.
+    """
     if version == STATEMENT.version:
         return text.replace("\r\n", "\n") == stated.text()
-    found, own = (list(map(float, _FIGURE.findall(each))) for each in (text, stated.text()))
+    found = [float(figure) for figure in _FIGURE.findall(text)]
+    own = [float(figure) for figure in _FIGURE.findall(stated.text())]
     return found[:2] == own[:2] and set(found) <= set(own)
 
 
@@ -145,20 +166,14 @@ def _differences(was: Any, now: Any, name: str = "") -> Iterator[tuple[str, Any,
 
 
 def _is_round_off(name: str, was: Any, now: Any) -> bool:
-    """Whether two values of ε are neighbours in their last digit. A Fourier transform's error can do that."""
+    """Whether two values of ε differ by one in their last digit, as they can between machines."""
     if not (name.endswith("epsilon") and isinstance(was, float) and isinstance(now, float)):
         return False
     return limits.round_up(math.nextafter(min(was, now), math.inf)) == max(was, now)
 
 
-WEIGHTS_FILE, ADAPTER_FILE = "model.safetensors", "adapter_model.safetensors"
-_WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|gguf|h5|msgpack|onnx|npz|pkl)")
-_LOADED = re.compile(rf"(?!\.git/|\.cache/)({_WEIGHTS.pattern}|.*\.index\.json|adapter_config\.json)")
-_MOST_NAMED = 8
-
-
 def hashes_of(folder: Path) -> dict[str, str]:
-    """Of every file but the statement's own two."""
+    """The SHA-256 of every file in a model's folder, except the statement's own two files."""
     return {name: sha256_of(folder / name) for name in _names(folder)}
 
 
@@ -171,14 +186,19 @@ class Comparison(NamedTuple):
 
     @property
     def weights_at_fault(self) -> list[str]:
-        """Those that could make the folder load other weights than the statement's."""
+        """The differences that could make the folder load other weights than the statement's."""
         unchecked = [name for name in (*self.absent, *self.extra) if _LOADED.fullmatch(name.lower())]
         return [name for name in self.changed if _WEIGHTS.fullmatch(name.lower())] + unchecked
 
     def warnings(self, folder: Location) -> list[str]:
-        absent = f"Absent from {folder}, and so not checked: {listing(self.absent)}."
-        extra = f"The statement does not cover these extra files in {folder}: {listing(self.extra)}."
-        return [absent] * bool(self.absent) + [extra] * bool(self.extra)
+        warnings = []
+        if self.absent:
+            warnings.append(f"Absent from {folder}, and so not checked: {listing(self.absent)}.")
+        if self.extra:
+            warnings.append(
+                f"The statement does not cover these extra files in {folder}: {listing(self.extra)}."
+            )
+        return warnings
 
 
 def has_weights(folder: Location) -> bool:
