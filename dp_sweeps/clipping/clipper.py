@@ -1,4 +1,4 @@
-"""`Clipper`: exact per-example clipping of any module, from one backward pass."""
+"""`Clipper` clips each example's gradient exactly, and `Guard` keeps unclipped gradients out of a model."""
 
 import math
 import weakref
@@ -20,6 +20,13 @@ from dp_sweeps.clipping.per_example import Dense, Jit, Outer, Saturated, squared
 from dp_sweeps.clipping.rules import linear_weight
 from dp_sweeps.clipping.summing import Gradients, add_clipped, full_precision
 from dp_sweeps.clipping.taps import Use, form_of, watching
+
+_REFUSAL = (
+    "This model belongs to a PrivateLoop, and a gradient from anywhere else would train it without privacy. "
+    "Use `loop.backward(batch, losses_of)` in place of `loss.backward()`, `Clipper.backward` or a Trainer. "
+    "To train it on public data, call `loop.clipper.remove()` first."
+)
+_guarded = WeakIdKeyDictionary()  # for each parameter, its Guard and the handle of its hook
 
 
 class Clipper:
@@ -74,13 +81,13 @@ class Clipper:
 
     @property
     def slow_parameters(self) -> list[str]:
-        """Those seen so far that no rule fits. Each example in a call costs them a backward pass."""
+        """The parameters seen so far that no rule fits. They cost a backward pass for each example."""
         return [
             name for name, parameter in self.model.named_parameters() if parameter in self._attribution.slow
         ]
 
     def guard(self) -> "Guard":
-        """For `PrivateLoop`. Until `remove`, the model takes gradients only while this guard is opened."""
+        """Used by `PrivateLoop`. Until `remove`, the model accepts gradients only while the guard is open."""
         self._check_attached()
         self._guard.cover()
         return self._guard
@@ -107,18 +114,19 @@ class Clipper:
             raise ValueError("This Clipper was removed from its model. Make a new one.")
 
     def _uses(self, graph: Graph, rows_per_example: int) -> dict[Tensor, list[Any]]:
-        """Each trained parameter's per-example gradients, in one form for each of its uses."""
+        """Each trained parameter's per-example gradients, as one form for each time that it was used."""
         pinned = [(parameter, form) for parameter, form in self._pinned if form[0] in graph.leaves]
         graph.leaves -= {parameter for parameter, _ in pinned}
         trained = self._attribution.settle(graph, rows_per_example)
         slow = [p for p in trained if p in self._attribution.slow]
         uses: dict[Tensor, list[Any]] = defaultdict(list)
         if slow and len(graph.losses) > 1:
-            uses |= {
-                parameter: [form] for parameter, form in _one_by_one(graph.losses, slow, trained).items()
-            }
+            for parameter, dense in _one_by_one(graph.losses, slow, trained).items():
+                uses[parameter] = [dense]
             slow = []
-        forms, found = self._forms(graph, trained, [*(sink for _, form in pinned for sink in form), *slow])
+        # With a single example, a slow parameter's ordinary gradient is already that example's.
+        sinks = [sink for _, form in pinned for sink in form]
+        forms, found = self._forms(graph, trained, [*sinks, *slow])
         for own in forms.values():
             for parameter, form in own.items():
                 uses[parameter].append(form)
@@ -133,12 +141,12 @@ class Clipper:
     def _forms(
         self, graph: Graph, trained: dict[Tensor, str], also: list[Tensor]
     ) -> tuple[dict[Use, dict[Tensor, Any]], tuple[Tensor, ...]]:
-        """The one backward pass: what each tap gives for each parameter, and the gradients of `also`."""
+        """Run the backward pass. Return each use's forms, and the ordinary gradients of `also`."""
         forms: dict[Use, dict[Tensor, Any]] = {}
         arrived: dict[Use, Tensor] = {}
 
         def receive(use: Use, x: Tensor, g: Tensor) -> None:
-            if use in arrived:
+            if use in arrived:  # The gradient was taken later in the graph: see `Graph.spread_shared_rows`.
                 g = arrived.pop(use)
                 x = x.expand(*g.shape[:-1], -1)
             forms[use] = {
@@ -160,19 +168,24 @@ class Clipper:
 
 
 class TransformerClipper(Clipper):
-    """For our own transformer and Llama, whose layouts are known. It makes no check that would wait for the
-    device, and lets whole blocks compile."""
+    """A faster `Clipper` for our own transformer and Llama, which are known to keep examples apart.
+
+    It skips the checks that would wait for the GPU, and lets whole blocks be compiled.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
         self._attribution.trusting = True
 
     def pin(self, losses: Tensor, rows_per_example: int, examples: int, jit: Jit) -> None:
-        """Give the layers sinks for `examples` at a time, shaped as in the uncompiled pass behind `losses`.
+        """Prepare the layers to be compiled for batches of `examples`, by giving them sinks.
 
-        A layer that is then compiled must make one use of its parameters, and must not be an embedding.
+        `_CompiledTap` explains sinks. Their shapes come from the uncompiled pass that gave `losses`. A layer
+        that is then compiled must use its parameters only once, and must not be an embedding.
         """
-        graph, self._pinned, self._jit = Graph(losses), [], jit
+        graph = Graph(losses)
+        self._pinned = []
+        self._jit = jit
         forms, _ = self._forms(graph, self._attribution.settle(graph, rows_per_example), [])
         assert not self.slow_parameters
         for use, own in forms.items():
@@ -187,7 +200,7 @@ class TransformerClipper(Clipper):
 
 @contextmanager
 def _sealed(model: nn.Module) -> Iterator[None]:
-    """Set `.grad` aside during the backward passes, none of which should write to it."""
+    """Set `.grad` aside, and raise if anything writes to it meanwhile, since that would be unclipped."""
     kept = {name: (parameter, parameter.grad) for name, parameter in model.named_parameters()}
     try:
         for parameter, _ in kept.values():
@@ -204,14 +217,14 @@ def _sealed(model: nn.Module) -> Iterator[None]:
 
 
 def _one_by_one(losses: Tensor, slow: list[Tensor], names: dict[Tensor, str]) -> dict[Tensor, Dense]:
-    """The fallback, which is exact for any use of a parameter: a backward pass for each example."""
+    """The slow fallback, which is exact for any use of a parameter: one backward pass for each example."""
     each = {parameter: Dense(parameter.new_empty(len(losses), *parameter.shape)) for parameter in slow}
     for example, loss in enumerate(losses):
         gradients = torch.autograd.grad(loss, slow, retain_graph=True, materialize_grads=True)
         for form, gradient in zip(each.values(), gradients, strict=True):
             form.each_B[example] = gradient.to_dense()
     for parameter, form in each.items():
-        if not squared_norms(form.each_B).isfinite().any():  # One example's 0 × NaN reaches all the others.
+        if not squared_norms(form.each_B).isfinite().any():  # Since 0 × NaN is NaN, one example spoils all.
             raise ValueError(
                 f"An example's gradient is not finite, and no rule keeps it apart from the others' in "
                 f"{names[parameter]}. Pass one example at a time, or freeze that parameter."
@@ -219,16 +232,8 @@ def _one_by_one(losses: Tensor, slow: list[Tensor], names: dict[Tensor, str]) ->
     return each
 
 
-_REFUSAL = (
-    "This model belongs to a PrivateLoop, and a gradient from anywhere else would train it without privacy. "
-    "Use `loop.backward(batch, losses_of)` in place of `loss.backward()`, `Clipper.backward` or a Trainer. "
-    "To train it on public data, call `loop.clipper.remove()` first."
-)
-_guarded = WeakIdKeyDictionary()  # for each parameter, its Guard and the handle of its hook
-
-
 class Guard:
-    """Refuses the gradients of the parameters that it covers, except while it is `opened`."""
+    """Raises if a backward pass reaches the model's parameters, except inside `opened`."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = weakref.ref(model)  # `_guarded` must not keep a model alive.
@@ -239,7 +244,7 @@ class Guard:
         return [] if model is None else list(model.parameters())
 
     def cover(self) -> None:
-        """Cover the trained parameters. A newer loop on the same model takes them over from an older one."""
+        """Hook the trained parameters. A newer guard on the same model takes them over from an older one."""
         _watch_optimizers()
 
         @unserializable_hook
@@ -269,15 +274,18 @@ class Guard:
 
 
 def refuse_if_guarded(model: nn.Module) -> None:
-    """For a Clipper, which writes `.grad` by itself and so meets no parameter's hook."""
+    """A Clipper writes `.grad` directly, which triggers no hook, so it must ask."""
     if _guarded and any(p in _guarded and not _guarded[p][0].is_open for p in model.parameters()):
         raise ValueError(_REFUSAL)
 
 
 @cache
 def _watch_optimizers() -> None:
-    """A parameter that is added or unfrozen later, such as an adapter's, has no hook until the loop's next
-    step. If it has a gradient before then, that came from elsewhere."""
+    """Make every optimizer refuse a guarded model's gradients that no hook could see.
+
+    A parameter that is added or unfrozen later, such as an adapter's, has no hook until the loop's next step.
+    If it has a gradient before then, that gradient was not clipped.
+    """
 
     def refuse(*_: Any) -> None:
         for guard in {guard for guard, _ in _guarded.values()}:

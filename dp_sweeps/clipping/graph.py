@@ -1,4 +1,4 @@
-"""The autograd graph behind some losses: which taps it holds, and whose rows each of them saw."""
+"""Inspect the autograd graph behind some losses: which taps it holds, and whose rows each one saw."""
 
 import copy
 import re
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from dp_sweeps.clipping.taps import Use, passes_gradient_on
 
-_MOVES_ROWS = re.compile("Index|Scatter|MaskedScatter|Gather|Cat")  # how such nodes' names begin
+_MOVES_ROWS = re.compile("Index|Scatter|MaskedScatter|Gather|Cat")  # prefixes of autograd nodes' names
 
 
 class ModelCall(NamedTuple):
@@ -24,7 +24,7 @@ class ModelCall(NamedTuple):
 
 
 def note_call(model: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
-    """A forward hook. The note lies in the graph, so it is freed with the graph."""
+    """A forward hook that stores the model's arguments in the graph, so that they are freed with it."""
     if torch.compiler.is_compiling():
         return torch.compiler.disable(note_call)(model, args, kwargs, output)
     call = ModelCall(model, (args, kwargs))
@@ -46,7 +46,8 @@ def mapped(function: Callable[[Tensor], Any], nested: Any) -> Any:
             duplicate[key] = mapped(function, part)
         return duplicate
     if is_dataclass(nested) and hasattr(nested, "__dict__") and not isinstance(nested, type):
-        vars(record := copy.copy(nested)).update(mapped(function, vars(nested)))
+        record = copy.copy(nested)
+        vars(record).update(mapped(function, vars(nested)))
         return record
     return nested
 
@@ -60,9 +61,9 @@ def tensors_in(nested: Any) -> list[Tensor]:
 class Graph:
     def __init__(self, losses: Tensor) -> None:
         self.losses = losses
-        self.taps: dict[Use, Any] = {}  # each with the node that gets its output's gradient
-        self.leaves: set[Tensor] = set()  # what the losses depend on other than through a tap
-        self.outputs: dict[Any, ModelCall] = {}  # by node
+        self.taps: dict[Use, Any] = {}  # the node that receives each use's output gradient
+        self.leaves: set[Tensor] = set()  # tensors that the losses depend on without passing a tap
+        self.outputs: dict[Any, ModelCall] = {}  # the model call that produced each output node
         self._consumers: dict[Any, list[Any]] = defaultdict(list, {losses.grad_fn: []})
         pending: list[Any] = [losses.grad_fn]
         while pending:
@@ -70,9 +71,9 @@ class Graph:
             following = node.next_functions
             if not following and hasattr(node, "variable"):
                 self.leaves.add(node.variable)
-            elif isinstance(use := getattr(node, "use", None), Use):
-                self.taps[use] = node
-                following = following[1:2]  # Only the tap's input: its operation is accounted for.
+            elif isinstance(getattr(node, "use", None), Use):
+                self.taps[node.use] = node
+                following = following[1:2]  # Skip the tapped operation, and go on from its input.
             elif node.name() == "CheckpointFunctionBackward":
                 raise ValueError(
                     "Reentrant gradient checkpointing hides its layers from the Clipper. Pass "
@@ -87,19 +88,24 @@ class Graph:
                     self._consumers[earlier].append(node)
 
     def spread_shared_rows(self, rows: int) -> None:
-        """Most models look positions up once, and add them to every example. The tap would get the sum of
-        the examples' gradients, so it takes them from where they are still apart."""
+        """Move the tap of a layer whose output is broadcast over the batch to a point after the broadcast.
+
+        Most models look up position embeddings once, and add them to every example. At the layer itself, the
+        examples' gradients have already been summed.
+        """
         for use, node in self.taps.items():
             size = node._input_metadata[0].shape
-            while use.rows[:-1].numel() == 1 and len(consumers := self._consumers[node]) == 1:
-                if not passes_gradient_on(node := consumers[0]):
+            while use.rows[:-1].numel() == 1 and len(self._consumers[node]) == 1:
+                node = self._consumers[node][0]
+                if not passes_gradient_on(node):
                     break
                 if list(node._input_metadata[0].shape) == [rows, *size[-2:]] and len(size) > 1:
-                    self.taps[use], use.rows = node, torch.Size([rows, size[-2]])
+                    self.taps[use] = node
+                    use.rows = torch.Size([rows, size[-2]])
                     break
 
     def misshapen(self, rows: int) -> list[Use]:
-        """The uses that did not see `rows` equal parts, or did so only by the chance of a routing."""
+        """The uses whose input does not split into `rows` equal parts, or does so only by chance."""
         sizes = [*(use.rows for use in self.taps), *(tensor.shape for tensor in self.inputs())]
         lengths = {size[:2].numel() for size in sizes if size[:1] == (rows,)} | {rows}
 
@@ -111,7 +117,7 @@ class Graph:
         return [use for use in self.taps if not fits(use)]
 
     def unsteady(self) -> list[Use]:
-        """The uses whose rows this batch's values may have picked or ordered, unlike the last's."""
+        """The uses whose rows may be selected or ordered by the data. Each batch must check them again."""
         movers = [node for node in self._consumers if _moves_rows(node)]
         if any(map(_reorders, movers)):
             return list(self.taps)
@@ -122,10 +128,12 @@ class Graph:
         ]
 
     def _while_flat(self, tap: Any) -> set[Any]:
-        """The nodes after a tap, up to the first on each path whose result is not a matrix."""
-        pending, seen = list(self._consumers[tap]), set()
+        """The nodes after a tap, up to and including the first on each path whose result is not a matrix."""
+        pending = list(self._consumers[tap])
+        seen = set()
         while pending:
-            seen.add(node := pending.pop())
+            node = pending.pop()
+            seen.add(node)
             if _dimensions(node) == 2:
                 pending += set(self._consumers[node]) - seen
         return seen
@@ -134,9 +142,10 @@ class Graph:
         return tensors_in([call.arguments for call in self.outputs.values()])
 
     def probe(self, nodes: list[Any], inputs: list[Tensor]) -> tuple[set[Any], set[Any]]:
-        """Send back the losses of half the examples at a time, until each has gone without each other one.
+        """Test whether each example's gradient stays in its own rows at `nodes`.
 
-        Returns the nodes where gradient arrived in that half's own rows, and those where it arrived outside.
+        It backpropagates half of the losses at a time, in enough ways to separate every pair of examples. It
+        returns the nodes where gradient reached that half's own rows, and those where it reached other rows.
         """
         own: set[Any] = set()
         others: set[Any] = set()
@@ -153,11 +162,13 @@ class Graph:
                         others.add(node)
 
         for bit, value in product(range((count - 1).bit_length()), (0, 1)):
-            sent_B = torch.arange(count) >> bit & 1 == value
+            sent_B = ((torch.arange(count) >> bit) & 1) == value
             with ExitStack() as hooks:
                 for node in nodes:
                     hooks.enter_context(node.register_prehook(partial(look, node, sent_B)))
-                torch.autograd.grad(self.losses, inputs, sent_B.to(self.losses), True, allow_unused=True)
+                torch.autograd.grad(
+                    self.losses, inputs, sent_B.to(self.losses), retain_graph=True, allow_unused=True
+                )
         return own, others
 
 
@@ -166,11 +177,12 @@ def _dimensions(node: Any) -> int:
 
 
 def _moves_rows(node: Any) -> bool:
-    """Whether a node picks, places or joins along what may be a matrix's first dimension."""
+    """Whether a node indexes, scatters or concatenates along what may be a matrix's first dimension."""
     return bool(_MOVES_ROWS.match(node.name())) and getattr(node, "_saved_dim", 0) % 2 == 0
 
 
 def _reorders(node: Any) -> bool:
+    """Whether a node indexes the first dimension out of order."""
     index = node._saved_indices[0] if hasattr(node, "_saved_indices") else getattr(node, "_saved_index", None)
     if index is None or index.dtype == torch.bool or getattr(node, "_saved_dim", 0):
         return False

@@ -1,4 +1,7 @@
-"""Refusing models in which one example affects another: clipping would not bound its influence."""
+"""Refuse models in which one example affects another's loss, as with batch normalisation.
+
+Clipping bounds each example's own gradient. It cannot bound an example's effect on the others' gradients.
+"""
 
 import warnings
 from collections import Counter
@@ -13,7 +16,8 @@ from torch import Tensor, nn
 from dp_sweeps.clipping.graph import Graph, ModelCall, mapped, tensors_in
 from dp_sweeps.clipping.taps import Use
 
-# What each layer gave the first and the last example, by its name and output. The result has no name.
+# Each layer's outputs for the first and the last example, by the layer's name and the output's index.
+# The name None stands for the final result.
 Ends = dict[tuple[str | None, int], Tensor]
 _OWN_LOSS = "Compute each loss from its own example alone, and divide it by its own tokens or a constant."
 LOSSES_MIX = f"One example's loss depends on the other examples. {_OWN_LOSS}"
@@ -37,7 +41,7 @@ def refuse_known_faults(model: nn.Module) -> None:
 
 
 class Checked(NamedTuple):
-    """What could have hidden a fault from `refuse_mixing`."""
+    """The reasons why `refuse_mixing` may have missed a fault."""
 
     alike: bool  # The first and the last example gave the same results, or none that were finite.
     random: bool  # Results differed, and random draws may have been the cause.
@@ -48,7 +52,8 @@ def refuse_mixing(model: nn.Module, run: Callable[[Tensor], Any], rows_BK: Tenso
 
     `run` runs the model on the given rows of a batch, and `rows_BK` has each example's rows.
     """
-    everyone, width = rows_BK.flatten(), rows_BK.shape[1]
+    everyone = rows_BK.flatten()
+    width = rows_BK.shape[1]
     results = partial(_ends, model, run, width)
     excused = False
 
@@ -60,7 +65,7 @@ def refuse_mixing(model: nn.Module, run: Callable[[Tensor], Any], rows_BK: Tenso
             differing = _differing(whole, other, end)
             if None not in differing:
                 continue
-            # Random masks make results differ too, unless they are drawn alike, for the same shapes.
+            # Dropout also makes results differ, unless the shapes, and so the masks, are the same.
             shapes = [(ends.shape, other[key].shape) for key, ends in whole.items() if key in other]
             redrawn = random and (len(rows) != len(everyone) or any(one != two for one, two in shapes))
             if not redrawn and not _differing(whole, results(everyone)[0], end):
@@ -69,16 +74,17 @@ def refuse_mixing(model: nn.Module, run: Callable[[Tensor], Any], rows_BK: Tenso
         return whole
 
     with perturbed(model), torch.no_grad(), _keeping_buffers(model):
-        # Copies of an example crowd its experts most, and leave every shape and dropout mask as it was.
+        # A batch of copies of one example overloads its experts most, and keeps all shapes and dropout masks.
         whole = compare(*(rows_BK[end].repeat(len(rows_BK)) for end in (0, -1)))
         with evaluating(model):
             compare(rows_BK[0], rows_BK[-1])
-    return Checked(all(torch.equal(*ends) for (name, _), ends in whole.items() if name is None), excused)
+    alike = all(torch.equal(*ends) for (name, _), ends in whole.items() if name is None)
+    return Checked(alike, excused)
 
 
 @contextmanager
 def perturbed(model: nn.Module) -> Iterator[None]:
-    """Move the trained weights a little for a while: zeros, as in a fresh adapter, would hide a fault."""
+    """Add a little noise to the trained weights for a while. Zeros, as in a new adapter, can hide mixing."""
     saved = {parameter: parameter.data for parameter in model.parameters() if parameter.requires_grad}
     try:
         for seed, (parameter, values) in enumerate(saved.items()):
@@ -105,6 +111,7 @@ def described(name: str, layer: nn.Module) -> str:
 
 @contextmanager
 def _keeping_buffers(model: nn.Module) -> Iterator[None]:
+    """Raise if a saved buffer changes, since it would carry the data into the model without noise."""
     saved = model.state_dict().keys()
     before = {name: buffer.clone() for name, buffer in model.named_buffers() if name in saved}
     yield
@@ -116,7 +123,10 @@ def _keeping_buffers(model: nn.Module) -> Iterator[None]:
 
 
 def _ends(model: nn.Module, run: Callable[[Tensor], Any], width: int, rows: Tensor) -> tuple[Ends, bool]:
-    """Also whether the run drew random numbers from torch. Each run draws the same ones."""
+    """Run the model on `rows`, and record what each layer gives the first and the last example.
+
+    Also return whether the model drew random numbers. Every call draws the same ones.
+    """
     ends: Ends = {}
 
     def keep(name: str | None, *given: Any) -> None:
@@ -140,7 +150,7 @@ def _ends(model: nn.Module, run: Callable[[Tensor], Any], width: int, rows: Tens
 
 
 def _differing(one: Ends, other: Ends, end: int) -> list[str | None]:
-    """Where an example's results differ by more than the rounding of the narrowest precision in use."""
+    """The layers whose results for one example differ by more than rounding could explain."""
     eps = max(torch.finfo(dtype).eps for dtype in {torch.float32, *(ends.dtype for ends in one.values())})
     pairs = {key: (ends[end].float(), other[key][end].float()) for key, ends in one.items() if key in other}
     return [
@@ -159,25 +169,27 @@ def _refuse(model: nn.Module, name: str | None) -> None:
 
 
 class Attribution:
-    """Decides, for each trained parameter, whether its taps' rows belong to the examples in their order.
+    """Decides which parameters are slow, by checking that their taps' rows are the examples in order.
 
-    Shapes alone cannot tell: a table that the batch shares, or tokens that come first, can have the batch's
-    size by chance. So a layer is trusted only after each example's gradient was seen to stay in its own rows.
+    Shapes alone cannot show that, since a shared table or a sequence can have the batch's length by chance.
+    So a layer is trusted only once each example's gradient has been seen to stay in its own rows.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self.slow: set[Tensor] = set()  # These get a backward pass for each example, from now on.
-        self.trusting = False
-        self._model, self._largest_checked = model, 0
+        self.trusting = False  # whether to skip the checks, for a model that is known to be safe
+        self._model = model
+        self._largest_checked = 0
         self._verified: set[tuple] = set()
 
     def settle(self, graph: Graph, rows_per_example: int) -> dict[Tensor, str]:
-        """Refuse the graph, or bring `slow` up to date with it. Returns the trained parameters' names."""
+        """Check a new graph, and add to `slow` as needed. Return the trained parameters with their names."""
         refuse_known_faults(self._model)
         trained: dict[Tensor, str] = {
             p: name for name, p in self._model.named_parameters() if p.requires_grad
         }
-        examples, rows = len(graph.losses), len(graph.losses) * rows_per_example
+        examples = len(graph.losses)
+        rows = examples * rows_per_example
         sizes = {len(tensor) for tensor in graph.inputs()} or {n for use in graph.taps for n in use.rows[:1]}
         if sizes and rows not in sizes:
             raise ValueError(
@@ -195,24 +207,29 @@ class Attribution:
         if examples > 1 and not self.trusting:
             graph.spread_shared_rows(rows)
             self.slow.update(parameter for use in graph.misshapen(rows) for parameter in use.gradients)
-            self._probe(graph, trained, rows, list(graph.outputs) if self._run_again(graph, rows) else [])
+            outputs = list(graph.outputs) if self._run_again(graph, rows) else []
+            self._probe(graph, trained, rows, outputs)
         return trained
 
     def _run_again(self, graph: Graph, rows: int) -> bool:
-        """Check for mixing if this batch is the largest yet: a capacity shows only once it is reached."""
-        if not (inputs := graph.inputs()):
+        """Check for mixing if this batch is the largest so far, and return whether it was checked.
+
+        A limit on an expert's capacity mixes examples only once a batch is large enough to reach it.
+        """
+        inputs = graph.inputs()
+        if not inputs:
             warnings.warn(
                 "The Clipper cannot run the model again to check that it keeps its examples apart. "
                 "Call it as model(...), with tensors.",
                 stacklevel=5,
             )
-        if (size := max(map(Tensor.numel, inputs), default=0)) <= self._largest_checked:
+        size = max(map(Tensor.numel, inputs), default=0)
+        if size <= self._largest_checked:
             return False
         rows_BK = torch.arange(rows).view(len(graph.losses), -1)
         if any(rows in tensor.shape[1:] for tensor in inputs) and len(rows_BK) > 2:
-            rows_BK = rows_BK[
-                1:
-            ]  # A result with its tokens first would pass for one with its examples first.
+            # Drop one example, so that a sequence-first tensor cannot be mistaken for a batch-first one.
+            rows_BK = rows_BK[1:]
         calls = {id(call): call for call in graph.outputs.values()}.values()
         checks = [refuse_mixing(call.model, partial(_run, call, rows), rows_BK) for call in calls]
         if not any(check.alike for check in checks):
@@ -220,6 +237,7 @@ class Attribution:
         return True
 
     def _probe(self, graph: Graph, trained: dict[Tensor, str], rows: int, outputs: list[Any]) -> None:
+        """Probe the taps that are not verified yet. One whose rows are not the examples' own becomes slow."""
         counts = Counter(parameter for use in graph.taps for parameter in use.gradients)
 
         def layout(use: Use) -> tuple:
@@ -229,7 +247,8 @@ class Attribution:
                 *((id(parameter), counts[parameter]) for parameter in use.gradients),
             )
 
-        fast, unsteady = trained.keys() - self.slow, set(graph.unsteady())
+        fast = trained.keys() - self.slow
+        unsteady = set(graph.unsteady())
         doubtful = [use for use in graph.taps if use in unsteady or layout(use) not in self._verified]
         doubtful = [use for use in doubtful if fast & use.gradients.keys()]
         if not doubtful and not outputs:
@@ -249,7 +268,7 @@ class Attribution:
                         "model itself, not its parts."
                     )
                 self.slow.update(use.gradients)
-        # A layer that no gradient reached adds nothing to this sum, and is probed again with the next.
+        # A layer that no gradient reached adds nothing to this sum, and is probed again in the next batch.
         self._verified |= {layout(use) for use in doubtful if graph.taps[use] in own}
 
 

@@ -1,8 +1,9 @@
-"""One parameter's gradient for each example, in the cheapest form that gives its norm and its scaled sum.
+"""Forms: compact ways to hold one parameter's gradient for each example.
 
-`squares` gives each example's squared norm, and any margins for rounding. `add_to` adds the gradients, each
-times its scale, to a total; an example whose scale is zero adds zero even if it is not finite. A matrix's
-gradients may end in rows of padding, which the total lacks.
+Every form has two methods. `squares` gives each example's squared norm, and any safety margins for rounding.
+`add_to` multiplies each example's gradient by its scale, and adds it to a total. An example whose scale is
+zero adds zero, even if its gradient is not finite. A matrix's gradients may end in rows of padding, which the
+total does not have.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,8 +13,8 @@ import torch
 from torch import Tensor
 
 Jit = Callable[[Callable[..., Any]], Callable[..., Any]]
-Squares = tuple[Tensor, Tensor | None]
-_CANCELLING = 32  # units in the last place, of terms that may cancel in a squared norm
+Squares = tuple[Tensor, Tensor | None]  # the squared norms, and the two margins of `_ghost_squares`
+_CANCELLING = 32  # the margin for terms that cancel in a squared norm, in units of machine epsilon
 
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -28,7 +29,7 @@ class Runner:
         self._last: tuple[Any, Any, Any] = None, None, None
 
     def shared(self, function: Callable[..., Any], *tensors: Tensor) -> Any:
-        """The last result again for the same arguments: queries, keys and values have one input."""
+        """Call `function`, or reuse its last result. Query, key and value layers all have the same input."""
         key = function, [(x.data_ptr(), x.shape, x.stride(), x.dtype) for x in tensors]
         if key != self._last[0]:  # Holding the arguments keeps their addresses from being used again.
             self._last = key, function(*tensors), tensors
@@ -48,7 +49,10 @@ class Dense(NamedTuple):
 
 
 class Outer(NamedTuple):
-    """Ghost clipping: each gradient is LᵀR, and is never formed. In a linear layer L is G and R is A."""
+    """Each example's gradient is the product LᵀR, which is never formed. This is known as ghost clipping.
+
+    In a linear layer, L is the output's gradient and R is the input.
+    """
 
     left_BSM: Tensor
     right_BSN: Tensor
@@ -58,7 +62,7 @@ class Outer(NamedTuple):
         return run.jit(_ghost_squares)(_gram(self.left_BSM), run.shared(_gram, self.right_BSN), roundoff)
 
     def add_to(self, total: Tensor, scale_B: Tensor, run: Runner) -> None:
-        """The one product that ordinary training does too, with the scales folded into R."""
+        """The same matrix product as in ordinary training, with the scales folded into R."""
         left_BSM = self.left_BSM if isinstance(self, Saturated) else run.jit(_kept)(self.left_BSM, scale_B)
         left = left_BSM.flatten(0, 1).T
         right = run.shared(run.jit(_scaled), self.right_BSN, scale_B).to(left.dtype).flatten(0, 1)
@@ -70,13 +74,14 @@ class Outer(NamedTuple):
             total.add_(fp32_product(left, right)[: len(total)])
 
     def cheapest(self) -> "Outer | Dense":
-        """Ghost norms cost products; direct ones cost memory traffic, and hold each example's gradient."""
-        rows, left, right = *self.left_BSM.shape[1:], self.right_BSN.shape[2]
+        """Keep this form, or multiply it out if that is cheaper for these sizes."""
+        _, rows, left = self.left_BSM.shape
+        right = self.right_BSN.shape[2]
         return self if cheaper_as_ghost(left, right, rows) else Dense(self.left_BSM.mT @ self.right_BSN)
 
 
 class Saturated(Outer):
-    """L came from `saturated`, so zeros in R suffice to leave an example out, and L is not copied."""
+    """An `Outer` whose L is known to be finite. Zeros in R then leave an example out, with no copy of L."""
 
 
 class Rows(NamedTuple):
@@ -104,7 +109,8 @@ class Tied(NamedTuple):
     table: Rows
 
     def squares(self, run: Runner) -> Squares:
-        (square_B, margins_2B), (table_B, _) = self.projection.squares(run), self.table.squares(run)
+        square_B, margins_2B = self.projection.squares(run)
+        table_B, _ = self.table.squares(run)
         if margins_2B is None:
             cancelling_B = _CANCELLING * torch.finfo(square_B.dtype).eps * (square_B + table_B)
             margins_2B = torch.stack([torch.zeros_like(cancelling_B), cancelling_B])
@@ -120,18 +126,26 @@ Form = Dense | Outer | Rows | Tied
 
 
 def cheaper_as_ghost(left: int, right: int, rows: int) -> bool:
-    """Per example, the Gram matrices take 2·rows²·(left + right) operations. A direct gradient is written
-    once and read twice, which takes about as long as 400 operations for each of its entries."""
-    ghost_size, direct_size = rows * (left + right), left * right
+    """Whether an `Outer` of these sizes is cheaper than a `Dense`, in time or by far in memory.
+
+    Its Gram matrices take 2·rows²·(left + right) operations for each example. A dense gradient is written
+    once and read twice, which takes about as long as 400 operations for each entry.
+    """
+    ghost_size = rows * (left + right)
+    direct_size = left * right
     return 2 * rows * ghost_size < 400 * direct_size or direct_size > 2 * ghost_size
 
 
 def combined(uses: Sequence[Form]) -> Form:
-    """The gradient of a parameter from those of its uses. Several uses of one kind are one longer S."""
+    """Add up the forms from all the uses of one parameter. Forms of one kind are concatenated along S."""
     dense = [use.each_B for use in uses if isinstance(use, Dense)]
-    outer, rows = (_joined([use for use in uses if isinstance(use, kind)]) for kind in (Outer, Rows))
-    if outer and isinstance(outer := outer.cheapest(), Dense):
-        dense, outer = [*dense, outer.each_B], None
+    outer = _joined([use for use in uses if isinstance(use, Outer)])
+    rows = _joined([use for use in uses if isinstance(use, Rows)])
+    if outer:
+        outer = outer.cheapest()
+    if isinstance(outer, Dense):
+        dense.append(outer.each_B)
+        outer = None
     if not dense:
         return Tied(outer, rows) if outer and rows else outer or rows
     if outer:
@@ -143,29 +157,28 @@ def combined(uses: Sequence[Form]) -> Form:
 
 
 def clipping_scale(squares: Sequence[Squares], clip_norm: Tensor | float) -> tuple[Tensor, Tensor]:
-    """1 / max(c, ‖g‖), which leaves each gradient with norm at most 1, or 0 if ‖g‖ is not finite; and ‖g‖.
+    """Each example's scale, 1 / max(clip_norm, ‖g‖), and its norm. The scale is 0 if the norm is not finite.
 
-    For the scale, the norm is raised by its margins, and by a few units in the last place for its sums.
+    The norm inside the scale is raised by margins for rounding, so no scaled gradient has a norm above 1.
     """
     # Rounding can leave a square that cancels to zero slightly negative. Minus infinity is an overflow.
     each_PB = torch.stack([square_B for square_B, _ in squares])
     square_B = each_PB.where(each_PB.isfinite(), torch.nan).clamp(min=0).sum(0)
     margins = [margins_2B for _, margins_2B in squares if margins_2B is not None]
     scaling_B, cancelling_B = torch.stack([square_B.new_zeros(2, len(square_B)), *margins]).sum(0)
-    bound_B = ((square_B + cancelling_B).sqrt() + scaling_B.sqrt()) * (
-        1 + 16 * torch.finfo(square_B.dtype).eps
-    )
+    slack = 1 + 16 * torch.finfo(square_B.dtype).eps  # for rounding in the sums above
+    bound_B = ((square_B + cancelling_B).sqrt() + scaling_B.sqrt()) * slack
     return torch.where(bound_B.isfinite(), bound_B.clamp(min=clip_norm).reciprocal(), 0), square_B.sqrt()
 
 
 def saturated(x: Tensor) -> Tensor:
-    """What is not finite becomes a finite number whose square overflows, so a norm still finds it."""
+    """Replace NaN and infinity by a finite number whose square overflows, so that a norm still shows it."""
     huge = torch.finfo(x.dtype).max ** 0.75
     return torch.where(x.abs() < huge, x, huge)
 
 
 def squared_norms(each_B: Tensor) -> Tensor:
-    """Summed row by row, since one long float32 sum would come out too small."""
+    """Each example's squared norm. It is summed row by row, since a long float32 sum comes out too small."""
     dtype = torch.promote_types(each_B.dtype, torch.float32)
     rows = torch.linalg.vector_norm(each_B if each_B.dim() > 1 else each_B[:, None], dim=-1, dtype=dtype)
     return rows.square().reshape(len(each_B), -1).sum(1)
@@ -188,7 +201,8 @@ def _gram(x_BSD: Tensor) -> list[Tensor]:
     half = x_BSD.shape[1] // 2
     if half < (32 if x_BSD.is_cpu else 256):
         return [fp32_product(x_BSD, x_BSD.mT)]
-    left, corner = fp32_product(x_BSD, x_BSD[:, :half].mT), fp32_product(x_BSD[:, half:], x_BSD[:, half:].mT)
+    left = fp32_product(x_BSD, x_BSD[:, :half].mT)
+    corner = fp32_product(x_BSD[:, half:], x_BSD[:, half:].mT)
     return [left[:, :half], left[:, half:], corner]
 
 
@@ -247,7 +261,7 @@ def _scaled(x_BSD: Tensor, scale_B: Tensor) -> Tensor:
 
 
 def _kept(each_B: Tensor, scale_B: Tensor) -> Tensor:
-    """Zeros in place of the examples whose scale is zero, since 0 × NaN is NaN."""
+    """Zero the examples whose scale is zero. Multiplying would not do, since 0 × NaN is NaN."""
     if each_B.is_cpu and not torch.compiler.is_compiling() and scale_B.all():
-        return each_B  # Looking is free on a CPU, and saves a copy.
+        return each_B  # On a CPU this check waits for nothing, and it saves a copy.
     return torch.where(scale_B.view(-1, *[1] * (each_B.dim() - 1)) > 0, each_B, 0)

@@ -19,7 +19,7 @@ Gradient = Callable[[Tensor, Tensor], Any]  # from x_BSI and g_BSO to a form of 
 
 
 class Call(NamedTuple):
-    """An operation that treats each row of `x` alone, and the operands that may be parameters."""
+    """An operation that treats each row of `x` separately, and the rule for each of its weights."""
 
     x: Tensor
     operands: Sequence[tuple[Tensor | None, Gradient]]
@@ -61,7 +61,7 @@ def _norm(
 
 
 def _elementwise(gradient: Gradient, input: Any, other: Any, **options: Any) -> Call | None:
-    """A vector that scales or shifts every row, as in the RMSNorm that each family writes for itself."""
+    """A vector that scales or shifts every row, as in the hand-written RMSNorm of many models."""
     if options or not (isinstance(input, Tensor) and isinstance(other, Tensor)):
         return None
     vector, x = (input, other) if input.dim() == 1 else (other, input)

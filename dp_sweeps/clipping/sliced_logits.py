@@ -23,7 +23,7 @@ from dp_sweeps.clipping.per_example import (
 )
 from dp_sweeps.clipping.taps import Tap, Use
 
-MOST_LOGITS = {"cpu": 2**27, "cuda": 2**32}  # held at once, by kind of device
+MOST_LOGITS = {"cpu": 2**27, "cuda": 2**32}  # how many logits to hold at once
 # Tensor cores need rows that are multiples of 16 bytes. So in bf16 the vocabulary is padded for the logits,
 # and the positions for their Gram matrix in float32.
 MULTIPLES = {"vocabulary": 8, "positions": 4}
@@ -34,8 +34,10 @@ def mean_cross_entropy(x_BKD: Tensor, layer: nn.Linear, labels_BK: Tensor, jit: 
     device = x_BKD.device.type
     if torch.is_autocast_enabled(device):
         x_BKD = x_BKD.to(torch.get_autocast_dtype(device))
-    if x_BKD.dtype == torch.bfloat16 and (spare := -x_BKD.shape[1] % MULTIPLES["positions"]):
-        x_BKD, labels_BK = F.pad(x_BKD, (0, 0, 0, spare)), F.pad(labels_BK, (0, spare), value=-1)
+    spare = -x_BKD.shape[1] % MULTIPLES["positions"]
+    if x_BKD.dtype == torch.bfloat16 and spare:
+        x_BKD = F.pad(x_BKD, (0, 0, 0, spare))
+        labels_BK = F.pad(labels_BK, (0, spare), value=-1)
     with torch.autocast(device, enabled=False):
         logits = _Logits(x_BKD.detach(), layer, labels_BK, jit)
         losses, pulls = zip(*map(logits.forward, logits.slices), strict=True)
@@ -46,7 +48,8 @@ def mean_cross_entropy(x_BKD: Tensor, layer: nn.Linear, labels_BK: Tensor, jit: 
     trained = {each: rule for each, rule in rules if each is not None and each.requires_grad}
     if not trained:
         return losses_B
-    use, losses_B = Use(trained, losses_B.shape), losses_B + _ToLayer.apply(layer.weight, layer.bias, logits)
+    use = Use(trained, losses_B.shape)
+    losses_B = losses_B + _ToLayer.apply(layer.weight, layer.bias, logits)
     return Tap.apply(losses_B[:, None], x_BKD, use.anchor, use)[:, 0]
 
 
@@ -62,18 +65,23 @@ class Sliced(NamedTuple):
     def of(self, examples: slice) -> Outer:
         each = len(self.logits.x_BKD) // len(self.right_BSD)
         g_BKV = self.logits.gradient(slice(examples.start * each, examples.stop * each))
-        right_BSD, kind = self.right_BSD[examples], Outer if self.logits.jit is uncompiled else Saturated
+        right_BSD = self.right_BSD[examples]
+        kind = Outer if self.logits.jit is uncompiled else Saturated
         return kind(g_BKV.view(*right_BSD.shape[:2], -1).to(right_BSD.dtype), right_BSD)
 
 
 class _Logits:
-    """Nothing here is recorded by autograd."""
+    """Computes the losses and the logits' gradient by hand, outside autograd."""
 
     def __init__(self, x_BKD: Tensor, layer: nn.Linear, labels_BK: Tensor, jit: Jit) -> None:
-        self.x_BKD, self._labels_BK, self.jit, self.vocab_size = x_BKD, labels_BK, jit, len(layer.weight)
+        self.x_BKD = x_BKD
+        self.jit = jit
+        self.vocab_size = len(layer.weight)
+        self._labels_BK = labels_BK
         self.weight_VD = layer.weight.detach().to(x_BKD.dtype)
         self._bias_V = None if layer.bias is None else layer.bias.detach().to(x_BKD.dtype)
-        if x_BKD.dtype == torch.bfloat16 and (spare := -self.vocab_size % MULTIPLES["vocabulary"]):
+        spare = -self.vocab_size % MULTIPLES["vocabulary"]
+        if x_BKD.dtype == torch.bfloat16 and spare:
             bias_V = x_BKD.new_zeros(self.vocab_size) if self._bias_V is None else self._bias_V
             self._bias_V = F.pad(bias_V, (0, spare), value=-torch.inf)
             self.weight_VD = F.pad(self.weight_VD, (0, 0, 0, spare))
@@ -81,7 +89,7 @@ class _Logits:
         self._kept_BKV: Tensor | None = None
 
     def forward(self, rows: slice) -> tuple[Tensor, Tensor | None]:
-        """These rows' losses, and their gradient in x if one will be needed."""
+        """The losses of these rows and, if gradients are on, their gradient with respect to x."""
         losses_B, g_BKV = self._computed(rows)
         if len(self.slices) == 1:
             self._kept_BKV = g_BKV
@@ -105,7 +113,7 @@ class _Logits:
 
 
 class _Pulled(Function):
-    """Losses whose gradient in x is already known."""
+    """Connects losses to x in the autograd graph, given their gradient with respect to x (the `pull`)."""
 
     @staticmethod
     def forward(ctx: Any, losses_B: Tensor, x_BKD: Tensor, pull_BKD: Tensor) -> Tensor:
@@ -119,7 +127,7 @@ class _Pulled(Function):
 
 
 class _ToLayer(Function):
-    """Zeros that give the layer its summed gradients. The Clipper never asks for them."""
+    """Adds zero to the losses, so that an ordinary backward pass still gives the layer its gradients."""
 
     @staticmethod
     def forward(ctx: Any, weight_VD: Tensor, bias_V: Tensor | None, logits: _Logits) -> Tensor:
@@ -128,7 +136,8 @@ class _ToLayer(Function):
 
     @staticmethod
     def backward(ctx: Any, g_B: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        logits, weight_VD, bias_V = ctx.logits, None, None
+        logits = ctx.logits
+        weight_VD = bias_V = None
         if ctx.needs_input_grad[0]:
             sliced = logits.weight_gradient(None, g_B)
             forms = map(sliced.of, sliced.slices())
@@ -153,6 +162,7 @@ def _over_positions(g_BKV: Tensor, weights_B: Tensor) -> Tensor:
 
 
 def _shares(labels_BK: Tensor, dtype: torch.dtype) -> Tensor:
+    """Each position's weight in its example's mean loss."""
     used_BK1 = (labels_BK >= 0)[..., None].to(dtype)
     return used_BK1 / used_BK1.sum(1, keepdim=True).clamp(min=1)
 
@@ -160,7 +170,8 @@ def _shares(labels_BK: Tensor, dtype: torch.dtype) -> Tensor:
 def _in_place(x_BKD: Tensor, weight_VD: Tensor, bias_V: Any, labels_BK: Tensor) -> tuple[Tensor, Tensor]:
     """The losses, and their gradient in the logits: (softmax − one-hot) / the example's number of labels."""
     logits_BKV = at_least_fp32(F.linear(x_BKD, weight_VD, bias_V))
-    share_BK1, labels_BK1 = _shares(labels_BK, logits_BKV.dtype), labels_BK.clamp(min=0)[..., None]
+    share_BK1 = _shares(labels_BK, logits_BKV.dtype)
+    labels_BK1 = labels_BK.clamp(min=0)[..., None]
     at_label_BK1 = logits_BKV.sub_(logits_BKV.amax(2, keepdim=True)).gather(2, labels_BK1)
     total_BK1 = logits_BKV.exp_().sum(2, keepdim=True)
     g_BKV = logits_BKV.mul_(share_BK1 / total_BK1).scatter_add_(2, labels_BK1, -share_BK1)
@@ -168,7 +179,7 @@ def _in_place(x_BKD: Tensor, weight_VD: Tensor, bias_V: Any, labels_BK: Tensor) 
 
 
 def _fused(x_BKD: Tensor, weight_VD: Tensor, bias_V: Any, labels_BK: Tensor) -> tuple[Tensor, Tensor]:
-    """The same with no gather or scatter, so that all after the product compiles into one kernel."""
+    """As `_in_place`, but without gather or scatter, so that all but the product compiles into one kernel."""
     logits_BKV = at_least_fp32(F.linear(x_BKD, weight_VD, bias_V))
     share_BK1 = _shares(labels_BK, logits_BKV.dtype)
     is_label_BKV = torch.arange(len(weight_VD), device=x_BKD.device) == labels_BK[..., None]

@@ -1,4 +1,4 @@
-"""From each parameter's per-example gradients to the clipped sum in its `.grad`."""
+"""Clip the per-example gradients by their norm over all parameters, and add their sum to `.grad`."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,12 +20,13 @@ from dp_sweeps.clipping.per_example import (
 )
 from dp_sweeps.clipping.sliced_logits import Sliced
 
-# Up to so many entries, for one example and for all, a gradient's kernels take longer to start than to run.
-_SMALL, _SMALL_IN_ALL = 2**15, 2**20
+# For gradients this small, launching a kernel takes longer than running it, so they are stacked.
+_SMALL = 2**15  # entries for one example
+_SMALL_IN_ALL = 2**20  # entries for the batch
 
 
 class Gradients:
-    """One parameter's, for each example. They are formed once, unless the logits come in slices."""
+    """One parameter's gradient for each example. It is computed once, unless the logits come in slices."""
 
     def __init__(self, uses: Sequence[Any]) -> None:
         self._uses = uses
@@ -54,23 +55,27 @@ def add_clipped(
     gradients: Mapping[Tensor, Gradients], clip_norm: Tensor | float, jit: Jit = uncompiled
 ) -> Tensor:
     """Add Σ g / max(c, ‖g‖) to each parameter's `.grad`, in float32 at least. Returns the norms."""
-    run, groups = Runner(jit), _grouped(gradients)
+    run = Runner(jit)
+    groups = _grouped(gradients)
     scale_B, norms_B = clipping_scale([each.squares(run) for _, each in groups], clip_norm)
     for parameters, each in groups:
         totals = [_total(parameter) for parameter in parameters]
         if len(totals) == 1:
             each.add_to(totals[0], scale_B, run)
         else:
-            each.add_to(stacked := totals[0].new_zeros(len(totals), *totals[0].shape), scale_B, run)
+            stacked = totals[0].new_zeros(len(totals), *totals[0].shape)
+            each.add_to(stacked, scale_B, run)
             torch._foreach_add_(totals, stacked.unbind())
     return norms_B
 
 
 def _grouped(gradients: Mapping[Tensor, Gradients]) -> list[tuple[list[Tensor], Gradients]]:
     """Small parameters of one shape, such as biases and adapters, are stacked and treated as one."""
-    groups, small = [], defaultdict[tuple, dict[Tensor, Tensor]](dict)
+    groups = []
+    small: dict[tuple, dict[Tensor, Tensor]] = defaultdict(dict)
     for parameter, each in gradients.items():
-        form, size = each.whole, parameter.shape
+        form = each.whole
+        size = parameter.shape
         each_B = form.each_B if isinstance(form, Dense) and size.numel() <= _SMALL else None
         if each_B is not None and each_B.shape[1:] == size and each_B.numel() <= _SMALL_IN_ALL:
             small[size, parameter.dtype, parameter.device, each_B.dtype][parameter] = each_B
@@ -96,8 +101,9 @@ def _total(parameter: Tensor) -> Tensor:
 def full_precision(device: torch.device) -> Iterator[None]:
     """Switch off autocast and TensorFloat-32, which would round a norm's products, and restore them after."""
     backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
-    each_before, before = [backend.fp32_precision for backend in backends], "highest"
-    with suppress(RuntimeError):  # torch has no one answer if the backends were set one by one.
+    each_before = [backend.fp32_precision for backend in backends]
+    before = "highest"
+    with suppress(RuntimeError):  # torch raises if the backends were set separately.
         before = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
     try:

@@ -1,7 +1,8 @@
-"""Taps: autograd nodes that hand a layer's input and its output's gradient to whoever asks for them.
+"""Taps are autograd nodes that hand over a layer's input and its output's gradient.
 
-A tap changes no value and no gradient, so a watched model still trains in the ordinary way. Autograd computes
-only the gradients that it is asked for: asked for the taps' anchors, it sums no weight gradients.
+A tap changes no value and no gradient, so a tapped model still trains in the ordinary way. Each tap has an
+*anchor*, an empty tensor. Asking autograd for only the anchors' gradients runs every tap, and skips the work
+of computing the summed weight gradients.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +27,7 @@ class Use:
 
     gradients: dict[Tensor, Gradient]  # by parameter
     rows: torch.Size  # its output's shape, without the features
-    sinks: list[Tensor] = field(default_factory=list)  # its layer's
+    sinks: list[Tensor] = field(default_factory=list)  # the layer's sinks: see `_CompiledTap`
     receive: Callable[[Tensor, Tensor], None] | None = None
     anchor: Tensor = field(default_factory=lambda: torch.empty(0, requires_grad=True))
 
@@ -46,13 +47,18 @@ class Tap(Function):
 
 
 class _CompiledTap(Function):
-    """Compiled code can have no side effects, so it returns the forms' tensors as gradients of "sinks":
-    inputs of the right shapes that hold no memory and do not affect the output."""
+    """A tap for compiled code, which cannot call back into Python.
+
+    It returns the forms' tensors as the gradients of *sinks*. Those are dummy inputs of the right shapes,
+    which hold no memory and do not affect the output.
+    """
 
     @staticmethod
     def forward(ctx: Any, y: Tensor, x: Tensor, gradients: Sequence[Gradient], *sinks: Tensor) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.gradients, ctx.examples, ctx.ghost = gradients, len(sinks[0]), len(sinks) > len(gradients)
+        ctx.gradients = gradients
+        ctx.examples = len(sinks[0])
+        ctx.ghost = len(sinks) > len(gradients)  # An `Outer` has two sinks.
         return y.clone()
 
     @staticmethod
@@ -64,9 +70,10 @@ class _CompiledTap(Function):
 
 
 def form_of(gradient: Gradient, x: Tensor, g: Tensor, examples: int) -> Any:
-    """One use's gradient for each example, where the examples' rows follow one another."""
+    """One use's gradient for each example. Each example's rows must be adjacent in `x` and `g`."""
     if g.dtype == torch.float16:  # Its range is too narrow to hold a scaled factor.
-        x, g = x.float() if x.is_floating_point() else x, g.float()
+        x = x.float() if x.is_floating_point() else x
+        g = g.float()
     form = gradient(x.reshape(examples, -1, x.shape[-1]), g.reshape(examples, -1, g.shape[-1]))
     return form.cheapest() if isinstance(form, Outer) else form
 
@@ -107,7 +114,8 @@ class _Tapping(TorchFunctionMode):
         if call is None:
             return func(*args, **kwargs)
         trained = [(w, gradient) for w, gradient in call.operands if w is not None and w.requires_grad]
-        x, device = call.x, call.x.device.type
+        x = call.x
+        device = x.device.type
         if call.product and torch.is_autocast_enabled(device) and x.dtype != torch.float64:
             x = x.to(torch.get_autocast_dtype(device))  # The tap and the product then save one copy.
             args = [x if given is call.x else given for given in args]
@@ -116,7 +124,8 @@ class _Tapping(TorchFunctionMode):
             args = [given.detach() if isinstance(given, nn.Parameter) else given for given in args]
             kwargs = {name: v.detach() if isinstance(v, nn.Parameter) else v for name, v in kwargs.items()}
             return _CompiledTap.apply(func(*args, **kwargs), x, [each for _, each in trained], *self.sinks)
-        y, gradients = func(*args, **kwargs), dict(_traced_back(*pair) for pair in trained)
+        y = func(*args, **kwargs)
+        gradients = dict(_traced_back(*pair) for pair in trained)
         if not trained or None in gradients or len(gradients) < len(trained) or not y.numel():
             return y
         use = Use(gradients, y.shape[:-1], self.sinks)
@@ -124,15 +133,17 @@ class _Tapping(TorchFunctionMode):
 
 
 def _traced_back(operand: Tensor, gradient: Gradient) -> tuple[Any, Gradient]:
-    """The parameter that an operand is, up to casts, added constants and transposition; else `None`."""
+    """Trace an operand back to its parameter, through casts, added constants and transposes, or give None."""
     parameter: Any = operand
     node: Any = operand.grad_fn
     size = operand.shape
     while node and (parameter := getattr(node, "variable", None)) is None:
-        name, following = node.name(), [each for each, _ in node.next_functions if each]
+        name = node.name()
+        following = [each for each, _ in node.next_functions if each]
         transposes = name == "TBackward0" or (name == "PermuteBackward0" and node._saved_dims == (1, 0))
         if transposes and gradient in TRANSPOSED:
-            size, gradient = size[::-1], TRANSPOSED[gradient]
+            size = size[::-1]
+            gradient = TRANSPOSED[gradient]
         elif len(following) > 1 or not passes_gradient_on(node):
             return None, gradient
         (node,) = following

@@ -68,7 +68,7 @@ def join_ledgers(workspace: Workspace, dataset: Location, other: str, confirm: C
 
 
 def _ledger_named(name: str, ours: TextLedger) -> Ledger | None:
-    """Find a ledger by its dataset's name. Names can repeat across workspaces, so prefer one that overlaps."""
+    """Find a ledger by its dataset's name. Workspaces can share a name, so prefer a ledger that overlaps."""
     for overlap in others_with_entries(ours):
         if overlap.ledger and name_key(overlap.name) == name_key(name):
             return overlap.ledger

@@ -50,7 +50,7 @@ def test_runs_are_admitted_exactly_while_the_stock_renyi_accountant_allows(tmp_p
     assert summary.budgets[0].left == pytest.approx(summary.budgets[0].capacity - summary.budgets[0].spent)
     assert summary.total.epsilon < 3
 
-    largest = float(re.search(r"--set epsilon=([\d.]+)", str(refusal.value))[1])
+    largest = float(re.search(r'"epsilon": ([\d.]+)', str(refusal.value))[1])
     too_large, _ = calibrate(mechanism(), 1.02 * largest, DELTA)
     with pytest.raises(InputError, match="past a lifetime"):
         book.preview(Past(), Reservation(run="last", mechanism=too_large, delta=DELTA))
