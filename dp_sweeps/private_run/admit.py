@@ -64,7 +64,7 @@ def admit(job: Resolved, out: Location, again: bool, dry_run: bool) -> Admitted:
             raise InputError(needs_again(job, summary))
         warnings.append(needs_again(job, summary))
 
-    from dp_sweeps.private_run.exporting import rehearse  # It comes last, since it loads the model.
+    from dp_sweeps.private_run.exporting import rehearse  # It loads torch, so it comes last.
 
     rehearse(job, out, summary)
     return Admitted(past, summary, warnings)

@@ -8,7 +8,7 @@ import pytest
 from dp_sweeps import api
 from dp_sweeps.api import InputError
 from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.private_run.forecast import public_text
+from dp_sweeps.private_run.resolve import public_text
 from dp_sweeps.store.files import local_copy, locate, names_under, sha256_of
 from dp_sweeps.store.s3 import S3Path
 from tests.private.conftest import SPEC, messages_csv, mlflow_uri  # noqa: F401

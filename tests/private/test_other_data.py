@@ -11,7 +11,7 @@ from dp_sweeps.data.manifest import Framing
 from dp_sweeps.learners.transformer import TransformerLearner
 from dp_sweeps.planning.plan import read_plan
 from dp_sweeps.planning.validation import Validation
-from dp_sweeps.private_run import forecast
+from dp_sweeps.private_run import resolve
 from dp_sweeps.private_run.record import PrivateRun
 from dp_sweeps.private_run.request import resolve_training
 from dp_sweeps.spec.files import read_sweep
@@ -37,7 +37,7 @@ def resolved(plan, **form):
         )
 
     request = resolve_training(plan, {}, manifest, find)
-    return request, forecast.prediction(None, request, manifest, request.warnings)(plan.steps)
+    return request, resolve.prediction(None, request, manifest, request.warnings)(plan.steps)
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +93,7 @@ def test_a_loss_is_measured_only_on_data_of_its_own_form(classifier, decoder, me
         learner = TransformerLearner(**dict(decoder.recipe) | {"shape": shape})
         run = PrivateRun.new(manifest, learner, decoder.mechanism, decoder.delta)
         sensitive = replace(dataset, manifest=manifest)
-        return forecast.public_text(PUBLIC.path, None, sensitive, run, Workspace(tmp_path), [])
+        return resolve.public_text(PUBLIC.path, None, sensitive, run, Workspace(tmp_path), [])
 
     assert public_text(decoder.shape) == PUBLIC.path
     with pytest.raises(api.InputError, match="is of version 1"):
