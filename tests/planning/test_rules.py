@@ -104,7 +104,7 @@ def test_a_plan_made_before_the_data_is_trained_or_says_how_to_plan_again(labell
     before = SMALL | {"individuals": 300, "seq_len": 12}
     run = as_trained(api.plan(model=weights, labels="a,b", **before), labelled)
     assert run.learner.shape.labels == ("a", "b")
-    with pytest.raises(api.InputError, match="for a language model, .* would train a classifier"):
+    with pytest.raises(api.InputError, match=r"for a language model, .* would train a classifier"):
         as_trained(api.plan(model=weights, **before), labelled)
     with pytest.raises(api.InputError, match=r"vocabulary of 77, .* Plan again with it as --data"):
         as_trained(api.plan(model="1x16", vocab_size=77, **before), labelled)
