@@ -26,6 +26,9 @@ from dp_sweeps.spec.errors import InputError, flag, suggestion
 from dp_sweeps.store.files import Location, locate
 from dp_sweeps.store.workspace import Workspace
 
+if TYPE_CHECKING:
+    from dp_sweeps.privacy.statement import Statement
+
 
 def join_ledgers(workspace: Workspace, dataset: Location, other: str, confirm: Callable[[], None]) -> None:
     """Make `dataset` share a ledger with `other`, which holds the same people.
@@ -53,6 +56,8 @@ def join_ledgers(workspace: Workspace, dataset: Location, other: str, confirm: C
             f"{name!r} has the unit {unit!r}, and {dataset} has {ours.unit!r}. Guarantees for different "
             f"units do not add up. Prepare both with the same {flag('user_column')}."
         )
+    if theirs:
+        theirs.check_join(ours)
     confirm()
     if theirs:
         theirs.link()
@@ -98,10 +103,6 @@ def _moved(ours: TextLedger, dataset: Location, to: Workspace) -> TextLedger:
         if file.is_file():
             moved.repoint(file)
     return ledger_of(to, dataset)
-
-
-if TYPE_CHECKING:
-    from dp_sweeps.privacy.statement import Statement
 
 
 def statement_in(folder: Location) -> "Statement | None":

@@ -134,6 +134,12 @@ class Ledger:
                 history.append(entry)
         return history
 
+    def check_join(self, other: "Ledger") -> None:
+        """Refuse to take in `other`'s history if a lifetime budget would not hold. It writes nothing."""
+        history = self.history()
+        history += [entry for entry in other.history() if entry not in history]
+        check_admitted(history, self._store.entry("link"))
+
     def copy_from(self, other: "Ledger") -> None:
         """Copy a history from another workspace, with its released steps. What is here already is skipped."""
         for entry in other.history():

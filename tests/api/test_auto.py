@@ -280,7 +280,7 @@ def test_the_sweep_is_designed_from_public_text_and_n(asked, text):
     ("change", "message"),
     [
         ({"hours": 1}, "give one of `flops`"),
-        ({"models": ["1x16", "1x24"]}, "Give one `model`, or `public_text`"),
+        ({"models": ["1x16", "1x24"]}, "`models`, or `public_text`"),
         ({"tokenizer": None}, "would reveal its words"),
         ({"public_text": "messages.csv"}, "shares text with the sensitive text"),
         ({"flops": None, "hours": 1e-6}, r"The shortest that was timed needs `hours=0\.000"),

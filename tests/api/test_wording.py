@@ -31,7 +31,7 @@ MISTAKES = {
     "replay": (lambda: api.replay("curves.csv"), "give `budget` in FLOPs"),
     "report": (lambda: api.report("models:/a@b", "page.html"), "Pass the `workspace` that"),
     "sweep": (lambda: api.sweep("demo", {"adaptive.delta": 1e-6}), "give `budget` in FLOPs"),
-    "train": (lambda: api.train(V1 / "plan.json", MESSAGES, {"delta": 0.5}), '`overrides={"delta": "..."}`'),
+    "train": (lambda: api.train(V1 / "plan.json", MESSAGES, {"delta": 0.5}), '`overrides={"delta": ...}`'),
     "validate": (lambda: api.validate("plan.json", PUBLIC, seeds=0), "`seeds`: "),
 }
 NAME_NO_FLAG = {"audit", "bench", "fit", "pipeline", "status"}  # in any error of theirs

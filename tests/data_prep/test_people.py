@@ -13,6 +13,7 @@ import pytest
 
 from dp_sweeps.api import InputError
 from dp_sweeps.data import records
+from dp_sweeps.data.cells import person_of
 from dp_sweeps.data.ids import as_user
 from dp_sweeps.data.split import NO_LABEL
 from tests.data_prep.samples import WORDS, by_individual, lines, write, write_jsonl, write_rows
@@ -56,7 +57,7 @@ SPELLINGS = [
 
 
 def test_each_persons_spellings_are_one_id_and_no_one_elses():
-    people = [set(map(as_user, spellings)) for spellings in SPELLINGS]
+    people = [{person_of(as_user(each)) for each in spellings} for spellings in SPELLINGS]
     assert [ids for ids in people if len(ids) > 1] == []
     assert len(set.union(*people)) == len(SPELLINGS)
 

@@ -73,7 +73,8 @@ def test_a_plan_runs_as_planned_beside_its_prediction(train, planned):
 def test_a_sweep_on_the_same_text_is_entered_although_the_law_is_out_of_reach(
     train, planned, data, messages, tmp_path
 ):
-    assert planned["swept"] == {"sweep": "known", "text_hash": Dataset.open(data).manifest.text_hash}
+    text_hash = Dataset.open(data).manifest.text_hash
+    assert planned["swept"] == {"sweep": "known", "text_hash": text_hash, "data": str(data)}
     same = planned["swept"] | {"text_hash": Dataset.open(messages["path"]).manifest.text_hash}
     train(plan=edited(planned, tmp_path, law=str(tmp_path / "elsewhere.json"), swept=same))
     assert api.ledger(messages["path"])["total"]["epsilon"] is None

@@ -8,6 +8,7 @@ import pytest
 from huggingface_hub import constants as hub
 
 from dp_sweeps import api
+from dp_sweeps.store.state import state_folder
 from tests.private.people import TOKENIZER, here, killed, notes, prepared, runs, train  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -63,14 +64,21 @@ def test_phrases_that_anyone_would_write_are_no_evidence():
     assert train(prepared("new", texts=notes("new") + phrases), dry_run=True)["status"] == "new"
 
 
-def test_a_dataset_without_a_sketch_stops_others_until_it_has_one(monkeypatch):
+def test_a_dataset_without_a_sketch_stops_others_until_it_has_one():
     api.ledger(prepared("old"), epsilon=1, delta=1e-5)
     shutil.rmtree("workspace/ledger/sketches")
-    on_another_machine(monkeypatch)
+    shutil.rmtree(state_folder() / "texts")
     refused(prepared("new"))
     assert train("new", other_people=True, dry_run=True)["status"] == "new"
     api.ledger("old")
     assert train("new", dry_run=True)["status"] == "new"
+
+
+def test_ids_from_two_machines_cannot_be_compared_and_so_stop_a_run(monkeypatch):
+    api.ledger(prepared("old"), epsilon=1, delta=1e-5)
+    on_another_machine(monkeypatch)
+    refused(prepared("new"), cause="another machine")
+    assert train("new", other_people=True, dry_run=True)["status"] == "new"
 
 
 def on_the_hub(model, monkeypatch):

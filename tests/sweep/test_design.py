@@ -65,7 +65,7 @@ def test_a_spec_that_cannot_cover_the_budget_says_so_before_it_runs(data, tmp_pa
 @pytest.mark.parametrize(
     ("settings", "budget", "message"),
     [
-        ({}, {"epsilon": 4}, "also give --individuals and --flops"),
+        ({}, {"epsilon": 4}, "also give `individuals` and `flops`"),
         ({"cost": "1e-9"}, LARGE, "Give fewer models"),
         ({}, LARGE | {"flops": 1e6}, "does not pay for 10 steps of BertTiny"),
     ],
