@@ -21,10 +21,11 @@ from urllib.request import Request, urlopen
 
 import yaml
 
-from dp_sweeps.preparation.shards import Encoded, Encoder, encode_here
+from dp_sweeps.preparation.shards import encode_here
 from dp_sweeps.spec.errors import COMMAND_LINE_VARIABLE, InputError, RunError
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.outages import PATIENCE_VARIABLE, is_outage
+from dp_sweeps.tasks.encoding import Encoded, Encoder
 
 # Ray reads these as it is imported, so modules that import it at their top come after `connected`.
 _DRIVER_ENVIRONMENT = {

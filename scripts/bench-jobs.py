@@ -47,8 +47,8 @@ from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from dp_sweeps import api
+from dp_sweeps.data.split import NO_LABEL
 from dp_sweeps.spec.run import Schedule
-from dp_sweeps.tasks.objectives import IGNORED
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -95,7 +95,7 @@ def collated(examples: list[Example], pad_id: int, width: int | None) -> tuple[t
     ids, targets = map(list, zip(*examples, strict=True))
     attend = padded([[1] * len(row) for row in ids], 0)
     is_class = isinstance(targets[0], int)
-    return padded(ids, pad_id), attend, torch.tensor(targets) if is_class else padded(targets, IGNORED)
+    return padded(ids, pad_id), attend, torch.tensor(targets) if is_class else padded(targets, NO_LABEL)
 
 
 class MeanOfExamples(torch.nn.Module):
@@ -105,7 +105,7 @@ class MeanOfExamples(torch.nn.Module):
 
     def forward(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         each = cross_entropy(logits.flatten(0, -2), targets.flatten(), reduction="none").view(len(logits), -1)
-        losses = each.sum(1) / (targets != IGNORED).view(len(logits), -1).sum(1).clamp(min=1)
+        losses = each.sum(1) / (targets != NO_LABEL).view(len(logits), -1).sum(1).clamp(min=1)
         return losses if self.reduction == "none" else losses.mean()
 
 
@@ -241,7 +241,7 @@ def load_chat_model(given: Namespace, tokenizer: Any) -> tuple[Any, list[Example
         )
         ids, replied = encoded["input_ids"], set().union(*replies)
         pairs = zip(ids[1:], encoded["offset_mapping"][1:], strict=True)
-        examples.append((ids, [token if start in replied else IGNORED for token, (start, _) in pairs]))
+        examples.append((ids, [token if start in replied else NO_LABEL for token, (start, _) in pairs]))
     return AutoModelForCausalLM.from_pretrained(given.model, dtype=torch.float32, use_cache=False), examples
 
 

@@ -7,12 +7,13 @@ import torch
 
 from dp_sweeps.clipping import per_example
 from dp_sweeps.data.manifest import Special
+from dp_sweeps.data.split import NO_LABEL
 from dp_sweeps.models.transformer import Transformer
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.spec.run import Execution, Recipe, Schedule
 from dp_sweeps.spec.shape import ModelSpec
-from dp_sweeps.tasks.objectives import IGNORED, Batch, objective_for
+from dp_sweeps.tasks.objectives import Batch, objective_for
 from dp_sweeps.training.engines import engine_for
 from dp_sweeps.training.placement import Placement
 from dp_sweeps.training.trainer import Trainer, TrainingJob
@@ -41,7 +42,7 @@ def batch(of, examples=5, slots=4, seed=0):
     ids = rng.integers(1, min(9, of.vocab_size), (examples, of.seq_len)) * attend
     where = np.stack([rng.permutation(length)[:slots] for length in lengths])
     labels = np.take_along_axis(ids, rng.integers(0, lengths[:, None], (examples, slots)), 1)
-    labels[np.arange(slots) >= rng.integers(1, slots + 1, (examples, 1))] = IGNORED
+    labels[np.arange(slots) >= rng.integers(1, slots + 1, (examples, 1))] = NO_LABEL
     return Batch(*map(torch.from_numpy, (ids, attend, where, labels)))
 
 

@@ -1,35 +1,36 @@
-"""A language model's held-out loss and a linear probe on its features, or a classifier's accuracy."""
+"""`evaluate`: the metrics of a task's own head, or a language model's held-out loss and a linear probe."""
 
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dp_sweeps.checks import classifier
 from dp_sweeps.checks.options import EvaluateOptions
-from dp_sweeps.checks.probe import probe, usable
-from dp_sweeps.checks.scoring import Scorer
+from dp_sweeps.checks.sample import SEQ_LEN, Sample, Sampled, read_sample, split_of, texts_of
+from dp_sweeps.checks.scoring import Scorer, probe, usable_for_probe
+from dp_sweeps.data.cells import as_label, class_numbers
 from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.data.examples import SEQ_LEN, Example, Sample, read_sample, rows_of_chats, sequences_of
 from dp_sweeps.data.inputs import find_files
-from dp_sweeps.data.manifest import is_dataset
+from dp_sweeps.data.manifest import framing_of, is_dataset
 from dp_sweeps.data.readers import Reading
 from dp_sweeps.data.sketch import sketch_of
 from dp_sweeps.data.split import Split
 from dp_sweeps.ledger.ledger import Ledger
 from dp_sweeps.ledger.overlap import ledgers_to_tell, refuse_as_public
 from dp_sweeps.ledger.pointer import ledger_of, ledger_of_files
-from dp_sweeps.models.exported import Fetched, framing_of
+from dp_sweeps.models.exported import Fetched
 from dp_sweeps.privacy.statement import JSON_FILE
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.files import StrPath, locate
 from dp_sweeps.store.workspace import Workspace
+from dp_sweeps.tasks import TASKS, task_of, text
+from dp_sweeps.tasks.base import Head
 from dp_sweeps.training.placement import Placement
 
 _USE = "evaluate"  # what a ledger calls it
@@ -37,7 +38,6 @@ _UNPROTECTED = (
     "These figures come from sensitive text without noise, and no privacy guarantee covers them. The text's "
     "ledger now says so. They were not sent to MLflow, but a job's log keeps what is printed."
 )
-_CHATS_NEED_A_DECODER = "Only a decoder has a loss on chats or completions, and this is a masked model."
 _FIGURES = (
     "loss", "loss_error", "perplexity", "sequences", "tokens", "accuracy", "accuracy_low", "accuracy_high",
     "macro_f1", "majority_accuracy", "untrained_accuracy", "examples", "classes", "mlflow_run",
@@ -53,19 +53,21 @@ def measure(
 ) -> dict[str, Any]:
     """`model` is entered once the data is found sound."""
     warnings: list[str] = []
-    dataset = _prepared(inputs, options)
-    sample = Sample([], 0, {}) if dataset else _sample(inputs, options, warnings)
-    is_public = options.public is not False and (dataset is None or dataset.manifest.public)
-    ledgers = _admitted(inputs, dataset, sample, is_public, options, workspace)
+    data = _prepared(inputs, options) or _sample(inputs, options, warnings)
+    is_public = options.public is not False and (isinstance(data, Sample) or data.manifest.public)
+    ledgers = _admitted(inputs, data, is_public, options, workspace)
     device = Placement.of(execution).device
     with model as fetched:
-        address, name = fetched.address, fetched.name
         scorer = Scorer.load(fetched, device)
-        length = options.seq_len or min(scorer.longest, dataset.manifest.seq_len if dataset else SEQ_LEN)
+        data_length = SEQ_LEN if isinstance(data, Sample) else data.manifest.seq_len
+        length = options.seq_len or min(scorer.longest, data_length)
         if length > scorer.longest:
-            raise InputError(f"{name} takes at most {scorer.longest:,} tokens. Lower --seq-len.")
+            raise InputError(
+                f"{fetched.name} takes at most {scorer.longest:,} tokens. Lower {flag('seq_len')}.",
+                field="seq_len",
+            )
         result = {
-            "model": name,
+            "model": fetched.name,
             "objective": "causal" if scorer.causal else "masked",
             "params": scorer.model.num_parameters(),
             "data": ", ".join(str(locate(each)) for each in inputs),
@@ -74,60 +76,33 @@ def measure(
             "mask_rate": None if scorer.causal else options.mask_rate,
             **dict.fromkeys(_FIGURES),
         }
-        if _classifies(scorer, address, sample):
-            result |= {"objective": "classifier", "mask_rate": None}
-            if dataset:
-                split, numbers = _held_out(scorer, dataset, options, warnings)
-                result |= classifier.on_split(scorer, split, dataset.manifest.labels, numbers, length)
-            else:
-                result |= classifier.on_sample(scorer, address, sample, length, warnings)
-        else:
-            labelled = _labelled(sample.examples, options, warnings)
-            if scorer.predicts:
-                if dataset:
-                    rows, numbers = _prepared_rows(scorer, address, dataset, options, warnings)
-                else:
-                    rows, numbers = _sampled_rows(scorer, sample.examples, length, options, warnings)
-                result |= _loss(scorer, rows, numbers, length, options.mask_rate)
-            elif labelled:
-                warnings.append("The model was saved without its language-model head, so it has no loss.")
-            else:
-                raise InputError(
-                    f"{name} has no language-model head, so it has no loss. A probe needs labels."
-                )
-            if labelled:
-                if scorer.classes:
-                    warnings.append(
-                        "The model's classes are none of these labels, so the accuracy is a probe's."
-                    )
-                result |= probe(scorer, labelled, length)
-    for ledger in ledgers:  # only now, so that a mistyped model costs nothing
+        result |= _Evaluation(scorer, fetched, data, length, options, warnings).figures()
+    for ledger in ledgers:  # This comes last, so that a mistyped model costs nothing.
         ledger.note_sweep(_USE)
     return result | {"warnings": warnings if is_public else [_UNPROTECTED, *warnings]}
 
 
 def _admitted(
     inputs: Sequence[StrPath],
-    dataset: Dataset | None,
-    sample: Sample,
+    data: Dataset | Sample,
     is_public: bool,
     options: EvaluateOptions,
     workspace: Workspace,
 ) -> list[Ledger]:
-    """The ledgers in which an exact figure of this text must be entered, or the refusal of one."""
-    sketch = sketch_of(dataset) if dataset else sample.sketch
-    assert sketch
+    """The ledgers in which an exact figure of this text must be entered. It may also refuse the figure."""
+    sketch = data.sketch if isinstance(data, Sample) else sketch_of(data)
     if is_public:
         remedy = "Remove the records that are in both, or evaluate on other text."
         refuse_as_public(sketch, workspace, str(inputs[0]), remedy)
         return []
     if not options.allow_sensitive:
         raise InputError(
-            "An exact figure of sensitive text has no privacy. Evaluate on public text. --allow-sensitive "
-            "goes ahead anyway, and every later statement on this data will then give an infinite ε."
+            "An exact figure of sensitive text has no privacy. Evaluate on public text. "
+            f"{flag('allow_sensitive', True)} goes ahead anyway, and every later statement on this data will "
+            "then give an infinite ε."
         )
-    if dataset and not dataset.manifest.public:
-        own = ledger_of(workspace, dataset.path)
+    if isinstance(data, Dataset) and not data.manifest.public:
+        own = ledger_of(workspace, data.path)
     else:
         own = ledger_of_files(workspace, locate(inputs[0]).name, sketch)
     return ledgers_to_tell(_USE, sketch, workspace, own)
@@ -138,8 +113,10 @@ def _prepared(inputs: Sequence[StrPath], options: EvaluateOptions) -> Dataset | 
         return None
     dataset = Dataset.open(inputs[0])
     if options.public and not dataset.manifest.public:
-        raise InputError(f"{inputs[0]} was prepared as sensitive, and --public cannot change that.")
-    if options.columns or options.format:
+        raise InputError(
+            f"{inputs[0]} was prepared as sensitive, and {flag('public', True)} cannot change that."
+        )
+    if options.given_columns or options.format:
         raise InputError(
             f"{inputs[0]} is a prepared dataset, which has no columns. For a probe, give the file."
         )
@@ -150,100 +127,172 @@ def _sample(inputs: Sequence[StrPath], options: EvaluateOptions, warnings: list[
     files = find_files(inputs, options.format, warnings)
     if options.public is None:
         raise InputError(
-            "Say what this text is: --public or --sensitive. A result on public text is logged to MLflow."
+            f"Say what this text is: {flag('public', True)} or {flag('public', False)}. A result on public "
+            "text is logged to MLflow.",
+            field="public",
         )
-    reading = Reading(options.public, options.text_column, warnings=warnings)
-    if chats := options.messages_column or options.prompt_column:
-        reading = replace(
-            reading,
-            text_column=chats,
-            text_option="--messages-column" if options.messages_column else "--prompt-column",
-            other_column=options.completion_column,
-            other_option="--completion-column",
-        )
-    sample = read_sample(files, reading, options.label_column, options.max_examples)
-    if sample.records > len(sample.examples):
+    reading = Reading(options.public, options.columns_to_read, warnings=warnings)
+    sample = read_sample(files, reading, options.task, options.max_examples)
+    if sample.records > len(sample.chosen):
         warnings.append(
-            f"Used a random {len(sample.examples):,} of {sample.records:,} records (--max-examples)."
+            f"Used a random {len(sample.chosen):,} of {sample.records:,} records ({flag('max_examples')})."
         )
     return sample
 
 
-def _classifies(scorer: Scorer, address: str, sample: Sample) -> bool:
-    """A classifier from elsewhere that knows none of the labels was made for another task, and is probed."""
-    if not scorer.classes:
-        return False
-    is_ours = Path(address, JSON_FILE).is_file()
-    return (
-        is_ours or not sample.labels or not sample.labels.keys().isdisjoint(classifier.class_numbers(scorer))
-    )
+@dataclass(frozen=True)
+class _Evaluation:
+    """One model on one set of data. No message here names a file's label, which may be sensitive."""
 
+    scorer: Scorer
+    fetched: Fetched
+    data: Dataset | Sample
+    length: int
+    options: EvaluateOptions
+    warnings: list[str]
 
-def _labelled(examples: list[Example], options: EvaluateOptions, warnings: list[str]) -> list[Example]:
-    """The examples to probe. Unusable labels are an error only if their column was asked for."""
-    if not options.label_column and not any(example.label for example in examples):
-        return []
-    try:
-        return usable(examples, warnings)
-    except InputError as error:
-        if options.label_column:
-            raise InputError(f"Cannot probe the column {options.label_column!r}. {error}") from None
-        warnings.append(f"The column 'label' was not probed. {error}")
-        return []
+    def figures(self) -> dict[str, Any]:
+        head = self.scorer.head
+        if head and not self._is_for_other_labels():
+            return self._own_metrics(head)
+        probed = self._to_probe()
+        figures: dict[str, Any] = {}
+        if self.scorer.predicts:
+            figures |= self._loss()
+        elif probed:
+            self.warnings.append("The model was saved without its language-model head, so it has no loss.")
+        else:
+            raise InputError(
+                f"{self.fetched.name} has no language-model head, so it has no loss. A probe needs labels."
+            )
+        if probed:
+            if head:
+                self.warnings.append(
+                    "The model's classes are none of these labels, so the accuracy is a probe's."
+                )
+            figures |= probe(self.scorer, probed, self.length)
+        return figures
 
+    def _is_for_other_labels(self) -> bool:
+        """A classifier from elsewhere that knows none of the labels was made for another task."""
+        if isinstance(self.data, Dataset) or Path(self.fetched.address, JSON_FILE).is_file():
+            return False
+        labels = self.data.labels
+        return bool(labels) and labels.keys().isdisjoint(class_numbers(self.scorer.classes))
 
-def _held_out(
-    scorer: Scorer, dataset: Dataset, options: EvaluateOptions, warnings: list[str]
-) -> tuple[Split, NDArray]:
-    """A split, and the numbers of the sequences to score."""
-    if dataset.manifest.tokenizer_fingerprint != scorer.tokenizer.fingerprint:
-        raise InputError(
-            f"The data was prepared with the tokenizer {dataset.manifest.tokenizer}, which is not the "
-            "model's. Give the text itself as --data, or prepare it with the model as --tokenizer."
+    def _own_metrics(self, saved: Head) -> dict[str, Any]:
+        task = self.data.task if isinstance(self.data, Sample) else task_of(self.data.manifest)
+        head = task.head
+        if not head or (head.architecture, head.problem_type) != (saved.architecture, saved.problem_type):
+            raise _needs_own_data(saved)
+        if isinstance(self.data, Sample):
+            split = self._with_targets(self.data, head)
+            numbers = np.arange(len(split))
+        else:
+            split, numbers = self._held_out(self.data)
+        outputs_NC, targets_N = self.scorer.predict(head, task.rows(split, numbers, self.length))
+        if task.takes_labels:
+            outputs_NC = outputs_NC[:, self._order_of(split.layout.labels)]
+        metrics = {
+            name: np.asarray(value).item() for name, value in head.metrics(outputs_NC, targets_N).items()
+        }
+        return {"objective": head.reported_as, "mask_rate": None, "examples": len(targets_N), **metrics}
+
+    def _with_targets(self, sample: Sample, head: Head) -> Split:
+        classes = self.scorer.classes
+        known = class_numbers(classes)
+        for label, place in sample.labels.items():
+            if label not in known:
+                listed = ", ".join(classes[:20]) + (", …" if len(classes) > 20 else "")
+                raise InputError(f"{place} has a label that the model lacks. Its labels are: {listed}.")
+        chosen = [each for each in sample.chosen if each.example.has_target]
+        if not chosen:
+            raise _needs_own_data(head)
+        if len(chosen) < len(sample.chosen):
+            self.warnings.append(f"Left out for having no label: {len(sample.chosen) - len(chosen):,}.")
+        encoder = sample.task.encoder(
+            self.scorer.tokenizer, self.length, classes, chosen[0].example.to_encode
         )
-    if dataset.eval is None:
-        flattered = "accuracy is too high" if scorer.classes else "loss is too low"
-        warnings.append(f"This dataset has no held-out split. If the model trained on it, the {flattered}.")
-    split = dataset.eval or dataset.train
-    return split, _evenly(len(split), options.max_examples)
+        return split_of(chosen, sample.task, encoder)
+
+    def _order_of(self, labels: Sequence[str]) -> list[int]:
+        """The model's outputs, reordered so that those for the data's `labels` come first."""
+        known = class_numbers(self.scorer.classes)
+        if lacking := [label for label in labels if as_label(label) not in known]:
+            raise InputError(
+                f"The dataset was prepared with the label {lacking[0]!r}, which the model lacks."
+            )
+        first = [known[as_label(label)] for label in labels]
+        return first + [number for number in range(len(self.scorer.classes)) if number not in first]
+
+    def _to_probe(self) -> list[Sampled]:
+        """Unusable labels are an error only if their column was asked for."""
+        asked_for = self.options.given_columns.get("label_column")
+        if isinstance(self.data, Dataset) or not (asked_for or self.data.labels):
+            return []
+        try:
+            return usable_for_probe(self.data.chosen, self.warnings)
+        except InputError as error:
+            if asked_for:
+                raise InputError(f"Cannot probe the column {asked_for!r}. {error}") from None
+            self.warnings.append(f"The column 'label' was not probed. {error}")
+            return []
+
+    def _loss(self) -> dict[str, Any]:
+        if isinstance(self.data, Sample):
+            split = self._as_language(self.data)
+            numbers = _evenly(len(split), self.options.max_examples)
+            trained_on = None  # On files, every model is scored on the same tokens.
+        else:
+            split, numbers = self._held_out(self.data)
+            framing = framing_of(Path(self.fetched.address))
+            trained_on = framing.kind if framing else None
+        causal = self.scorer.causal
+        rows = task_of(split.layout).scored_rows(split, numbers, causal, trained_on)
+        loss = self.scorer.loss(rows, numbers, self.length, self.options.mask_rate)
+        return {
+            "loss": loss.mean,
+            "loss_error": loss.standard_error,
+            "perplexity": math.exp(min(loss.mean, 700)) if causal else None,
+            "sequences": len(rows),
+            "tokens": loss.tokens,
+        }
+
+    def _as_language(self, sample: Sample) -> Split:
+        """Of data that is meant for a task's own head, a language model is scored on the text alone."""
+        task = text.TASK if sample.task.head else sample.task
+        chosen = texts_of(sample.chosen) if task is text.TASK else sample.chosen
+        # Only plain text can be scored in windows, so other records must fit the model.
+        seq_len = max(SEQ_LEN, self.length) if task is text.TASK else self.length
+        encoder = task.encoder(self.scorer.tokenizer, seq_len, (), chosen[0].example.to_encode)
+        split = split_of(chosen, task, encoder)
+        if encoder.cut:
+            self.warnings.append(
+                f"{encoder.cut:,} of {len(chosen):,} records were cut short, to fit in {seq_len:,} tokens."
+            )
+        return split
+
+    def _held_out(self, dataset: Dataset) -> tuple[Split, NDArray]:
+        """A split, and the numbers of the sequences to score."""
+        if dataset.manifest.tokenizer_fingerprint != self.scorer.tokenizer.fingerprint:
+            raise InputError(
+                f"The data was prepared with the tokenizer {dataset.manifest.tokenizer}, which is not the "
+                f"model's. Give the text itself as {flag('data')}, or prepare it with the model as "
+                f"{flag('tokenizer')}."
+            )
+        if dataset.eval is None:
+            flattered = "accuracy is too high" if self.scorer.head else "loss is too low"
+            self.warnings.append(
+                f"This dataset has no held-out split. If the model trained on it, the {flattered}."
+            )
+        split = dataset.eval or dataset.train
+        return split, _evenly(len(split), self.options.max_examples)
 
 
-def _prepared_rows(
-    scorer: Scorer, address: str, dataset: Dataset, options: EvaluateOptions, warnings: list[str]
-) -> tuple[NDArray, NDArray]:
-    """Plain text has its end token scored only for a model that was trained to predict it."""
-    manifest, (split, numbers) = dataset.manifest, _held_out(scorer, dataset, options, warnings)
-    if manifest.kind == "chat" and not scorer.causal:
-        raise InputError(_CHATS_NEED_A_DECODER)
-    framing = framing_of(Path(address))
-    trained_alike = framing is not None and (framing.kind == "labelled" or manifest.kind != "labelled")
-    if scorer.causal and manifest.ends and (trained_alike or manifest.kind == "chat" or manifest.packed):
-        return split.next_token_rows(numbers, manifest.seq_len), numbers
-    return split.gather(numbers), numbers
-
-
-def _sampled_rows(
-    scorer: Scorer, examples: list[Example], length: int, options: EvaluateOptions, warnings: list[str]
-) -> tuple[NDArray, NDArray]:
-    if chats := [example.chat for example in examples if example.chat]:
-        if not scorer.causal:
-            raise InputError(_CHATS_NEED_A_DECODER)
-        rows = rows_of_chats(chats, scorer.tokenizer, length, warnings)
-    else:
-        rows, _ = sequences_of([example.text for example in examples], scorer.tokenizer, max(SEQ_LEN, length))
-    numbers = _evenly(len(rows), options.max_examples)
-    return rows[numbers], numbers
-
-
-def _loss(scorer: Scorer, rows: NDArray, numbers: NDArray, length: int, mask_rate: float) -> dict[str, Any]:
-    loss = scorer.loss(rows, numbers, length, mask_rate)
-    return {
-        "loss": loss.mean,
-        "loss_error": loss.standard_error,
-        "perplexity": math.exp(min(loss.mean, 700)) if scorer.causal else None,
-        "sequences": len(rows),
-        "tokens": loss.tokens,
-    }
+def _needs_own_data(head: Head) -> InputError:
+    task = next(task for task in TASKS.values() if task.head is head)
+    columns = " and ".join(map(flag, task.columns))
+    return InputError(f"A {head.reported_as} needs {task.title}. Give a file or prepare one, with {columns}.")
 
 
 def _evenly(available: int, most: int) -> NDArray:

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from dp_sweeps.data.options import Columns
 from dp_sweeps.options import BANDS_HELP, Device, Switch, option
+from dp_sweeps.preparation.options import Columns
 from dp_sweeps.spec.run import Bands, MaskRate, Sampling
 from dp_sweeps.spec.settings import AnyCase, Count, Positive, Settings
 
@@ -24,12 +24,6 @@ class EvaluateOptions(Columns):
     max_examples: Annotated[Count, Field(le=100_000)] = option(
         "Sample this many records or sequences at most.", 2048
     )
-
-    @property
-    def columns(self) -> list[str]:
-        """The columns that were named for a text, a chat or a prompt."""
-        named = (self.text_column or self.label_column, self.messages_column, self.prompt_column)
-        return [name for name in named if name]
 
 
 class AuditOptions(Settings):

@@ -1,6 +1,7 @@
-"""Any Hugging Face encoder or decoder on held-out text: its loss, classes, and features for a probe."""
+"""Any Hugging Face encoder or decoder on held-out text: its loss, its predictions, and a linear probe."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -8,17 +9,36 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
+from sklearn.dummy import DummyClassifier
+from sklearn.linear_model import RidgeClassifierCV
+from sklearn.model_selection import StratifiedKFold, cross_val_predict
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from dp_sweeps.data.examples import SEQ_LEN
-from dp_sweeps.data.manifest import Special
+from dp_sweeps.checks.sample import SEQ_LEN, Sampled, split_of, texts_of
+from dp_sweeps.data.split import NO_LABEL, Rows, Split
 from dp_sweeps.data.tokenizer import TextTokenizer, load_tokenizer
 from dp_sweeps.models.exported import Fetched, classes_of
 from dp_sweeps.models.pretrained import is_causal, load_export, longest_input
 from dp_sweeps.spec.errors import InputError, RunError
-from dp_sweeps.tasks.objectives import IGNORED, GivenTokens, Masker, NextToken, Objective, in_windows
+from dp_sweeps.tasks import head_in, text
+from dp_sweeps.tasks.base import Head
+from dp_sweeps.tasks.labelled import accuracy_of
+from dp_sweeps.tasks.objectives import (
+    Batch,
+    GivenTokens,
+    Masker,
+    NextToken,
+    Objective,
+    in_windows,
+    own_targets,
+    predictions,
+    targets_for,
+)
 
+_FOLDS = 5
+_PENALTIES = np.logspace(-1, 6, 15)
 _LOGITS_AT_ONCE = 50_000_000
 _TOKENS_AT_ONCE = 8192
 
@@ -36,21 +56,24 @@ class Scorer:
     tokenizer: TextTokenizer
     causal: bool
     predicts: bool  # whether its weights include a language-model head
-    classes: tuple[str, ...]  # of a classifier
+    head: Head | None  # a task's own, if its weights include one
 
     @classmethod
     def load(cls, fetched: Fetched, device: torch.device) -> Self:
         """From a folder or the hub. No code that comes with a model is run."""
-        address, shown_as = fetched.address, fetched.name
-        model, missing = load_export(address, fetched.base)
+        model, missing = load_export(fetched.address, fetched.base)
         if lacking := [key for key in missing if key.startswith(f"{model.base_model_prefix}.")]:
-            raise InputError(f"The model {shown_as} lacks some of its weights, such as {min(lacking)}.")
-        tokenizer = load_tokenizer(address)
+            raise InputError(f"The model {fetched.name} lacks some of its weights, such as {min(lacking)}.")
+        tokenizer = load_tokenizer(fetched.address)
         if tokenizer.vocab_size > len(model.get_input_embeddings().weight):
-            raise InputError(f"The tokenizer of {shown_as} has more tokens than its model.")
-        classes = () if missing else classes_of(model.config)
-        predicts = not (missing or classes)
-        return cls(model.to(device).eval(), tokenizer, is_causal(model.config), predicts, classes)
+            raise InputError(f"The tokenizer of {fetched.name} has more tokens than its model.")
+        head = None if missing else head_in(model.config)
+        predicts = not (missing or head)
+        return cls(model.to(device).eval(), tokenizer, is_causal(model.config), predicts, head)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return classes_of(self.model.config)
 
     @property
     def longest(self) -> int:
@@ -67,56 +90,74 @@ class Scorer:
     def loss(self, tokens_BL: NDArray, numbers_B: NDArray, seq_len: int, mask_rate: float) -> Loss:
         """A sequence's number decides its mask, as in the `eval_loss` of a sweep or a private run.
 
-        Sequences may also come with their labels, as from `Split.next_token_rows`.
+        Sequences may also come with their labels, as from `Task.next_token_rows`.
         """
-        special, vocab_size, cpu = self.tokenizer.special, self.tokenizer.vocab_size, torch.device("cpu")
+        special = self.tokenizer.special
+        vocab_size = self.tokenizer.vocab_size
         objective: Objective
         if tokens_BL.ndim == 3:
             objective = GivenTokens(special)
+        elif self.causal:
+            objective = NextToken(special)
         else:
-            objective = NextToken(special) if self.causal else Masker(special, vocab_size, mask_rate, cpu)
+            objective = Masker(special, vocab_size, mask_rate, torch.device("cpu"))
         batch = in_windows(objective, torch.from_numpy(tokens_BL), torch.from_numpy(numbers_B), seq_len)
-        labels_RS = torch.full_like(batch.ids_BS, IGNORED).scatter(1, batch.where_BK, batch.labels_BK)
-        sums_R, labels_R = torch.zeros(len(labels_RS), dtype=torch.float64), (labels_RS != IGNORED).sum(1)
+        labels_RS = torch.full_like(batch.ids_BS, NO_LABEL).scatter(1, batch.where_BK, batch.labels_BK)
+        sums_R = torch.zeros(len(labels_RS), dtype=torch.float64)
+        labels_R = (labels_RS != NO_LABEL).sum(1)
         most_tokens = min(_TOKENS_AT_ONCE, _LOGITS_AT_ONCE // vocab_size)
         for rows_B, inputs in self._batches(batch.ids_BS, batch.attend_BS, most_tokens):
             logits_BSV = self.model(**inputs).logits
             labels_BS = labels_RS[rows_B, : logits_BSV.shape[1]].to(logits_BSV.device)
             losses = F.cross_entropy(logits_BSV.flatten(0, 1), labels_BS.flatten(), reduction="none")
             sums_R[rows_B] = losses.view_as(labels_BS).double().sum(1).cpu()
-        if not (mean := sums_R.sum() / labels_R.sum()).isfinite():
+        mean = sums_R.sum() / labels_R.sum()
+        if not mean.isfinite():
             raise RunError("The model's loss is not finite. Did its training diverge?")
         # Tokens of one window are not independent, so windows are the units.
         error = (sums_R - mean * labels_R).square().sum().sqrt() / labels_R.sum()
         return Loss(float(mean), float(error) if len(sums_R) > 1 else None, int(labels_R.sum()))
 
     @torch.no_grad()
-    def classify(self, rows: list[list[int]]) -> NDArray[np.int64]:
-        """Each row's likeliest class. A decoder finds a row's end by its padding token, if it has one."""
+    def predict(self, head: Head, rows: Rows) -> tuple[NDArray, NDArray]:
+        """The model's outputs for each target in the rows of a task's own head, and those targets."""
+        whole = own_targets(head, self.tokenizer.special)(torch.from_numpy(rows), torch.zeros(len(rows)))
+        has_targets_R = (whole.labels_BK != NO_LABEL).any(1)
+        batch = Batch(*(part[has_targets_R] for part in whole))
+        # A decoder finds a row's end by its padding token. If it has none, it gets one row at a time.
         pad = self.model.config.get_text_config().pad_token_id
-        ids_RS = pad_sequence(list(map(torch.tensor, rows)), batch_first=True, padding_value=pad or 0)
-        attend_RS = torch.arange(ids_RS.shape[1]) < torch.tensor(list(map(len, rows)))[:, None]
-        classes_R = torch.empty(len(rows), dtype=torch.int64)
-        for rows_B, inputs in self._batches(ids_RS, attend_RS, 1 if pad is None else _TOKENS_AT_ONCE):
-            if not (logits_BC := self.model(**inputs).logits).isfinite().all():
-                raise RunError("The model's output is not finite. Did its training diverge?")
-            classes_R[rows_B] = logits_BC.argmax(1).cpu()
-        return classes_R.numpy()
+        ids_RS = batch.ids_BS.where(batch.attend_BS, pad or 0)
+        outputs = []
+        labels = []
+        for rows_B, inputs in self._batches(ids_RS, batch.attend_BS, 1 if pad is None else _TOKENS_AT_ONCE):
+            width = inputs["input_ids"].shape[1]
+            outputs_BKC = predictions(self.model(**inputs).logits.cpu(), batch.where_BK[rows_B, :width])
+            labels_BK = batch.labels_BK[rows_B, :width]
+            outputs.append(outputs_BKC[labels_BK != NO_LABEL])
+            labels.append(labels_BK[labels_BK != NO_LABEL])
+        outputs_NC = torch.cat(outputs)
+        if not outputs_NC.isfinite().all():
+            raise RunError("The model's output is not finite. Did its training diverge?")
+        return outputs_NC.numpy(), targets_for(head, torch.cat(labels)).numpy()
 
     @torch.no_grad()
-    def features(self, tokens_RS: NDArray, text_R: NDArray, texts: int) -> NDArray[np.float64]:
-        """For each text, the mean of the last layer over its tokens. `text_R` gives each sequence's text."""
-        ids_RS, owner_R = torch.from_numpy(tokens_RS).long(), torch.from_numpy(text_R)
-        text_RS, attend_RS = _text_and_frame(ids_RS, self.tokenizer.special)
-        counts_T = torch.zeros(texts, dtype=torch.int64).index_add(0, owner_R, text_RS.sum(1))
-        rows, sums = [], []
+    def features(self, split: Split) -> NDArray[np.float64]:
+        """For each individual, the mean of the last layer over the tokens of their text."""
+        ids_RS = torch.from_numpy(split.gather(np.arange(len(split)))).long()
+        owner_R = torch.from_numpy(split.owners())
+        text_RS = NextToken(self.tokenizer.special).is_text(ids_RS)
+        # A decoder's start and end tokens may equal its padding, so they are found by counting.
+        attend_RS = torch.arange(ids_RS.shape[1]) < text_RS.sum(1, keepdim=True) + 2
+        counts_T = torch.zeros(split.individuals, dtype=torch.int64).index_add(0, owner_R, text_RS.sum(1))
+        rows = []
+        sums = []
         for rows_B, inputs in self._batches(ids_RS, attend_RS, _TOKENS_AT_ONCE):
             hidden_BSD = self.model.base_model(**inputs).last_hidden_state.cpu().double()
             rows.append(rows_B)
             sums.append((hidden_BSD * text_RS[rows_B, : hidden_BSD.shape[1], None]).sum(1))
-        sums_TD = (
-            sums[0].new_zeros(texts, sums[0].shape[1]).index_add(0, owner_R[torch.cat(rows)], torch.cat(sums))
-        )
+        sums_RD = torch.cat(sums)
+        sums_TD = sums_RD.new_zeros(split.individuals, sums_RD.shape[1])
+        sums_TD.index_add_(0, owner_R[torch.cat(rows)], sums_RD)
         if not sums_TD.isfinite().all():
             raise RunError("The model's features are not finite. Did its training diverge?")
         return (sums_TD / counts_T.clamp(min=1)[:, None]).numpy()
@@ -136,7 +177,50 @@ class Scorer:
             done += len(rows_B)
 
 
-def _text_and_frame(ids_RS: Tensor, special: Special) -> tuple[Tensor, Tensor]:
-    """Where the text is; and that with its first and last token, which in a decoder may also be padding."""
-    text_RS = NextToken(special).is_text(ids_RS)
-    return text_RS, torch.arange(ids_RS.shape[1]) < text_RS.sum(1, keepdim=True) + 2
+def usable_for_probe(chosen: Sequence[Sampled], warnings: list[str]) -> list[Sampled]:
+    """The records that a probe can be tested on. No message here names a label, which may be sensitive."""
+    labelled = [each for each in chosen if each.example.target]
+    if not labelled:
+        raise InputError("No record has a label.")
+    first: dict[str, Sampled] = {}
+    for each in labelled:  # A text on both sides of a fold would be remembered, and not predicted.
+        first.setdefault(" ".join(each.example.text.casefold().split()), each)
+    sizes = Counter(each.example.target for each in first.values())
+    kept = [each for each in first.values() if sizes[each.example.target] >= _FOLDS]
+    if len({each.example.target for each in kept}) < 2 or 2 * len(kept) < len(first):
+        raise InputError(
+            f"A probe needs two classes or more, and most texts in classes of at least {_FOLDS}. "
+            f"Distinct texts with a label: {len(first):,}. Distinct labels: {len(sizes):,}."
+        )
+    left_out = {
+        "having no label": len(chosen) - len(labelled),
+        "repeating an earlier text": len(labelled) - len(first),
+        f"a class of fewer than {_FOLDS}": len(first) - len(kept),
+    }
+    warnings += [f"Left out of the probe for {why}: {count:,}." for why, count in left_out.items() if count]
+    return kept
+
+
+def probe(scorer: Scorer, chosen: Sequence[Sampled], seq_len: int) -> dict[str, Any]:
+    """How well a linear model on frozen features predicts the labels, by cross-validation.
+
+    Both baselines are tested on the same folds.
+    """
+    names = [each.example.target for each in chosen]
+    # Classes are numbered as they appear, so that their names decide no fold and no tie.
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
+    labels = np.array([numbers[name] for name in names])
+    encoder = text.TextEncoder(scorer.tokenizer, seq_len)
+    split = split_of(texts_of(chosen), text.TASK, encoder, most_tokens=SEQ_LEN - 2)
+    folds = StratifiedKFold(_FOLDS, shuffle=True, random_state=0)
+
+    def correct(classifier: Any, features: np.ndarray) -> int:
+        return int((cross_val_predict(classifier, features, labels, cv=folds) == labels).sum())
+
+    linear = make_pipeline(StandardScaler(), RidgeClassifierCV(_PENALTIES))
+    return {
+        **accuracy_of(correct(linear, scorer.features(split)), len(labels)),
+        "majority_accuracy": correct(DummyClassifier(), labels[:, None]) / len(labels),
+        "untrained_accuracy": correct(linear, scorer.untrained().features(split)) / len(labels),
+        "classes": len(numbers),
+    }

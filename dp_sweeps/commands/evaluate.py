@@ -93,6 +93,9 @@ class EvaluateCommand(EvaluateOptions, InWorkspace):
                 rows["Baselines"] = f"{result['untrained_accuracy']:.1%} with untrained weights, {commonest}"
             else:
                 rows |= {"Macro-F1": f"{result['macro_f1']:.3f}", "Baseline": commonest}
+        for name, value in result.items():  # A task may report metrics of its own.
+            if name not in EvaluateResult.__annotations__:
+                rows[name.replace("_", " ").capitalize()] = f"{value:.4g}"
         if result["mlflow_run"]:
             rows["MLflow"] = f"run {result['mlflow_run']} of the experiment evaluations"
         say(f"{result['model']} on {result['data']}", style="bold")

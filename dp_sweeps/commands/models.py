@@ -19,6 +19,7 @@ from dp_sweeps.spec.shape import (
     WeightsRef,
     shape_named,
 )
+from dp_sweeps.tasks import task_of
 
 if TYPE_CHECKING:
     from dp_sweeps.data.dataset import Dataset
@@ -101,7 +102,7 @@ def shape_of(
         shape = shape_named(model, variant or usual_variant(model), vocab_size, seq_len or BERT_SEQ_LEN)
     shape = shape.for_data(manifest.ends if manifest else True)
     if manifest:
-        manifest.check_suits(shape)
+        task_of(manifest).check_suits(shape, manifest)
     return shape
 
 

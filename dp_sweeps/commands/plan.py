@@ -10,9 +10,9 @@ from dp_sweeps.commands.command import InWorkspace, Row
 from dp_sweeps.commands.fit import LAW_HELP, AnyLaw, load_law
 from dp_sweeps.commands.models import MODEL_HELP, AnyModel, Tuning, shape_of
 from dp_sweeps.commands.terminal import say, show_rows, show_table
-from dp_sweeps.data.options import Labels
 from dp_sweeps.options import AnyPath, DatasetPath, Form, argument, option, path_or_result
 from dp_sweeps.planning.request import PlanOptions, Request
+from dp_sweeps.preparation.options import Labels
 from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.numbers import show_count, show_duration, show_power
 from dp_sweeps.spec.run import OptimizerSpec

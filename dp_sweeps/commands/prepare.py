@@ -6,8 +6,8 @@ from typing import NotRequired, cast
 
 from dp_sweeps.commands.command import Command, Warned
 from dp_sweeps.commands.terminal import console, say, show_rows
-from dp_sweeps.data.options import Options
 from dp_sweeps.options import AnyPath, AnyPaths, argument, callback, option
+from dp_sweeps.preparation.options import Options
 from dp_sweeps.spec.numbers import show_count
 from dp_sweeps.spec.settings import as_input_error
 from dp_sweeps.store.files import locate, refuse_job_tempdir

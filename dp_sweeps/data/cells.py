@@ -1,23 +1,63 @@
-"""A stored value as text, as an id or as a label. The result is the same whichever format it came in."""
+"""A file's rows, and their cells as text, ids or labels. The results are the same in every file format."""
 
-import json
 import math
 import re
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
-from dp_sweeps.spec.errors import InputError
-from dp_sweeps.store.files import StrPath, locate
-from dp_sweeps.store.text import read_lines
+from dp_sweeps.spec.errors import flag
+from dp_sweeps.store.files import Location
 
 _VARIATION_SELECTORS = re.compile("[\ufe00-\ufe0f\U000e0100-\U000e01ef]")
 _DOTTED_OR_DOTLESS_I = re.compile("[i\u0131]\u0307?")  # Turkish pairs its cases otherwise than English
 _SPELLED_NUMBER = re.compile(r"-?\d+([.,]0{1,2}|(\.\d+)?e[+-]\d\d)")
 _NO_VALUE = re.compile(r"nan|null|#n/a|#[a-z/0]+[!?]")  # "none" and "NA" may well be classes
-_LONGEST_PATH = 255
+Position = int | str  # a line's or a row's number, or else its whole wording
+
+
+@dataclass(frozen=True)
+class InputFile:
+    path: Location
+    format: str
+
+
+def place_of(file: InputFile, position: Position) -> str:
+    noun = "row" if file.format in ("parquet", "arrow") else "line"
+    return f"{file.path}, {position}," if isinstance(position, str) else f"{file.path}, {noun} {position},"
+
+
+class Row(NamedTuple):
+    """One row of a file, with the cells that a task asked for, as the file stores them."""
+
+    cells: tuple[Any, ...]
+    file: InputFile
+    position: Position
+
+    @property
+    def place(self) -> str:
+        """The file and the line, for an error message."""
+        return place_of(self.file, self.position)
+
+
+class Example(NamedTuple):
+    """What a task makes of a row."""
+
+    text: str  # All of the row's words, by which the ledger recognises it. It is empty if the row has none.
+    target: str | float | None = None  # a class's name, or a number
+    content: Any = None  # what the task's encoder is given, if that is more than the text
+
+    @property
+    def has_target(self) -> bool:
+        """Whether there is something to predict. Targets for each token lie in the content."""
+        return self.target not in (None, "") or self.content is not None
+
+    @property
+    def to_encode(self) -> Any:
+        return self.text if self.content is None else self.content
 
 
 def normal_id(user: str) -> str:
@@ -63,7 +103,7 @@ def _spelled(value: Any, role: str) -> str:
         return str(value)
     hint = ". Name a field inside it with a dot, as in author.id" if isinstance(value, dict) else ""
     if isinstance(value, list) and role == "text":
-        hint = ". For lists of messages, give --messages-column"
+        hint = f". For lists of messages, give {flag('messages_column')}"
     raise TypeError(f"a {type(value).__name__} where the {role} should be{hint}")
 
 
@@ -80,35 +120,6 @@ def as_label(value: Any) -> str:
     return "" if _NO_VALUE.fullmatch(label) else label
 
 
-def read_labels(given: StrPath | Sequence[object]) -> tuple[str, ...]:
-    """From a list, from names with commas between them, or from a file with one on each line."""
-    names = given if isinstance(given, Sequence) and not isinstance(given, str) else _named(given)
-    labels = tuple(filter(None, (str(name).strip() for name in names)))
-    if len(labels) < 2:
-        raise InputError("--labels needs two labels or more: A,B,… or a file with one on each line.")
-    spellings: dict[str, str] = {}
-    for label in labels:
-        if not (spelling := as_label(label)):
-            raise InputError(f"--labels holds {label!r}, which tables write for no value. Rename that class.")
-        if spelling in spellings:
-            raise InputError(f"--labels holds one class twice, as {spellings[spelling]!r} and {label!r}.")
-        spellings[spelling] = label
-    return labels
-
-
-def _named(given: StrPath) -> list[Any]:
-    listed = isinstance(given, str) and "," in given
-    if listed and (len(str(given).encode()) > _LONGEST_PATH or not locate(given).is_file()):
-        return str(given).split(",")
-    if not (path := locate(given)).is_file():
-        raise InputError(f"--labels takes A,B,… or a file of labels, and there is no file at {given}.")
-    lines = [line for line in read_lines(path) if line.strip()]
-    if not path.name.lower().endswith(".json"):
-        return lines[0].split(",") if len(lines) == 1 else lines
-    try:
-        names = json.loads("".join(lines))
-    except (ValueError, RecursionError):
-        names = None
-    if not isinstance(names, list):
-        raise InputError(f"{path} is not a JSON array of labels.")
-    return names
+def class_numbers(labels: Sequence[str]) -> dict[str, int]:
+    """Each class's number, under the spelling that `as_label` gives it."""
+    return {as_label(label): number for number, label in enumerate(labels)}

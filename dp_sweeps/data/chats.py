@@ -1,4 +1,7 @@
-"""Conversations as people export them. Each `TypeError` here says what a row has, and quotes none of it."""
+"""Conversations: reading them as people export them, and rendering them with a chat template.
+
+Each `TypeError` here says what a row has, and quotes none of it.
+"""
 
 import json
 import os
@@ -22,7 +25,8 @@ _MARK = re.compile(f"([{_OPEN}-{_SPELLED}])")
 _AROUND = re.compile(f"[{_OPEN}-{_CLOSE_REPLY}]")
 Span = tuple[int, int]  # of characters
 # Some templates write the date. They get a fixed one, since a dataset must not change from day to day.
-_DATE, _TODAY = re.compile(r"""strftime_now\((["'])(.*?)\1\)"""), datetime(2025, 1, 1)
+_DATE = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
+_TODAY = datetime(2025, 1, 1)
 
 
 class Message(NamedTuple):
@@ -36,25 +40,28 @@ class Chat(NamedTuple):
     templated: bool  # False for a plain prompt and its completion
     place: str  # its file and line, for errors
 
+    @property
+    def text(self) -> str:
+        return with_plain_newlines("\n".join(message.content for message in self.messages)).strip()
+
 
 def from_messages(cell: Any, place: str) -> Chat:
     """Every reply of the assistant bears loss."""
-    if (listed := _listed(cell)) is None and not _is_blank(cell):
+    listed = _listed(cell)
+    if listed is None and not _is_blank(cell):
         raise TypeError(f"no list of messages. Write them as JSON: {_FORM}")
     return Chat(tuple(_message(each, learned=True) for each in listed or ()), True, place)
 
 
 def from_pair(prompt: Any, completion: Any, place: str) -> Chat:
     """Two strings or two lists of messages. Only the completion bears loss."""
-    asked, answered = _listed(prompt), _listed(completion)
+    asked = _listed(prompt)
+    answered = _listed(completion)
     stored_as_lists = isinstance(prompt, list) or isinstance(completion, list)
-    if not stored_as_lists and not (
-        _are_messages(asked) and (_are_messages(answered) or _is_blank(completion))
-    ):
-        texts = (with_plain_newlines(as_string(cell, "text")) for cell in (prompt, completion))
-        return Chat(
-            (Message("user", next(texts), False), Message("assistant", next(texts), True)), False, place
-        )
+    written_as_lists = _are_messages(asked) and (_are_messages(answered) or _is_blank(completion))
+    if not (stored_as_lists or written_as_lists):
+        question, answer = (with_plain_newlines(as_string(cell, "text")) for cell in (prompt, completion))
+        return Chat((Message("user", question, False), Message("assistant", answer, True)), False, place)
     if (asked is None and not _is_blank(prompt)) or (answered is None and not _is_blank(completion)):
         raise TypeError("a string and a list as its prompt and completion. Give two strings, or two lists")
     messages = [_message(each, learned=False) for each in asked or ()]
@@ -96,7 +103,8 @@ def _message(stored: Any, learned: bool) -> Message:
     role_key, content_key = ("role", "content") if fields.get("role") is not None else ("from", "value")
     if role_key not in fields or content_key not in fields:
         raise TypeError(f"a message without `role` and `content`, or `from` and `value`. Write {_FORM}")
-    if (role := _ROLES.get(str(fields[role_key]).strip().lower())) is None:
+    role = _ROLES.get(str(fields[role_key]).strip().lower())
+    if role is None:
         raise TypeError(f"a message whose role is none of these: {', '.join(_ROLES)}")
     content = fields[content_key]
     text = "".join(map(_part, content)) if isinstance(content, list) else _part(content)
@@ -130,6 +138,13 @@ class Rendered(NamedTuple):
 
 
 class Template:
+    """A chat template, rendered so that it is known which characters are whose, and which bear loss.
+
+    Each message is rendered between marks, which are then taken out. That needs no `{% generation %}` tags,
+    and holds for a template that rewrites earlier turns. The marks are lone surrogates, which no valid text
+    has.
+    """
+
     def __init__(self, source: str, variables: Mapping[str, str], special_tokens: Iterable[str]) -> None:
         """`variables` are those that the template may read, such as `eos_token`."""
         self._source = _DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), source)

@@ -1,4 +1,4 @@
-"""A prepared dataset, memory-mapped: opening it reads no tokens, and a batch costs O(batch)."""
+"""A dataset's folder: opening it without reading its tokens, and replacing it safely."""
 
 import hashlib
 import json
@@ -36,7 +36,7 @@ from dp_sweeps.data.manifest import (
     token_dtype,
 )
 from dp_sweeps.data.split import Split
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.store.files import (
     Location,
     StrPath,
@@ -108,19 +108,25 @@ class Dataset:
     @cached_property
     def _shards(self) -> list[NDArray]:
         """All shards are fetched at once, since fetching them on demand would tell S3 who was sampled."""
-        dtype = token_dtype(self.manifest.vocab_size, self.manifest.kind)
+        dtype = token_dtype(self.manifest.vocab_size, self.manifest.marked)
         return [self._mapped(SHARD_FILE.format(i), dtype, n) for i, n in enumerate(self.manifest.shards)]
 
     def _split(self, name: str, size: SplitSize) -> Split:
         packs = None
         if self.manifest.packed:
             packs = self._mapped(PACKS_FILE.format(name), FIRSTS_ROW, size.sequences + 1)
-        row = INDEX_ROW if self.manifest.ends else INDEX_ROW_V1
-        index = self._mapped(
-            INDEX_FILE.format(name), row, size.sequences if packs is None else int(packs[-1])
-        )
+        pieces = size.sequences if packs is None else int(packs[-1])
+        index = self._index(INDEX_FILE.format(name), pieces)
         firsts = self._mapped(FIRSTS_FILE.format(name), FIRSTS_ROW, size.individuals + 1)
         return Split(index, packs, firsts, self.manifest, self._shards)
+
+    def _index(self, name: str, pieces: int) -> NDArray:
+        if self.manifest.ends:
+            return self._mapped(name, INDEX_ROW, pieces)
+        # Version 1 stored neither targets nor ends, so its index is converted in memory.
+        index = np.zeros(pieces, INDEX_ROW)
+        index[list(INDEX_ROW_V1.names or ())] = self._mapped(name, INDEX_ROW_V1, pieces)
+        return index
 
     def _mapped(self, name: str, dtype: np.dtype, count: int) -> NDArray:
         if self._is_unnamed(name):
@@ -171,11 +177,14 @@ def check_replaceable(out: Location) -> None:
     if not out.exists():
         return
     if out.is_file() or not out.is_dir():
-        raise InputError(f"--out must be a folder, and {out} is a file.")
+        raise InputError(f"{flag('out')} must be a folder, and {out} is a file.", field="out")
     if isinstance(out, S3Path):
         names = (file.relative_to(out) for file in out.files())
     elif out.is_mount() or out == Path.cwd():
-        raise InputError(f"--out is replaced as a whole, which {out} cannot be. Name a new folder inside it.")
+        raise InputError(
+            f"{flag('out')} is replaced as a whole, which {out} cannot be. Name a new folder inside it.",
+            field="out",
+        )
     else:
         names = (entry.relative_to(out).as_posix() for entry in out.rglob("*"))
     ours = is_dataset(out)
@@ -211,7 +220,8 @@ def replacing_folder(out: Location, private: bool) -> Iterator[Path]:
 
 def _keeps_ledger(out: Location, built: Path) -> bool:
     """Whether the ledger's pointer stays: it goes only if both the name and the text are known to differ."""
-    earlier, new = described(out), described(built)
+    earlier = described(out)
+    new = described(built)
     return (
         not {"name", "text_hash"} <= earlier.keys()
         or earlier["name"].casefold() == new["name"].casefold()

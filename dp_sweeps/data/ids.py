@@ -8,9 +8,8 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
-from dp_sweeps.data.cells import as_id
-from dp_sweeps.data.inputs import InputFile, Position, place_of
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.data.cells import InputFile, Position, as_id, place_of
+from dp_sweeps.spec.errors import InputError, flag
 
 ROUNDED = (
     "an id that a spreadsheet or a floating-point column has rounded, as when a long integer becomes a float "
@@ -146,8 +145,8 @@ class IdCheck:
         if "swapped" in places or self._sentences > _MOST_SENTENCES * self._seen:
             place = places.get("swapped", places["sentence"])
             doubts.append(
-                f"{place} has an id that reads like a text. Check --user-column, and that every part of the "
-                "file has its columns in the same order."
+                f"{place} has an id that reads like a text. Check {flag('user_column')}, and that every part "
+                "of the file has its columns in the same order."
             )
         rounded, exact = [], []
         for long in self._long.values():

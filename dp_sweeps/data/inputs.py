@@ -1,38 +1,24 @@
-"""From the files, folders and globs that were typed to an ordered list of files and their formats."""
+"""What the operator names on the command line: files, folders and globs of text, and a set of labels."""
 
 import glob
 import json
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from dp_sweeps.data.cells import InputFile, as_label
 from dp_sweeps.data.manifest import MANIFEST_FILE, is_dataset
-from dp_sweeps.spec.errors import InputError
-from dp_sweeps.store.files import Location, StrPath, local_path
+from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.store.files import Location, StrPath, local_path, locate
 from dp_sweeps.store.s3 import S3Path, is_s3, objects_at
-from dp_sweeps.store.text import COMPRESSIONS
+from dp_sweeps.store.text import COMPRESSIONS, read_lines
 
-Position = int | str  # a line's or a row's number, or else its whole wording
+_LONGEST_PATH = 255
 _FORMATS = {
     ".txt": "text", ".text": "text", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl",
     ".csv": "csv", ".tsv": "csv", ".parquet": "parquet", ".pq": "parquet", ".arrow": "arrow",
 }  # fmt: skip
-_KNOWN = (
-    "Known endings: .txt, .jsonl, .json, .csv and .tsv (each also with .gz, .bz2, .zst or .lz4), .parquet "
-    "and .arrow. For another ending, give --format."
-)
-
-
-@dataclass(frozen=True)
-class InputFile:
-    path: Location
-    format: str
-
-
-def place_of(file: InputFile, position: Position) -> str:
-    noun = "row" if file.format in ("parquet", "arrow") else "line"
-    return f"{file.path}, {position}," if isinstance(position, str) else f"{file.path}, {noun} {position},"
 
 
 def find_files(
@@ -58,7 +44,7 @@ def find_files(
             else:
                 skipped.append(file)
         if not readable:
-            raise InputError(f"{typed} holds no file of text. {_KNOWN}")
+            raise InputError(f"{typed} holds no file of text. {_known_endings()}")
     if not found:
         raise InputError("Give at least one file, folder or glob to read.")
     if skipped:
@@ -66,6 +52,13 @@ def find_files(
     if repeated:
         warnings.append(f"Given more than once, and read once: {_some(repeated)}.")
     return list(found.values())
+
+
+def _known_endings() -> str:
+    return (
+        "Known endings: .txt, .jsonl, .json, .csv and .tsv (each also with .gz, .bz2, .zst or .lz4), "
+        f".parquet and .arrow. For another ending, give {flag('format')}."
+    )
 
 
 def _format_of(path: Location) -> str | None:
@@ -117,7 +110,7 @@ def _expand(typed: StrPath, format: str | None, remedy: str) -> Iterator[Path]:
     path = local_path(typed)
     # Unlike a path's own methods, these return False for a name that is too long.
     if os.path.isfile(path) and not (format or _format_of(path)):
-        raise InputError(f"Cannot tell the format of {path} from its name. {_KNOWN}")
+        raise InputError(f"Cannot tell the format of {path} from its name. {_known_endings()}")
     if os.path.isdir(path) and is_dataset(path):
         raise _prepared_already(path)
     if not str(typed).strip():
@@ -153,3 +146,46 @@ def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
 def _some(paths: list[Location]) -> str:
     more = f" and {len(paths) - 3:,} more" if len(paths) > 3 else ""
     return ", ".join(path.name for path in paths[:3]) + more
+
+
+def read_labels(given: StrPath | Sequence[object]) -> tuple[str, ...]:
+    """From a list, from names with commas between them, or from a file with one on each line.
+
+    The operator gives the set, because reading it from the data would reveal whoever has a rare label.
+    """
+    names = given if isinstance(given, Sequence) and not isinstance(given, str) else _named(given)
+    labels = tuple(filter(None, (str(name).strip() for name in names)))
+    if len(labels) < 2:
+        raise _bad_labels("needs two labels or more: A,B,… or a file with one on each line.")
+    spellings: dict[str, str] = {}
+    for label in labels:
+        spelling = as_label(label)
+        if not spelling:
+            raise _bad_labels(f"holds {label!r}, which tables write for no value. Rename that class.")
+        if spelling in spellings:
+            raise _bad_labels(f"holds one class twice, as {spellings[spelling]!r} and {label!r}.")
+        spellings[spelling] = label
+    return labels
+
+
+def _bad_labels(problem: str) -> InputError:
+    return InputError(f"{flag('labels')} {problem}", field="labels")
+
+
+def _named(given: StrPath) -> list[Any]:
+    listed = isinstance(given, str) and "," in given
+    if listed and (len(str(given).encode()) > _LONGEST_PATH or not locate(given).is_file()):
+        return str(given).split(",")
+    path = locate(given)
+    if not path.is_file():
+        raise _bad_labels(f"takes A,B,… or a file of labels, and there is no file at {given}.")
+    lines = [line for line in read_lines(path) if line.strip()]
+    if not path.name.lower().endswith(".json"):
+        return lines[0].split(",") if len(lines) == 1 else lines
+    try:
+        names = json.loads("".join(lines))
+    except (ValueError, RecursionError):
+        names = None
+    if not isinstance(names, list):
+        raise InputError(f"{path} is not a JSON array of labels.")
+    return names

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import count
@@ -11,10 +11,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from dp_sweeps.data.cells import Position
 from dp_sweeps.data.csv_rows import RowCheck
 from dp_sweeps.data.ids import ROUNDED
-from dp_sweeps.data.inputs import Position
-from dp_sweeps.spec.errors import InputError, suggestion
+from dp_sweeps.spec.errors import InputError, flag, suggestion
 from dp_sweeps.store.files import Location, opened
 from dp_sweeps.store.text import (
     MAX_RECORD_CHARS,
@@ -26,9 +26,9 @@ from dp_sweeps.store.text import (
     too_long,
 )
 
-Rows = Iterator[tuple[Position, Any, Any, Any]]  # with the text, user and other cell, as stored
+Rows = Iterator[tuple[Position, tuple[Any, ...], Any]]  # each row's cells and its user, as stored
 _ABSENT = object()
-_FIELD_WITHIN = 1000  # JSON objects
+FIELD_WITHIN = 1000  # A column is missing from JSON if none of its first so many objects has it.
 _ROWS_AT_ONCE = 256
 _USER_NAME = re.compile(
     r"([a-z]{1,20}[_.]?)?(id|author|user|customer|client|patient|person|sender|speaker|member|account|owner"
@@ -49,41 +49,33 @@ class Reading:
     """What to take from each file."""
 
     public: bool
-    text_column: str | None = None
+    # The columns to read, by the option that names each. The first holds the text, and defaults to "text".
+    columns: Mapping[str, str | None] = field(default_factory=lambda: {"text_column": None})
     user_column: str | None = None
-    record: str = "line"
+    record: str = "line"  # what one record of a plain text file is
     warnings: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)  # about who wrote which text
-    user_option: str = "--user-column"  # what the second column is called on the command line
-    text_option: str = "--text-column"
-    other_column: str | None = None  # of labels or completions
-    other_option: str = "--label-column"
 
     @property
-    def chats(self) -> bool:
-        return self.text_option != "--text-column"
+    def names(self) -> list[str]:
+        """The columns and then the user's. Without a user column, the first one stands in for it."""
+        names = [name or "text" for name in self.columns.values()]
+        return [*names, self.user_column or names[0]]
 
-    @property
-    def columns(self) -> list[str]:
-        """The text's, the user's and the other. The text's stands in for one that is not asked for."""
-        text = self.text_column or "text"
-        return [text, self.user_column or text, self.other_column or text]
-
-    def option_for(self, column: str) -> str:
-        options = {self.user_column: self.user_option, self.other_column: self.other_option}
-        return options.get(column, self.text_option)
+    def option_for(self, name: str) -> str:
+        return [*self.columns, "user_column"][self.names.index(name)]
 
 
 def read_text(path: Location, reading: Reading) -> Rows:
-    if reading.chats or reading.other_column:
-        raise InputError(
-            f"{path} is plain text, so it has no column {reading.columns[2]!r}. "
-            "Give JSON Lines, CSV or Parquet, with --format if the file's name does not tell."
+    if list(reading.columns) != ["text_column"]:
+        raise NoColumn(
+            f"{path} is plain text, so it has no column {reading.names[-2]!r}. "
+            f"Give JSON Lines, CSV or Parquet, with {flag('format')} if the file's name does not tell."
         )
     if reading.user_column:
         raise InputError(
             f"{path} is plain text, so it has no column {reading.user_column!r}. "
-            "With one file for each person, give `--record file` and no --user-column."
+            f"With one file for each person, give {flag('record', 'file')} and no {flag('user_column')}."
         )
     lines: list[str] = []
     start = size = 0
@@ -91,64 +83,62 @@ def read_text(path: Location, reading: Reading) -> Rows:
         if reading.record == "line" or (reading.record == "paragraph" and line.isspace()):
             text = line if reading.record == "line" else "".join(lines)
             if text.strip():
-                yield start or number, text, None, None
-            lines, start, size = [], 0, 0
+                yield start or number, (text,), None
+            lines = []
+            start = size = 0
             continue
         lines.append(line)
-        start, size = start or number, size + len(line)
+        start = start or number
+        size += len(line)
         if size > MAX_RECORD_CHARS + 1:
             raise too_long(f"The {reading.record} that starts at {path}, line {start},")
     if lines:
-        yield start, "".join(lines), None, None
+        yield start, ("".join(lines),), None
 
 
 def read_csv(path: Location, reading: Reading) -> Rows:
-    keys = [column_key(name) for name in reading.columns]
-    table = read_table(path, lambda cells: all(key in cells for key in keys), keep_spaces=reading.chats)
+    keys = [column_key(name) for name in reading.names]
+    keep_spaces = "text_column" not in reading.columns  # Spaces matter around a prompt and its completion.
+    table = read_table(path, lambda cells: all(key in cells for key in keys), keep_spaces=keep_spaces)
     if table is None:
         if not first_line(path):
             return
         nearest = read_table(path, lambda cells: keys[0] in cells) or read_table(path, any)
         names = nearest.columns if nearest else []
-        absent = next((name for name in reading.columns if column_key(name) not in names), keys[0])
+        absent = next((name for name in reading.names if column_key(name) not in names), reading.names[0])
         raise _no_column(path, absent, names, reading, reading.public)
     if twice := [key for key in keys if table.columns.count(key) > 1]:
         raise InputError(f"{path} has more than one column named {twice[0]!r}. Rename the others.")
     if table.titles:
         # A row of data can hold the word "text", under a header that does not.
         full = len(table.columns) > 1 and any(sum(map(bool, t)) == len(table.columns) for t in table.titles)
-        if full and not reading.text_column:
-            raise InputError(f"Cannot tell which line of {path} is the header. Give --text-column.")
+        if full and None in reading.columns.values():
+            raise InputError(f"Cannot tell which line of {path} is the header. Give {flag('text_column')}.")
         reading.warnings.append(f"Line {table.header_line} of {path} is its header. Skipped what is above.")
-    text_at, user_at, other_at = map(table.columns.index, keys)
-    check = RowCheck(path, table, text_at, user_at, sensitive=not reading.public)
+    *places, user_at = map(table.columns.index, keys)
+    check = RowCheck(path, table, places[0], user_at, sensitive=not reading.public)
     for number, cells in table.rows:
         if not check.is_header(number, cells):
             check.see_quotes(number, cells)
-            yield number, cells[text_at], cells[user_at], cells[other_at]
+            yield number, tuple(cells[place] for place in places), cells[user_at]
     reading.doubts.extend(check.doubts())
 
 
 def read_jsonl(path: Location, reading: Reading) -> Rows:
     """Objects without the text field count as empty, as the events of a chat export do."""
-    names = reading.columns
-    unseen, objects = [names[0], names[2]], 0
+    *names, user_name = reading.names
+    unseen = names
+    objects = 0
     keys: list[str] = []
     for number, row in json_objects(path):
-        text = _field(row, names[0])
-        user = _field(row, names[1]) if reading.user_column else None
-        other = _field(row, names[2]) if reading.other_column else None
         objects += 1
-        if unseen := unseen and [name for name in unseen if _field(row, name) is _ABSENT]:
+        unseen = [name for name in unseen if _field(row, name) is _ABSENT]
+        if unseen:
             keys = keys or list(row)
-            if objects == _FIELD_WITHIN:
+            if objects == FIELD_WITHIN:
                 break
-        yield (
-            number,
-            None if text is _ABSENT else text,
-            None if user is _ABSENT else user,
-            None if other is _ABSENT else other,
-        )
+        user = _value(row, user_name) if reading.user_column else None
+        yield number, tuple(_value(row, name) for name in names), user
     if objects and unseen:
         raise _no_column(path, unseen[0], keys, reading, reading.public)
 
@@ -214,8 +204,9 @@ def _chosen(path: Location, schema: pa.Schema, reading: Reading) -> list[list[st
     """For each of the reading's columns, the names that lead to it."""
     leaves = {".".join(parts): parts for parts in _leaves(schema)}
     chosen = []
-    for name in reading.columns:
-        if not (matches := _matching(name, leaves)):
+    for name in reading.names:
+        matches = _matching(name, leaves)
+        if not matches:
             raise _no_column(path, name, list(leaves), reading, True)  # a schema holds no text
         if len(matches) > 1:
             raise InputError(f"{path} has more than one column named {name!r}. Rename the others.")
@@ -226,17 +217,20 @@ def _chosen(path: Location, schema: pa.Schema, reading: Reading) -> list[list[st
 def _rows_of(
     batches: Iterable[pa.RecordBatch], chosen: list[list[str]], path: Location, reading: Reading
 ) -> Rows:
-    names, done = [".".join(parts) for parts in chosen], 0
+    *names, user_name = (".".join(parts) for parts in chosen)
+    done = 0
     for batch in batches:
         table = pa.Table.from_batches([batch])
         for _ in range(max(map(len, chosen)) - 1):
             table = table.flatten()
-        cells = {name: table[name].to_pylist() for name in set(names)}
-        if reading.user_column and (exact := _EXACT_UP_TO.get(table[names[1]].type)):
-            for number, user in enumerate(cells[names[1]], done + 1):
-                if abs(user or 0) >= exact:
+        cells = {name: table[name].to_pylist() for name in {*names, user_name}}
+        exact_up_to = _EXACT_UP_TO.get(table[user_name].type)
+        if reading.user_column and exact_up_to:
+            for number, user in enumerate(cells[user_name], done + 1):
+                if abs(user or 0) >= exact_up_to:
                     raise InputError(f"{path}, row {number}, has {ROUNDED}.")
-        yield from zip(count(done + 1), *(cells[name] for name in names))
+        rows = zip(*(cells[name] for name in names), strict=True)
+        yield from zip(count(done + 1), rows, cells[user_name])
         done += len(table)
 
 
@@ -252,6 +246,11 @@ def _matching(name: str, names: Iterable[str]) -> list[str]:
     key = column_key(name)
     close = [other for other in names if column_key(other) == key]
     return [name] if name in close else close
+
+
+def _value(row: dict[str, Any], name: str) -> Any:
+    value = _field(row, name)
+    return None if value is _ABSENT else value
 
 
 def _field(row: Any, name: str) -> Any:
@@ -271,12 +270,13 @@ def _field(row: Any, name: str) -> Any:
 def _no_column(path: Location, name: str, present: list[str], reading: Reading, may_list: bool) -> InputError:
     """A sensitive file's first line may be data and not a header, so its cells are never listed."""
     option = reading.option_for(name)
-    if option == "--text-column" and "messages" in present:
-        option += " or, for chats, --messages-column"
+    remedy = f"Name the right one with {flag(option)}"
+    if option == "text_column" and "messages" in present:
+        remedy += f" or, for chats, {flag('messages_column')}"
     listed = ""
     if may_list and present:
         listed = suggestion(name, present) + f" It has: {', '.join(other[:40] for other in present[:20])}."
-    return NoColumn(f"{path} has no column {name!r}.{listed} Name the right one with {option}.")
+    return NoColumn(f"{path} has no column {name!r}.{listed} {remedy}.", field=option)
 
 
 def json_objects(path: Location) -> Iterator[tuple[Position, dict[str, Any]]]:
@@ -300,8 +300,10 @@ def _lines(path: Location) -> Iterator[tuple[Position, dict[str, Any]]]:
 
 def _array_items(path: Location) -> Iterator[tuple[Position, dict[str, Any]]]:
     """Arrays may follow one another, where files were joined. A whole array is often on one line."""
-    follows = {"": "[", "[": "{]", "{": ",]", ",": "{]", "]": "["}
-    buffer, last, at, line, items = "", "", 0, 1, 0
+    follows = {"": "[", "[": "{]", "{": ",]", ",": "{]", "]": "["}  # "{" stands for a whole object.
+    buffer = last = ""
+    at = items = 0
+    line = 1
     with opened_text(path) as text:
         while True:
             if len(buffer) - at <= MAX_RECORD_CHARS and (more := text.read(2 * MAX_RECORD_CHARS)):
@@ -310,11 +312,14 @@ def _array_items(path: Location) -> Iterator[tuple[Position, dict[str, Any]]]:
                 break
             end = _GAP.match(buffer, at).end()  # type: ignore[union-attr]
             if end == at:
-                mark, end = buffer[at], at + 1
+                mark = buffer[at]
+                end = at + 1
                 if mark not in follows[last]:
                     raise InputError(f"{path}, line {line}, is not one JSON object. {_FORMS}")
-                if (last := mark) == "{":
-                    place = f"line {line}, item {(items := items + 1)}"
+                last = mark
+                if mark == "{":
+                    items += 1
+                    place = f"line {line}, item {items}"
                     try:
                         row, end = _DECODER.raw_decode(buffer, at)
                     except (ValueError, RecursionError):

@@ -1,19 +1,21 @@
-"""Records: one clean text and one user id each, with a label or as a chat if the options say so."""
+"""Reading records with their owners, and noticing a file that was given twice."""
 
+import math
 import string
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from dp_sweeps.data.cells import as_label, as_text, person_of, with_plain_newlines
-from dp_sweeps.data.chats import Chat, from_messages, from_pair
+import numpy as np
+
+from dp_sweeps.data.cells import Example, InputFile, Row, as_text, class_numbers, person_of
 from dp_sweeps.data.ids import IdCheck, as_user
-from dp_sweeps.data.inputs import InputFile, Position, place_of
 from dp_sweeps.data.readers import READERS, Reading
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.store.text import MAX_RECORD_CHARS, too_long
 
+Reader = Callable[[Row], Example]
 _MOST_SAMPLED = 50_000
 _LEAST_SAMPLED = 5  # of a file's records, unless all are
 _LEAST_CHARS = 20  # Many people write the same short text, so in one file those do not count.
@@ -21,51 +23,80 @@ _MUCH = 1 / 3
 
 
 class Record(NamedTuple):
-    text: str  # empty when the row has none; of a chat, all its messages
+    text: str  # empty when the row has none
     user: str | None  # None without a user column, or if the row has neither text nor id
-    label: int  # the number of its class, or 0
-    chat: Chat | None
+    target: int  # as `stored_target` gives it
+    content: Any  # what the task's encoder is given
 
 
-def read_records(files: list[InputFile], reading: Reading, labels: Sequence[str] = ()) -> Iterator[Record]:
+def plain_text(row: Row) -> Example:
+    return Example(as_text(row.cells[0]))
+
+
+def read_rows(file: InputFile, reading: Reading, read: Reader) -> Iterator[tuple[Row, Example, str | None]]:
+    """Each row, what `read` makes of it, and its user's id. No error quotes a cell."""
+    for position, cells, user in READERS[file.format](file.path, reading):
+        row = Row(cells, file, position)
+        try:
+            example = read(row)
+            user = as_user(user) if reading.user_column else None
+        except InputError:
+            raise
+        except TypeError as error:
+            raise InputError(f"{row.place} has {error}.") from None
+        except UnicodeError:
+            raise InputError(f"{row.place} holds text that is not valid Unicode.") from None
+        except ValueError:  # Such an error, as from `float`, would quote the cell.
+            raise InputError(f"{row.place} has a value of the wrong kind for its column.") from None
+        yield row, example, user
+
+
+def stored_target(example: Example, row: Row, classes: Mapping[str, int]) -> int:
+    """The 32 bits that the index holds for a target: a class's number, or the bits of a float32."""
+    target = example.target
+    if target is None or not example.text:
+        return 0
+    if not isinstance(target, str):
+        if not math.isfinite(target) or abs(target) > np.finfo(np.float32).max:
+            raise InputError(f"{row.place} has a number that is missing or not finite.")
+        return int(np.float32(target).view(np.uint32))
+    if target not in classes:
+        raise InputError(
+            f"{row.place} has a label that is not among {flag('labels')}. Add it there, or remove the record."
+        )
+    return classes[target]
+
+
+def read_records(
+    files: list[InputFile], reading: Reading, read: Reader = plain_text, labels: Sequence[str] = ()
+) -> Iterator[Record]:
     """After the last record, what is doubtful about them all is added to the reading's doubts."""
-    ids, repeats = IdCheck(), RepeatCheck()
-    classes = {as_label(label): number for number, label in enumerate(labels)}
-    first: Chat | None = None
+    ids = IdCheck()
+    repeats = RepeatCheck()
+    classes = class_numbers(labels)
     for file in files:
-        for number, cell, stored_user, other in READERS[file.format](file.path, reading):
-            try:
-                chat = _chat(cell, other, reading, place_of(file, number)) if reading.chats else None
-                text = (
-                    with_plain_newlines("\n".join(m.content for m in chat.messages)).strip()
-                    if chat
-                    else as_text(cell)
+        for row, example, user in read_rows(file, reading, read):
+            text = example.text
+            if example.target == "" and text:
+                raise InputError(
+                    f"{row.place} has text but no label in {reading.names[-2]!r}. "
+                    "Fill it in, or remove the record."
                 )
-                user = as_user(stored_user) if reading.user_column else None
-                label = _class_of(other, classes, reading) if classes and text else 0
-            except (UnicodeError, TypeError) as error:
-                raise unreadable(file, number, error) from None
+            target = stored_target(example, row, classes)
             if len(text) > MAX_RECORD_CHARS:
-                raise too_long(place_of(file, number))
+                raise too_long(row.place)
             if user == "" and text:
                 raise InputError(
-                    f"{place_of(file, number)} has text but no id in {reading.user_column!r}. "
-                    "Every record needs its owner: check --user-column, fill it in, or remove the record."
-                )
-            if first is None and text:
-                first = chat
-            if first and chat and text and chat.templated != first.templated:
-                raise InputError(
-                    f"{chat.place} and {first.place} differ: one has plain strings, and one has lists of "
-                    "messages. Give every prompt and completion in one of the two forms."
+                    f"{row.place} has text but no id in {reading.user_column!r}. Every record needs its "
+                    f"owner: check {flag('user_column')}, fill it in, or remove the record."
                 )
             if user and not text and not user.strip(string.punctuation):
                 user = None  # A row of dashes or of units is no one's.
             if user:
-                ids.see(user, text, file, number)
+                ids.see(user, text, file, row.position)
             if text:
                 repeats.see(text, user and person_of(user), file)
-            yield Record(text, user or None, label, chat)
+            yield Record(text, user or None, target, example.to_encode)
     reading.doubts.extend(ids.doubts())
     if repeated := repeats.found(within_a_file=not (reading.public or reading.user_column)):
         if repeated.by_others and not reading.public:
@@ -75,43 +106,16 @@ def read_records(files: list[InputFile], reading: Reading, labels: Sequence[str]
             reading.warnings.append(f"{repeated.what}. Give each record once.")
 
 
-def decoded_rows(
-    file: InputFile, reading: Reading, decode: Callable[[Any], str]
-) -> Iterator[tuple[Position, str, str | None]]:
-    """Each row's number, clean text and `decode`d second column, which is `None` if either is absent."""
-    for number, stored_text, stored_second, _ in READERS[file.format](file.path, reading):
-        try:
-            text = as_text(stored_text)
-            second = decode(stored_second) if reading.user_column and text else None
-        except (UnicodeError, TypeError) as error:
-            raise unreadable(file, number, error) from None
-        yield number, text, second
-
-
-def _chat(cell: Any, completion: Any, reading: Reading, place: str) -> Chat:
-    return from_pair(cell, completion, place) if reading.other_column else from_messages(cell, place)
-
-
-def _class_of(cell: Any, classes: dict[str, int], reading: Reading) -> int:
-    if not (label := as_label(cell)):
-        raise TypeError(f"text but no label in {reading.other_column!r}. Fill it in, or remove the record")
-    if label not in classes:
-        raise TypeError("a label that is not among --labels. Add it there, or remove the record")
-    return classes[label]
-
-
-def unreadable(file: InputFile, number: Position, error: Exception) -> InputError:
-    what = "holds text that is not valid Unicode" if isinstance(error, UnicodeError) else f"has {error}"
-    return InputError(f"{place_of(file, number)} {what}.")
-
-
 class Repeated(NamedTuple):
     what: str
     by_others: bool  # whether the copies count as other individuals than the originals do
 
 
 class RepeatCheck:
-    """A record is sampled if its hash is below a limit that falls, so all its copies are or none is."""
+    """Finds a file that was given twice, in any format or in part, from a sample of its records.
+
+    A record is sampled if its hash is below a limit that falls, so either all its copies are or none is.
+    """
 
     def __init__(self) -> None:
         self._limit = 2**32
@@ -121,7 +125,8 @@ class RepeatCheck:
     def see(self, text: str, user: str | None, file: InputFile) -> None:
         if not self._files or file is not self._files[-1]:
             self._files.append(file)
-        if (hashed := zlib.crc32(text.encode())) < self._limit:
+        hashed = zlib.crc32(text.encode())
+        if hashed < self._limit:
             self._copies[hashed, len(text), len(self._files) - 1, user] += 1
             if len(self._copies) > _MOST_SAMPLED:
                 self._limit //= 2

@@ -225,7 +225,7 @@ def _from_tokens(dataset: Dataset) -> Sketch:
     sketcher = Sketcher()
     tokenizer = Tokenizer.from_file(str(dataset.tokenizer_path / "tokenizer.json"))
     for split in filter(None, (dataset.train, dataset.eval)):
-        records = split.likely_records()
+        records = split.likely_records(by_user=manifest.unit.startswith("column:"))
         while batch := list(islice(records, _DECODED_AT_ONCE)):
             sketcher.add(tokenizer.decode_batch([ids.tolist() for ids in batch]))
     text = sketcher.sketch().text

@@ -82,7 +82,8 @@ def set_aside(inputs: Sequence[StrPath], text_column: str | None, public: Path, 
     A third of the records are set aside. Their text decides which, so no record is on both sides.
     """
     warnings: list[str] = []
-    records = read_records(find_files(inputs, None, warnings), Reading(True, text_column, warnings=warnings))
+    reading = Reading(True, {"text_column": text_column}, warnings=warnings)
+    records = read_records(find_files(inputs, None, warnings), reading)
     kept = written = 0
     with (
         replacing(public) as public_path,
@@ -93,7 +94,8 @@ def set_aside(inputs: Sequence[StrPath], text_column: str | None, public: Path, 
         for text, *_ in records:
             if zlib.crc32(text.encode()) % 3:
                 print(json.dumps({"text": text}), file=public_file)
-                if (kept := kept + len(text)) >= _PUBLIC_CHARS:
+                kept += len(text)
+                if kept >= _PUBLIC_CHARS:
                     break
             else:
                 for message in textwrap.wrap(text, _MESSAGE_CHARS):

@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import subprocess
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -18,7 +16,7 @@ from tokenizers import Tokenizer, models
 
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.manifest import Special, is_dataset, token_dtype
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.store.files import local_copy
 from dp_sweeps.store.s3 import S3Path, is_s3
 
@@ -34,14 +32,8 @@ _ROLES = (*_USUAL, "bos", "eos")
 _SAMPLE = "The Café's  naïve owner paid $1,024.50 for 東京 maps;\n\tUNBELIEVABLE, isn't it?"
 _GENERIC_CLASS = "PreTrainedTokenizerFast"
 _KEPT = ("chat_template", "model_max_length", "clean_up_tokenization_spaces")  # of tokenizer_config.json
-_WITHOUT_TORCH = f"""
-import json, sys
-sys.modules["torch"] = None
-from {__name__} import _auto_tokenizer
-print(json.dumps(_auto_tokenizer(sys.argv[1])))
-"""
 Parts = tuple[Tokenizer, dict[str, str], dict[str, Any]]  # the backend, each role's token, and the `_KEPT`
-Encoded = tuple[NDArray, NDArray[np.int64]]  # the ids of all the texts end to end, and how many each has
+Tokenised = tuple[NDArray, NDArray[np.int64]]  # the ids of all the texts end to end, and how many each has
 _MOST_CHARS = 3_000_000  # about 300,000 words, in 45 MB
 # The last two bytes in UTF-8 of each space beyond ASCII. U+180E was one until Unicode 6.3.
 _SPACE_ENDINGS = [
@@ -69,7 +61,8 @@ class TextTokenizer:
         backend.encode_special_tokens = True
         if isinstance(backend.model, models.BPE):
             backend.model.dropout = None
-        self._backend, self._roles = backend, dict(roles)
+        self._backend = backend
+        self._roles = dict(roles)
         self.settings = dict(settings or {})
         vocabulary = backend.get_vocab()
         ids = {role: vocabulary[token] for role, token in roles.items()}
@@ -94,11 +87,11 @@ class TextTokenizer:
         """Unpickle through `__init__`, since a pickled backend forgets `encode_special_tokens`."""
         return TextTokenizer, (self._backend, self._roles, self.name, self.settings)
 
-    def encode(self, texts: list[str]) -> tuple[NDArray, NDArray[np.int64]]:
+    def encode(self, texts: list[str]) -> Tokenised:
         """The ids of all the texts end to end, and how many each text has."""
         return self._words.encode(texts) if self._words else self._encode_each(texts)
 
-    def _encode_each(self, texts: list[str]) -> tuple[NDArray, NDArray[np.int64]]:
+    def _encode_each(self, texts: list[str]) -> Tokenised:
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         lengths = np.fromiter(map(len, encodings), np.int64, len(texts))
         ids = chain.from_iterable([encoding.ids for encoding in encodings])
@@ -107,9 +100,8 @@ class TextTokenizer:
     def encode_with_offsets(self, text: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """One text's ids, and the span of characters that each covers."""
         encoding = self._backend.encode(text, add_special_tokens=False)
-        return self._as_text(np.array(encoding.ids, np.int64)), np.array(encoding.offsets, np.int64).reshape(
-            -1, 2
-        )
+        offsets = np.array(encoding.offsets, np.int64).reshape(-1, 2)
+        return self._as_text(np.array(encoding.ids, np.int64)), offsets
 
     def _as_text(self, tokens: NDArray) -> NDArray:
         # SentencePiece models list "</s>" as an ordinary piece too, and so can still produce it from text.
@@ -176,7 +168,10 @@ def load_tokenizer(address: str) -> TextTokenizer:
         with local_copy(folder) as copy:
             return _load(str(copy), f"{folder.resolve().name}-{{id}}")
     if is_s3(address) or folder.exists() or address.startswith((".", "~", "/")) or address.count("/") > 1:
-        raise InputError(f"--tokenizer takes a folder or a Hugging Face name, and {address} is neither.")
+        raise InputError(
+            f"{flag('tokenizer')} takes a folder or a Hugging Face name, and {address} is neither.",
+            field="tokenizer",
+        )
     return _load(address, address)
 
 
@@ -249,23 +244,13 @@ def _from_json(locate: Callable[[str], Path]) -> Parts | None:
 
 
 def _from_transformers(address: str) -> Parts:
-    """`AutoTokenizer` imports torch, which it does not need. A process without torch is seconds quicker."""
-    found = None
-    if "torch" not in sys.modules:
-        with suppress(OSError, ValueError):  # The attempt in this process then reports the cause.
-            command = [sys.executable, "-P", "-c", _WITHOUT_TORCH, address]
-            found = json.loads(subprocess.run(command, capture_output=True).stdout)
-    backend, roles, kept = found or _auto_tokenizer(address)
-    return Tokenizer.from_str(backend), roles, kept
-
-
-def _auto_tokenizer(address: str) -> tuple[str, dict[str, str], dict[str, Any]]:
-    """`Parts`, with the backend as JSON."""
     from transformers import AutoTokenizer
 
     loaded = AutoTokenizer.from_pretrained(address, trust_remote_code=False)
-    roles = {role: str(token) for role in _ROLES if (token := getattr(loaded, f"{role}_token"))}
-    return loaded.backend_tokenizer.to_str(), roles, {key: getattr(loaded, key) for key in _KEPT}
+    tokens = {role: getattr(loaded, f"{role}_token") for role in _ROLES}
+    roles = {role: str(token) for role, token in tokens.items() if token}
+    backend = Tokenizer.from_str(loaded.backend_tokenizer.to_str())
+    return backend, roles, {key: getattr(loaded, key) for key in _KEPT}
 
 
 def splits_by_word(parts: Mapping[str, Any]) -> bool:
@@ -288,12 +273,15 @@ def splits_by_word(parts: Mapping[str, Any]) -> bool:
 
 
 class WordCache:
-    def __init__(self, encode: Callable[[list[str]], Encoded], dtype: np.dtype) -> None:
-        self._encode, self._dtype = encode, dtype
+    """Tokenises each distinct word once. It is only for a tokenizer that `splits_by_word`."""
+
+    def __init__(self, encode: Callable[[list[str]], Tokenised], dtype: np.dtype) -> None:
+        self._encode = encode
+        self._dtype = dtype
         self._ids: dict[str, bytes] = {}
         self._chars = 0
 
-    def encode(self, texts: list[str]) -> Encoded:
+    def encode(self, texts: list[str]) -> Tokenised:
         distinct, which, first_words = _words(texts)
         stored = self._ids_of(distinct)
         ids = np.frombuffer(b"".join(stored), self._dtype)
@@ -304,12 +292,14 @@ class WordCache:
 
     def _ids_of(self, words: list[str]) -> list[bytes]:
         if self._chars > _MOST_CHARS:
-            self._ids, self._chars = {}, 0  # another thread goes on with the table that it has
+            self._ids = {}  # Another thread goes on with the table that it has.
+            self._chars = 0
         known = self._ids
         stored = list(map(known.get, words))
         places = [place for place, ids in enumerate(stored) if ids is None]
         tokens, lengths = self._encode([words[place] for place in places])
-        content, edges = tokens.tobytes(), [0, *(tokens.itemsize * np.cumsum(lengths)).tolist()]
+        content = tokens.tobytes()
+        edges = [0, *(tokens.itemsize * np.cumsum(lengths)).tolist()]
         for place, (start, end) in zip(places, pairwise(edges), strict=True):
             stored[place] = known[words[place]] = content[start:end]
             self._chars += len(words[place])
@@ -323,7 +313,8 @@ def _words(texts: list[str]) -> tuple[list[str], NDArray[np.int32], NDArray[np.i
     Arrow is handed buffers, because its conversions from and to other arrays import pandas.
     """
     encoded = [text.encode() for text in texts]
-    content, starts = b"".join(encoded), np.cumsum([0, *map(len, encoded)])
+    content = b"".join(encoded)
+    starts = np.cumsum([0, *map(len, encoded)])
     values = np.frombuffer(content, np.uint8)
     spaces = np.flatnonzero((values[2:] == ord(" ")) & (values[1:-1] > ord(" "))) + 2
     endings = values[spaces - 2].astype(np.uint16) << 8 | values[spaces - 1]

@@ -18,6 +18,7 @@ import torch
 
 from dp_sweeps.data.chats import Chat, Message
 from dp_sweeps.data.inputs import find_files
+from dp_sweeps.data.manifest import ModelFraming, framing_of
 from dp_sweeps.data.tokenizer import TextTokenizer, load_tokenizer
 from dp_sweeps.generation.decoding import Decoder
 from dp_sweeps.generation.options import GenerateOptions
@@ -29,7 +30,7 @@ from dp_sweeps.generation.prompts import (
     shares_of,
 )
 from dp_sweeps.ledger.overlap import refuse_as_public
-from dp_sweeps.models.exported import Fetched, ModelFraming, classes_of, framing_of
+from dp_sweeps.models.exported import Fetched, classes_of
 from dp_sweeps.models.pretrained import is_causal, load_export, longest_input
 from dp_sweeps.privacy.statement import JSON_FILE, TEXT_FILE, Statement
 from dp_sweeps.privacy.verification import compare_files, listing, read_statement, verify_statement
@@ -38,6 +39,7 @@ from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.files import Location, StrPath, replacing
 from dp_sweeps.store.s3 import S3Path
 from dp_sweeps.store.workspace import Workspace
+from dp_sweeps.tasks import task_of
 from dp_sweeps.training.placement import Placement
 
 _DEFAULT_MAX_TOKENS = 128  # for a model that does not say how long its training sequences were
@@ -85,7 +87,7 @@ class _Writer:
 
     def request(self, label: int, prompt: Prompt) -> _Request:
         framing = self.framing
-        if framing.kind == "chat":
+        if task_of(framing).prompted:
             return _Request(None, prompt, prompt.ids)
         if not framing.labels:
             return _Request(None, prompt, [*framing.start, *prompt.ids])
@@ -110,7 +112,7 @@ class _Writer:
         if self.framing.templated:
             turns = [{"role": message.role, "content": message.content} for message in prompt.chat.messages]
             return {"messages": [*turns, {"role": "assistant", "content": decode(ids).strip()}]}
-        if self.framing.kind == "chat":
+        if task_of(self.framing).prompted:
             return {"prompt": prompt.text, "completion": decode(ids)}
         # A token may decode differently at the start of a text, so decode it together with its prompt.
         start = prompt.text.strip()
@@ -236,7 +238,7 @@ def _advice(
             else "This model never learned to stop. Prepare its text again and train anew for one that does."
         )
         yield f"{cut_short:,} of {options.count:,} records were cut short before their end token. {cause}"
-    if framing.kind == "chat" and chats[0] is _NO_PROMPT:
+    if task_of(framing).prompted and chats[0] is _NO_PROMPT:
         yield (
             "This model learned only to reply, so these are replies to an empty prompt. For others, write "
             f"prompts that come from no one in the data, and give them as {flag('prompts')} with "

@@ -3,21 +3,21 @@
 import heapq
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from dp_sweeps.data.cells import as_label
-from dp_sweeps.data.chat_encoder import ChatEncoder
+from dp_sweeps.data.cells import Example, InputFile, Row, as_label
 from dp_sweeps.data.chats import Chat, Message, from_pair
-from dp_sweeps.data.inputs import InputFile, Position, place_of
-from dp_sweeps.data.readers import READERS, NoColumn, Reading
-from dp_sweeps.data.records import unreadable
+from dp_sweeps.data.manifest import ModelFraming
+from dp_sweeps.data.readers import NoColumn, Reading
+from dp_sweeps.data.records import read_rows
 from dp_sweeps.data.sketch import Sketch, Sketcher
 from dp_sweeps.data.tokenizer import TextTokenizer
-from dp_sweeps.models.exported import ModelFraming
 from dp_sweeps.spec.errors import InputError, flag, suggestion
 from dp_sweeps.spec.numbers import Number, parse_number
+from dp_sweeps.tasks import task_of
+from dp_sweeps.tasks.chat import ChatEncoder
 
 _USUAL_COLUMNS = ("prompt", "messages", "text")
 _ANY_REPLY = Message("assistant", "A", learned=True)
@@ -42,13 +42,7 @@ def read_prompts(
     """
     prompts = []
     for file in files:
-        for number, cell in _cells(file, column, warnings):
-            try:
-                chat = from_pair(
-                    cell.strip() if file.format == "text" else cell, None, place_of(file, number)
-                )
-            except (UnicodeError, TypeError) as error:
-                raise unreadable(file, number, error) from None
+        for chat in _chats(file, column, warnings):
             messages = list(chat.messages)
             while messages and messages[-1].role == "assistant":
                 messages.pop()
@@ -61,14 +55,19 @@ def read_prompts(
     return prompts, sketcher.sketch()
 
 
-def _cells(file: InputFile, column: str | None, warnings: list[str]) -> list[tuple[Position, Any]]:
+def _chats(file: InputFile, column: str | None, warnings: list[str]) -> list[Chat]:
     if file.format == "text" and column:
         raise InputError(f"{file.path} is plain text, so it has no column {column!r}.")
 
-    def read(name: str) -> list[tuple[Position, Any]]:
-        option = "--text-column" if file.format == "text" else "--prompt-column"
-        reading = Reading(True, name, warnings=warnings, text_option=option)
-        return [(number, cell) for number, cell, *_ in READERS[file.format](file.path, reading)]
+    def prompt_in(row: Row) -> Example:
+        (cell,) = row.cells
+        chat = from_pair(cell.strip() if file.format == "text" else cell, None, row.place)
+        return Example(chat.text, content=chat)
+
+    def read(name: str) -> list[Chat]:
+        option = "text_column" if file.format == "text" else "prompt_column"
+        reading = Reading(True, {option: name}, warnings=warnings)
+        return [example.content for _, example, _ in read_rows(file, reading, prompt_in)]
 
     for name in () if column else _USUAL_COLUMNS:
         with suppress(NoColumn):
@@ -83,7 +82,7 @@ def encoded(chats: list[Chat], framing: ModelFraming, tokenizer: TextTokenizer) 
         raise InputError(
             f"{listed.place} has a list of messages, and this model learned no chats. Give text."
         )
-    if framing.kind == "chat":
+    if task_of(framing).prompted:
         answered = [chat._replace(messages=(*chat.messages, _ANY_REPLY)) for chat in chats]
         tokens, lengths, _ = ChatEncoder(tokenizer, _UNCUT, framing.templated).encode(answered)
         rows = [row[: (row < 0).argmax()] for row in np.split(tokens, np.cumsum(lengths)[:-1])]

@@ -1,21 +1,17 @@
 """A trained transformer as a Hugging Face folder: its weights, its tokenizer and its model card."""
 
-import copy
 import json
 import shutil
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
 from transformers.utils import logging as transformers_logging
 
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.manifest import Manifest
 from dp_sweeps.learners.learner import Export, PublicPoint, WrongExport
-from dp_sweeps.models.exported import FRAMING_FILE
-from dp_sweeps.models.flat import FlatModel, at_positions, mean_losses
+from dp_sweeps.models.flat import FlatModel
 from dp_sweeps.privacy.statement import (
     TEXT_FILE,
     Statement,
@@ -26,7 +22,9 @@ from dp_sweeps.privacy.verification import ADAPTER_FILE, WEIGHTS_FILE
 from dp_sweeps.spec.declarations import Declarations
 from dp_sweeps.spec.numbers import show_count
 from dp_sweeps.spec.run import Recipe
-from dp_sweeps.spec.shape import ModelSpec, show_frozen
+from dp_sweeps.spec.shape import show_frozen
+from dp_sweeps.tasks import head_of
+from dp_sweeps.tasks.objectives import mean_losses, predictions
 from dp_sweeps.training.engines import model_of
 from dp_sweeps.training.made_up import single_predictions
 
@@ -37,29 +35,7 @@ _FAMILIES = {
     "shares, and has nothing to do with proteins",
     "decoder": "pre-norm decoder with rotary positions. It loads as `GPTNeoXForCausalLM`",
 }
-# For each task: the hub's tag for it, and what its loss is a mean over.
-_TASKS = {
-    "causal language model": ("text-generation", "token"),
-    "masked language model": ("fill-mask", "masked token"),
-    "text classifier": ("text-classification", "text"),
-}
 _DIVERGED = "**This run diverged, so its model is of no use.** Its guarantee holds all the same.\n\n"
-_FROM_START = """
-ids = [{start}*tokenizer.encode("Some text", add_special_tokens=False)]  # as each text began in training
-output = model.generate(torch.tensor([ids]), max_new_tokens=32{stop})
-print(tokenizer.decode(output[0], skip_special_tokens=True))
-"""
-_CHATTING = """
-messages = [{{"role": "user", "content": "Hello"}}]
-given = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-print(tokenizer.decode(model.generate(**given, max_new_tokens=64{stop})[0]))
-"""
-_CLASSIFIER = """\
-from transformers import pipeline
-
-classify = pipeline("text-classification", folder)
-model = classify.model
-"""
 
 
 class TransformerExport(Export):
@@ -86,23 +62,16 @@ class TransformerExport(Export):
 
 def _save_weights(model: FlatModel, manifest: Manifest, folder: Path, merge: bool) -> str:
     """Returns the name of the file that holds the trained weights."""
-    shape, start = model.shape, model.shape.pretrained
+    start = model.shape.pretrained
+    head = head_of(model.shape)
     stock = model.hugging_face(manifest.special)
     is_adapter = bool(start and start.lora)
-    if is_adapter and (merge or shape.labels):  # An adapter's folder cannot tell `pipeline` its labels.
+    if is_adapter and (merge or not head.exports_adapter):
         from dp_sweeps.models.adapters import merged
 
         stock = merged(stock)
         is_adapter = False
-    if shape.causal and not shape.labels:
-        generation = _valid_generation_config(stock.generation_config)
-        if shape.ends and (framing := manifest.framing):
-            about = {"kind": manifest.kind, "seq_len": shape.seq_len, "labels": manifest.labels}
-            (folder / FRAMING_FILE).write_text(
-                json.dumps(about | framing.model_dump()) + "\n", encoding="utf-8"
-            )
-            generation.eos_token_id = list(framing.end)
-        stock.generation_config = generation
+    head.finish_export(stock, model.shape, manifest, folder)
     if not (start and is_adapter):
         stock.save_pretrained(folder, max_shard_size="1TB")
         return WEIGHTS_FILE
@@ -111,37 +80,24 @@ def _save_weights(model: FlatModel, manifest: Manifest, folder: Path, merge: boo
     return ADAPTER_FILE
 
 
-def _valid_generation_config(given: GenerationConfig) -> GenerationConfig:
-    """Without the settings that transformers refuses to save, such as `temperature` without sampling."""
-    settings = given.to_diff_dict()
-    valid = GenerationConfig()
-    for name in sorted(
-        settings, key=lambda name: name not in ("do_sample", "num_beams")
-    ):  # Others need these.
-        trial = copy.copy(valid)
-        setattr(trial, name, settings[name])
-        with suppress(ValueError):
-            trial.validate(strict=True)
-            valid = trial
-    return valid
-
-
 @torch.no_grad()
 def _check_loads_as_trained(model: FlatModel, manifest: Manifest, folder: Path, is_adapter: bool) -> None:
     """Run the card's own code on the folder, and compare the two models' losses on made-up tokens."""
-    shape, start = model.shape, model.shape.pretrained
+    shape = model.shape
+    start = shape.pretrained
+    head = head_of(shape)
     names: dict[str, Any] = {"folder": str(folder)}
     batch = single_predictions(shape, manifest.special)
     try:
-        exec(loading_code(shape, is_adapter, start.address if start else ""), names)
+        exec(head.loading_code(shape, is_adapter, start.address if start else ""), names)
         loaded = names["model"]
         given = {"input_ids": batch.ids_BS, "attention_mask": batch.attend_BS.long()}
         logits = loaded(**{name: part.to(loaded.device) for name, part in given.items()}).logits.cpu()
     except Exception as error:  # Each library has its own errors.
         reason = str(error).strip().partition("\n")[0][:300]
         raise WrongExport(f"The export does not load as its card says: {reason}") from error
-    logits = logits[:, None] if shape.labels else at_positions(logits, batch.where_BK)
-    exported, trained = mean_losses(logits, batch.labels_BK), model(batch)
+    exported = mean_losses(predictions(logits, batch.where_BK), batch.labels_BK, head)
+    trained = model(batch)
     if not torch.allclose(exported, trained, **_TOLERANCE):
         raise WrongExport(
             "The export is not the model that was trained: on made-up tokens, their losses differ by up to "
@@ -149,48 +105,12 @@ def _check_loads_as_trained(model: FlatModel, manifest: Manifest, folder: Path, 
         )
 
 
-def loading_code(shape: ModelSpec, adapter: bool, base: str) -> str:
-    """The card's code that turns `folder` into `model`. `base` is where an adapter's starting weights are."""
-    if shape.labels:
-        return _CLASSIFIER
-    auto = "AutoModelForCausalLM" if shape.causal else "AutoModelForMaskedLM"
-    if not adapter:
-        code = f"from transformers import {auto}, AutoTokenizer\n\nmodel = {auto}.from_pretrained(folder)\n"
-    elif shape.pretrained and shape.pretrained.revision:
-        peft = "AutoPeftModelForCausalLM" if shape.causal else "AutoPeftModel"
-        code = f"from peft import {peft}\nfrom transformers import AutoTokenizer\n\n"
-        code += f'model = {peft}.from_pretrained(folder, dtype="float32")\n'
-    else:
-        code = f"from peft import PeftModel\nfrom transformers import {auto}, AutoTokenizer\n\n"
-        code += f"base = {json.dumps(base, ensure_ascii=False)}  # the folder of the starting weights\n"
-        code += f'model = PeftModel.from_pretrained({auto}.from_pretrained(base, dtype="float32"), folder)\n'
-    return code + "tokenizer = AutoTokenizer.from_pretrained(folder)\n"
-
-
-def _usage(shape: ModelSpec, manifest: Manifest, adapter: bool) -> str:
-    code = loading_code(shape, adapter, shape.pretrained.public_name if shape.pretrained else "")
-    if shape.labels:
-        return code + 'print(classify("Some text"))\n'
-    if not shape.causal:
-        return code
-    framing = manifest.framing
-    # An adapter generates with its base's settings, whose end token may not be the one that it learned.
-    stop = f", eos_token_id={list(framing.end)}" if framing and adapter else ""
-    if framing and framing.templated:
-        return code + _CHATTING.format(stop=stop)
-    start = (*framing.start, *(framing.label_prompts or [()])[0]) if framing else (manifest.special.cls,)
-    return (
-        "import torch\n"
-        + code
-        + _FROM_START.format(start="".join(f"{token}, " for token in start), stop=stop)
-    )
-
-
 def _card(recipe: Recipe, statement: Statement, last: PublicPoint, manifest: Manifest, adapter: bool) -> str:
     shape = recipe.shape
     start = shape.pretrained
     mechanism = statement.mechanism
-    tag, unit = _TASKS[shape.task]
+    head = head_of(shape)
+    loading = head.loading_code(shape, adapter, start.public_name if start else "")
     base = f"base_model: {json.dumps(start.address)}\n" if start and start.revision else ""
     origin = (
         f"fine-tuned from {code_span(start.address if start.revision else start.name)}"
@@ -213,11 +133,11 @@ def _card(recipe: Recipe, statement: Statement, last: PublicPoint, manifest: Man
     warmup = recipe.schedule.warmup_steps
     peak = f"at its peak, after {warmup:,} steps" if warmup > 1 else "at the start"
     optimizer = f"DP-{recipe.optimizer.title}"
-    loss = "not measured" if last.eval_loss is None else f"{last.eval_loss:.3f} nats for each {unit}"
+    loss = "not measured" if last.eval_loss is None else f"{last.eval_loss:.3f} {head.loss_unit}"
     return f"""\
 ---
 library_name: {"peft" if adapter else "transformers"}
-pipeline_tag: {tag}
+pipeline_tag: {head.pipeline}
 {base}tags: [differential-privacy]
 ---
 
@@ -233,7 +153,7 @@ The privacy statement, `{TEXT_FILE}` beside this card, says what that covers and
 To recompute it and check these files, run `dp-sweeps account --statement` on this folder.
 
 ```python
-{_usage(shape, manifest, adapter)}```
+{loading}{head.usage_code(manifest, adapter)}```
 
 | | |
 |---|---|

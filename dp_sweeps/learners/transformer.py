@@ -10,6 +10,7 @@ from dp_sweeps.privacy.statement import Trained
 from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.run import PrivateSpec, Recipe, TrainSpec
 from dp_sweeps.spec.shape import WeightsInfo, WeightsRef
+from dp_sweeps.tasks import head_of, task_of
 
 if TYPE_CHECKING:
     from dp_sweeps.training.placement import Placement
@@ -36,7 +37,7 @@ class TransformerLearner(Recipe, Learner):
             raise InputError(
                 "A private run uses the one-pass engine, which alone keeps the bound in every case."
             )
-        manifest.check_suits(recipe.shape)
+        task_of(manifest).check_suits(recipe.shape, manifest)
         return cls(**dict(recipe))
 
     @property
@@ -68,7 +69,7 @@ class TransformerLearner(Recipe, Learner):
         return self.model_dump(exclude={"shape", "schedule"})
 
     def export_bytes(self, merge: bool) -> int:
-        is_adapter = self.shape.rank and not (merge or self.shape.labels)
+        is_adapter = self.shape.rank and not merge and head_of(self.shape).exports_adapter
         return 4 * (self.shape.trained_params if is_adapter else self.shape.params)
 
     def as_in(self, earlier: Learner, manifest: Manifest) -> Learner:

@@ -75,7 +75,8 @@ def paired_weights(weights: Mapping[str, Tensor], model: Any) -> Iterator[tuple[
     kind = model.config.model_type
     paths = _PATHS[kind]
     for name, weight in weights.items():
-        ours, (layer, part) = weight.detach(), name.rsplit(".", 1)
+        ours = weight.detach()
+        layer, part = name.rsplit(".", 1)
         if not layer.startswith("blocks."):
             path = paths.get(name) or paths.get(layer)
             module = model.get_submodule(path) if path else model.get_output_embeddings()
@@ -100,7 +101,8 @@ def to_hugging_face(shape: ModelSpec, weights: dict[str, Tensor], special: Speci
     """Pretrained positions and token types that the data never reaches stay as they were."""
     model = copy.deepcopy(reload(shape)) if shape.pretrained else _blank(shape, special)
     if shape.rotary:  # They do not scale embeddings by √width. Fold it in, and out of a tied table's input.
-        scale, norm = shape.width**0.5, "head.final_norm" if shape.causal else "head.norm"
+        scale = shape.width**0.5
+        norm = "head.final_norm" if shape.causal else "head.norm"
         weights = weights | {"embedding.tokens.weight": weights["embedding.tokens.weight"] * scale}
         if shape.tied:
             weights |= {name: weights[name] / scale for name in (f"{norm}.weight", f"{norm}.bias")}

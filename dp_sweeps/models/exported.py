@@ -1,12 +1,9 @@
-"""What an exported model says of itself: a classifier's labels, and how a decoder's records are framed."""
+"""Where an exported model is, and what its configuration says about it."""
 
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from dp_sweeps.data.manifest import Framing, Kind
-from dp_sweeps.spec.settings import Count, as_input_error
+from dp_sweeps.tasks import head_in
 
-FRAMING_FILE = "framing.json"
 ADAPTER_CONFIG = "adapter_config.json"
 
 
@@ -23,21 +20,6 @@ class Fetched(NamedTuple):
     base: Base | None = None
 
 
-class ModelFraming(Framing):
-    kind: Kind = "text"
-    seq_len: Count | None = None  # in training
-    labels: tuple[str, ...] = ()
-
-
-def framing_of(folder: Path) -> ModelFraming | None:
-    """`None` for a model from elsewhere, or one that was trained on a version 1 dataset."""
-    if not (path := folder / FRAMING_FILE).is_file():
-        return None
-    with as_input_error(f"{path} is damaged"):
-        return ModelFraming.model_validate_json(path.read_bytes())
-
-
 def classes_of(config: Any) -> tuple[str, ...]:
-    """A classifier's labels in order, and none for any other model."""
-    classifies = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-    return tuple(config.id2label[number] for number in sorted(config.id2label)) if classifies else ()
+    """The outputs of a task's head in order, such as a classifier's labels. A language model has none."""
+    return tuple(config.id2label[number] for number in sorted(config.id2label)) if head_in(config) else ()

@@ -4,14 +4,13 @@ from abc import ABC, abstractmethod
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dp_sweeps.clipping.per_example import Jit, at_least_fp32, uncompiled
+from dp_sweeps.clipping.per_example import Jit, uncompiled
 from dp_sweeps.clipping.sliced_logits import mean_cross_entropy
 from dp_sweeps.data.manifest import Special
 from dp_sweeps.spec.shape import ModelSpec
-from dp_sweeps.tasks.objectives import IGNORED, Batch
+from dp_sweeps.tasks.objectives import Batch, mean_losses
 
 
 class FlatModel(nn.Module, ABC):
@@ -23,7 +22,8 @@ class FlatModel(nn.Module, ABC):
 
     def __init__(self, shape: ModelSpec) -> None:
         super().__init__()
-        self.shape, self.fused_loss = shape, True
+        self.shape = shape
+        self.fused_loss = True
         self.jit: Jit = uncompiled  # All blocks share what it compiles.
 
     def flatten(
@@ -68,13 +68,3 @@ class FlatModel(nn.Module, ABC):
     @abstractmethod
     def hugging_face(self, special: Special) -> Any:
         """A stock Hugging Face model with the present weights and the same logits."""
-
-
-def at_positions(x_BSD: Tensor, where_BK: Tensor) -> Tensor:
-    return x_BSD.gather(1, where_BK[..., None].expand(-1, -1, x_BSD.shape[2]))
-
-
-def mean_losses(logits_BKV: Tensor, labels_BK: Tensor) -> Tensor:
-    logits = at_least_fp32(logits_BKV).flatten(0, 1)
-    losses = F.cross_entropy(logits, labels_BK.flatten(), ignore_index=IGNORED, reduction="none")
-    return losses.view_as(labels_BK).sum(1) / (labels_BK != IGNORED).sum(1).clamp(min=1)

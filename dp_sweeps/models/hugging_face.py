@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from dp_sweeps.data.manifest import Special
-from dp_sweeps.models.flat import FlatModel, at_positions, mean_losses
+from dp_sweeps.models.flat import FlatModel, mean_losses
 from dp_sweeps.models.pretrained import trainable
 from dp_sweeps.spec.shape import ModelSpec
-from dp_sweeps.tasks.objectives import Batch
+from dp_sweeps.tasks import head_of
+from dp_sweeps.tasks.objectives import Batch, at_positions, predictions
 
 
 class HuggingFaceModel(FlatModel):
@@ -38,7 +39,8 @@ class HuggingFaceModel(FlatModel):
         """Only the predicted positions go through the vocabulary projection, where it is a layer."""
         inputs = {"input_ids": batch.ids_BS, "attention_mask": batch.attend_BS.long()}
         if self.shape.labels:
-            return mean_losses(self.model(**inputs).logits[:, None], batch.labels_BK)
+            outputs_BKC = predictions(self.model(**inputs).logits, batch.where_BK)
+            return mean_losses(outputs_BKC, batch.labels_BK, head_of(self.shape))
         selected = False
 
         def select(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
@@ -59,20 +61,22 @@ class HuggingFaceModel(FlatModel):
 
 
 class Llama(HuggingFaceModel):
-    """Their blocks in a loop of ours, which waits for nothing and so can be compiled and replayed."""
+    """Runs Llama's blocks without synchronising with the host, so that they can be compiled and replayed."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.model.set_attn_implementation("sdpa")  # Their plain attention is not causal without a mask.
+        self.model.set_attn_implementation("sdpa")  # The plain one is not causal without a mask.
         self._rope: dict[tuple, tuple[Tensor, Tensor]] = {}
         for block in self.model.get_decoder().layers:
             for norm in (block.input_layernorm, block.post_attention_layernorm):
                 norm.register_forward_hook(_rounded)
 
     def forward(self, batch: Batch) -> Tensor:
-        body, causal = self.model.get_decoder(), getattr(self.model.config, "is_causal", True)
+        body = self.model.get_decoder()
+        causal = getattr(self.model.config, "is_causal", True)
         x_BSD = body.embed_tokens(batch.ids_BS)
-        if (key := (x_BSD.shape[1], x_BSD.dtype)) not in self._rope:
+        key = (x_BSD.shape[1], x_BSD.dtype)
+        if key not in self._rope:
             self._rope[key] = body.rotary_emb(x_BSD, torch.arange(x_BSD.shape[1], device=x_BSD.device)[None])
         for block in body.layers:  # Padding comes last, so no position that counts can see it.
             x_BSD = self.jit(_through)(block, x_BSD, self._rope[key], causal)

@@ -1,4 +1,4 @@
-"""Reading a Hugging Face model from a folder or the hub."""
+"""Reading a Hugging Face model from a folder or the hub, and describing it as the start of a run."""
 
 import copy
 import hashlib
@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from huggingface_hub import hf_hub_download
 from torch import nn
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
     AutoModelForMaskedLM,
-    AutoModelForSequenceClassification,
     PretrainedConfig,
 )
 from transformers.utils import logging as transformers_logging
@@ -23,33 +22,45 @@ from transformers.utils import logging as transformers_logging
 from dp_sweeps.data.manifest import Manifest
 from dp_sweeps.models.exported import ADAPTER_CONFIG, Base, classes_of
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.shape import ModelSpec, WeightsInfo, WeightsRef
+from dp_sweeps.spec.shape import CLASSIFIER, ModelSpec, WeightsInfo, WeightsRef
+from dp_sweeps.tasks import TASKS, head_in, head_of, task_of
+from dp_sweeps.tasks.base import Head
+from dp_sweeps.tasks.text import CAUSAL, MASKED
 
 _NOT_CONTENT = ("transformers_version", "_name_or_path", "_commit_hash")
+_PEFT_TASKS = {
+    "CausalLM": "CAUSAL_LM",
+    "SequenceClassification": "SEQ_CLS",
+    "TokenClassification": "TOKEN_CLS",
+}
 _TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh")
 _last_read: dict[tuple, tuple[Any, list[str]]] = {}  # one model, with the names of its new weights
 
 
-def load(address: str, revision: str | None = None, labels: Sequence[str] = ()) -> tuple[Any, list[str]]:
-    """A language model or, with `labels`, a classifier, in float32; and its new weights' names.
+def load(
+    address: str, revision: str | None = None, head: Head | None = None, labels: Sequence[str] = ()
+) -> tuple[Any, list[str]]:
+    """Load a model in float32, and return it with the names of its new weights.
 
-    Dropout is off, and no code that comes with the model is run.
+    It is a language model, unless a task's `head` and the `labels` of its outputs are given. Dropout is off,
+    and no code that comes with the model is run.
     """
-    model, fresh = load_partly(address, revision, labels)
+    model, fresh = load_partly(address, revision, head, labels)
     body = f"{model.base_model_prefix}."
-    if missing := [name for name in fresh if not labels or (name.startswith(body) and "pooler" not in name)]:
+    missing = [name for name in fresh if not head or (name.startswith(body) and "pooler" not in name)]
+    if missing:
         raise InputError(
             f"{address} lacks {len(missing)} of a {type(model).__name__}'s weights, such as {missing[0]}. "
             "Start from a model that was saved with its language-model head."
-            + ("" if labels else " A classifier needs none: for one, prepare labelled data first.")
+            + ("" if head else " A classifier needs none: for one, prepare labelled data first.")
         )
     return model, fresh
 
 
 def load_partly(
-    address: str, revision: str | None = None, labels: Sequence[str] = ()
+    address: str, revision: str | None = None, head: Head | None = None, labels: Sequence[str] = ()
 ) -> tuple[Any, list[str]]:
-    """As `load`, whatever weights were not saved. Those are random, from a fixed seed."""
+    """Like `load`, but any weights may be missing. Those are drawn at random, from a fixed seed."""
     transformers_logging.disable_progress_bar()
     transformers_logging.set_verbosity_error()  # It would list the weights of other heads.
     where = {"revision": revision, "trust_remote_code": False}
@@ -60,23 +71,24 @@ def load_partly(
             raise InputError(
                 "it is an encoder-decoder, and only masked and causal language models work here."
             )
-        auto = AutoModelForCausalLM if is_causal(config) else AutoModelForMaskedLM
-        if labels:
-            auto, config.problem_type = AutoModelForSequenceClassification, "single_label_classification"
+        if head:
             config.id2label = dict(enumerate(labels))
             config.label2id = {label: number for number, label in enumerate(labels)}
+            config.problem_type = head.problem_type
+        architecture = (head or (CAUSAL if is_causal(config) else MASKED)).architecture
+        auto = getattr(transformers, f"AutoModelFor{architecture}")
         if type(config) not in auto._model_mapping:
-            kind = "has no classifier" if labels else "is neither a masked nor a causal language model"
-            raise InputError(f"a {config.model_type} {kind}.")
+            lack = f"has no {head.reported_as}" if head else "is neither a masked nor a causal language model"
+            raise InputError(f"a {config.model_type} {lack}.")
         model, loading = auto.from_pretrained(
             address, config=config, dtype=torch.float32, output_loading_info=True,
-            ignore_mismatched_sizes=bool(labels), **where,
+            ignore_mismatched_sizes=head is not None, **where,
         )  # fmt: skip
     return model.eval(), sorted({*loading["missing_keys"], *(key[0] for key in loading["mismatched_keys"])})
 
 
 def load_export(address: str, base: Base | None = None) -> tuple[Any, list[str]]:
-    """As `load_partly`, for inference: a classifier keeps its head, and an adapter is merged in."""
+    """Like `load_partly`, for inference: a task's head is kept, and an adapter is merged in."""
     with _loading(address):
         if not Path(address, ADAPTER_CONFIG).is_file():
             config = AutoConfig.from_pretrained(address, trust_remote_code=False)
@@ -91,7 +103,7 @@ def load_export(address: str, base: Base | None = None) -> tuple[Any, list[str]]
             if base and content_hash(model, missing, start, adapter.revision) != base.sha256:
                 raise InputError(f"{start} no longer holds the weights that this adapter was trained on.")
             return merged(PeftModel.from_pretrained(model, address, torch_device="cpu")), missing
-    return load_partly(address, labels=classes_of(config))
+    return load_partly(address, head=head_in(config), labels=classes_of(config))
 
 
 def content_hash(model: Any, fresh: Sequence[str], address: str, revision: str | None) -> str:
@@ -133,16 +145,19 @@ def reload(shape: ModelSpec) -> Any:
     """The very weights that `describe` saw. They are read once in a process, so do not write into them."""
     start = shape.pretrained
     assert start
-    if (key := (start.sha256, start.address, shape.labels)) not in _last_read:
-        model, fresh = load(start.address, start.revision, shape.labels)
-        start.check_is(_remember(model, fresh, start.address, start.revision, shape.labels))
+    head = head_of(shape) if shape.labels else None
+    key = (start.sha256, start.address, head, shape.labels)
+    if key not in _last_read:
+        model, fresh = load(start.address, start.revision, head, shape.labels)
+        start.check_is(_remember(model, fresh, start.address, start.revision, head, shape.labels))
     model = _last_read[key][0]
     return copy.deepcopy(model, {id(p): nn.Parameter(p.data) for p in model.parameters()})
 
 
 def trainable(shape: ModelSpec) -> Any:
     """The model with its adapter, if it has one. Only what is to be trained requires a gradient."""
-    model, start = reload(shape), shape.pretrained
+    model = reload(shape)
+    start = shape.pretrained
     assert start
     if shape.labels:  # A decoder finds an example's last token by the padding.
         model.config.get_text_config().pad_token_id = start.pad_token
@@ -152,8 +167,8 @@ def trainable(shape: ModelSpec) -> Any:
         return model
     from dp_sweeps.models.adapters import with_adapter
 
-    task_type = "SEQ_CLS" if shape.labels else "CAUSAL_LM" if shape.causal else None
-    fresh = _last_read[start.sha256, start.address, shape.labels][1]
+    task_type = _PEFT_TASKS.get(head_of(shape).architecture)
+    ((_, fresh),) = _last_read.values()  # `reload` has just put this model there.
     return with_adapter(model, start.lora, task_type, fresh, start.revision)
 
 
@@ -168,22 +183,22 @@ def check_adapter(shape: ModelSpec) -> None:
 def describe(start: WeightsRef, manifest: Manifest | None, labels: tuple[str, ...] = ()) -> ModelSpec:
     """Read the weights at `start`, whose address is a name on the hub or an absolute path."""
     labels = (manifest.labels if manifest else labels) if start.task == "classify" else ()
-    model, fresh = load(start.pretrained, start.revision, labels)
-    config, address = model.config.get_text_config(), start.pretrained
+    # A plan may name labels without having any data.
+    task = task_of(manifest) if manifest else TASKS["labelled"]
+    head = task.head if labels else None
+    address = start.pretrained
+    model, fresh = load(address, start.revision, head, labels)
+    config = model.config.get_text_config()
     revision = None
     if not Path(address).is_dir():  # The hub's cache keeps each commit's files in a folder of that name.
         revision = Path(hf_hub_download(address, "config.json", revision=start.revision)).parent.name
     theirs: tuple[Any, dict[str, Any]] = "other-causal" if is_causal(config) else "other-masked", {}
     variant, settings = theirs if start.lora else _as_ours(model) or theirs
     layers = len(_blocks(model)[1]) or getattr(config, "num_hidden_layers", 1)
-    table, parts, frozen = model.get_input_embeddings().weight, parts_of(model), start.frozen(layers)
+    table = model.get_input_embeddings().weight
+    frozen = start.frozen(layers)
     name = address if revision else Path(address).name
-    if lacking := [part for part in frozen if part not in parts.values()]:
-        raise InputError(f"Cannot freeze {lacking[0]}: {name} has no such weights of its own.")
-    if set(parts.values()).issubset(frozen):
-        raise InputError(f"All of {name} is frozen, so there is nothing to train.")
-    if any(parts.get(weight) in frozen for weight in fresh):
-        raise InputError(f"Cannot freeze the head: {name} has none for these labels, so it must be trained.")
+    _check_frozen(model, name, frozen, fresh)
     if start.lora and frozen:
         raise InputError(
             "An adapter freezes all the weights, so leave out `freeze`. `target_modules` places it."
@@ -192,7 +207,7 @@ def describe(start: WeightsRef, manifest: Manifest | None, labels: tuple[str, ..
         name=start.name or (f"{name} lora={start.lora.rank}" if start.lora else name),
         address=address,
         revision=revision,
-        sha256=_remember(model, fresh, address, revision, labels),
+        sha256=_remember(model, fresh, address, revision, head, labels),
         architecture=type(model).__name__,
         params=1,
         frozen=frozen,
@@ -213,6 +228,7 @@ def describe(start: WeightsRef, manifest: Manifest | None, labels: tuple[str, ..
         tied=getattr(model.get_output_embeddings(), "weight", None) is table,
         pretrained=pretrained,
         labels=labels,
+        head=head.name if head and head.name != CLASSIFIER else None,
     )
     weights = list(trainable(shape).parameters())
     counts = {
@@ -222,9 +238,20 @@ def describe(start: WeightsRef, manifest: Manifest | None, labels: tuple[str, ..
     return shape.model_copy(update={"pretrained": pretrained.model_copy(update=counts)})
 
 
+def _check_frozen(model: Any, name: str, frozen: tuple[str, ...], fresh: list[str]) -> None:
+    parts = parts_of(model)
+    if lacking := [part for part in frozen if part not in parts.values()]:
+        raise InputError(f"Cannot freeze {lacking[0]}: {name} has no such weights of its own.")
+    if set(parts.values()).issubset(frozen):
+        raise InputError(f"All of {name} is frozen, so there is nothing to train.")
+    if any(parts.get(weight) in frozen for weight in fresh):
+        raise InputError(f"Cannot freeze the head: {name} has none for these labels, so it must be trained.")
+
+
 def parts_of(model: Any) -> dict[str, str]:
     """For each parameter: embeddings, blocks.N or head. A tied matrix belongs to the embeddings."""
-    prefix, parts = _blocks(model)[0], {}
+    prefix = _blocks(model)[0]
+    parts = {}
     for name, _ in model.named_parameters():
         owner = name.rpartition(".")[0]
         if prefix and name.startswith(prefix):
@@ -248,10 +275,15 @@ def _as_ours(model: Any) -> tuple[Any, dict[str, Any]] | None:
     """The variant and settings under which our own transformer computes just what `model` does, if any."""
     config, architecture = model.config, type(model).__name__
     if architecture == "BertForMaskedLM":
-        variant, activation, epsilon = "bert", config.hidden_act, config.layer_norm_eps
-        feed, usual = config.intermediate_size, True
+        variant = "bert"
+        activation = config.hidden_act
+        epsilon = config.layer_norm_eps
+        feed = config.intermediate_size
+        usual = True
     elif architecture == "GPT2LMHeadModel":
-        variant, activation, epsilon = "gpt2", config.activation_function, config.layer_norm_epsilon
+        variant = "gpt2"
+        activation = config.activation_function
+        epsilon = config.layer_norm_epsilon
         feed = config.n_inner or 4 * config.n_embd
         usual = config.scale_attn_weights and not config.scale_attn_by_inverse_layer_idx
     else:
@@ -262,10 +294,15 @@ def _as_ours(model: Any) -> tuple[Any, dict[str, Any]] | None:
 
 
 def _remember(
-    model: Any, fresh: list[str], address: str, revision: str | None, labels: tuple[str, ...]
+    model: Any,
+    fresh: list[str],
+    address: str,
+    revision: str | None,
+    head: Head | None,
+    labels: tuple[str, ...],
 ) -> str:
-    """Keep a model under its hash."""
+    """Keep this model in place of the last one, and return its hash."""
     sha256 = content_hash(model, fresh, address, revision)
     _last_read.clear()
-    _last_read[sha256, address, labels] = model, fresh
+    _last_read[sha256, address, head, labels] = model, fresh
     return sha256

@@ -1,4 +1,9 @@
-"""Our own transformer, masked or causal: from scratch, or with the weights of a BERT or a GPT-2."""
+"""Our own transformer, masked or causal: from scratch, or with the weights of a BERT or a GPT-2.
+
+No layer mixes examples or drops out. A checkpoint lists the parameters in the order in which they are made
+here, so that order must not change. In tensor names: B examples, S tokens, K predicted positions, D width,
+H heads, E head width, V vocabulary.
+"""
 
 from typing import Any, Self
 
@@ -8,9 +13,9 @@ from torch import Tensor, nn
 
 from dp_sweeps.clipping.per_example import Jit, at_least_fp32
 from dp_sweeps.data.manifest import Special
-from dp_sweeps.models.flat import FlatModel, at_positions
+from dp_sweeps.models.flat import FlatModel
 from dp_sweeps.spec.shape import ModelSpec
-from dp_sweeps.tasks.objectives import Batch
+from dp_sweeps.tasks.objectives import Batch, at_positions
 
 TOKENS = "embedding.tokens.weight"
 NORM_EPSILON = 1e-5
@@ -54,7 +59,8 @@ class Transformer(FlatModel):
         """Draw the weights in place, on the CPU, so that every worker and device starts alike."""
         if self.shape.pretrained:
             return super().initialise(seed)
-        generator, weights = torch.Generator().manual_seed(seed), self.named(self.values.zero_())
+        generator = torch.Generator().manual_seed(seed)
+        weights = self.named(self.values.zero_())
         for name, weight in weights.items():
             if weight.dim() == 2:
                 deviation = weight.shape[1] ** -0.5 if self.shape.rotary else 0.02
@@ -96,7 +102,8 @@ class Embedding(nn.Module):
 
     def __init__(self, shape: ModelSpec) -> None:
         super().__init__()
-        start, bert = shape.pretrained, shape.variant == "bert"
+        start = shape.pretrained
+        bert = shape.variant == "bert"
         self.tokens = nn.Embedding(start.table_rows if start else shape.vocab_size, shape.width)
         self.types = nn.Embedding(1, shape.width) if bert and start else None
         self.positions = None if shape.rotary else nn.Embedding(shape.positions, shape.width)
@@ -118,8 +125,11 @@ class Embedding(nn.Module):
 class Block(nn.Module):
     def __init__(self, shape: ModelSpec) -> None:
         super().__init__()
-        width, feed = shape.width, (shape.pretrained and shape.pretrained.feed_width) or 4 * shape.width
-        self.heads, self.causal, self.pre_norm = shape.heads, shape.causal, shape.variant != "bert"
+        width = shape.width
+        feed = (shape.pretrained and shape.pretrained.feed_width) or 4 * shape.width
+        self.heads = shape.heads
+        self.causal = shape.causal
+        self.pre_norm = shape.variant != "bert"
         self.attention_norm = _norm(shape)
         self.qkv = nn.Linear(width, 3 * width)
         self.attention_out = nn.Linear(width, width)
@@ -151,7 +161,8 @@ class Head(nn.Module):
         super().__init__()
         self.final_norm = nn.Identity() if shape.variant == "bert" else _norm(shape)
         self.dense = None if shape.causal else nn.Linear(shape.width, shape.width)
-        self.gelu, self.norm = _gelu(shape), nn.Identity() if shape.causal else _norm(shape)
+        self.gelu = _gelu(shape)
+        self.norm = nn.Identity() if shape.causal else _norm(shape)
         # The vocabulary's bias comes last: its odd length would misalign every matrix after it.
         self.vocabulary = nn.Linear(shape.width, tokens.num_embeddings, bias=not shape.causal)
         if shape.tied:

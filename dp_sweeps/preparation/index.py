@@ -4,7 +4,9 @@ import hashlib
 import secrets
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,10 +19,12 @@ from dp_sweeps.data.manifest import (
     INDEX_ROW,
     INDEX_ROW_V1,
     PACKS_FILE,
-    Kind,
+    Layout,
     SplitSize,
-    separators,
 )
+from dp_sweeps.data.split import Split
+from dp_sweeps.spec.errors import RunError
+from dp_sweeps.tasks.encoding import Encoded
 
 HELD_OUT_EVERY = 50
 Held = Callable[[NDArray], NDArray[np.bool_]]  # whether each of some individuals is held out
@@ -36,7 +40,8 @@ class Owners:
     """
 
     def __init__(self, path: Path, by_user: bool) -> None:
-        self._path, self.by_user = path, by_user
+        self._path = path
+        self.by_user = by_user
         self._count = 0
         self._key = secrets.token_bytes(32)
         self._table = sqlite3.connect(path)
@@ -70,9 +75,10 @@ class Owners:
         return float(self._table.execute("SELECT max(records) FROM people").fetchone()[0] / self._count)
 
     def held_out(self) -> Held | None:
-        """Whole individuals with 1/50 of the tokens, to within a factor of 2. None if there are none such.
+        """Choose whole individuals who own 1/50 of the tokens, to within a factor of 2, if that is possible.
 
-        They are every 50th, if those have that share. Else they are spread evenly over the smaller ones.
+        They are every 50th individual, if those have that share. Otherwise they are spread evenly over the
+        individuals who own less than it.
         """
         count, tokens, usual = self._table.execute(
             "SELECT count(*), sum(tokens), sum(tokens * (rowid % ? = 2)) FROM people", (HELD_OUT_EVERY,)
@@ -84,7 +90,8 @@ class Owners:
             return _every_fiftieth
         small = "FROM people WHERE tokens BETWEEN 1 AND ?"
         (available,) = self._table.execute(f"SELECT total(tokens) {small}", (target,)).fetchone()
-        held, taken, passed = np.zeros(count, bool), 0, 0
+        held = np.zeros(count, bool)
+        taken = passed = 0
         for row, size in self._table.execute(f"SELECT rowid, tokens {small} ORDER BY rowid", (target,)):
             passed += size
             if taken + size / 2 <= target * passed / available:
@@ -104,14 +111,15 @@ class Owners:
                 "ORDER BY people.rowid, length = 0, records.rowid"
             )
         cursor = self._table.execute(query)
-        individual, last = -1, -1
+        individual = last = -1
         while fetched := cursor.fetchmany(_RECORDS_AT_ONCE):
             rows = np.array(fetched, np.int64)
             is_first = np.diff(rows[:, 0], prepend=last) != 0
             last = rows[-1, 0]
             rows[:, 0] = individual + np.cumsum(is_first)
             individual = rows[-1, 0]
-            if len(rows := rows[is_first | (rows[:, 2] > 0)]):
+            rows = rows[is_first | (rows[:, 2] > 0)]
+            if len(rows):
                 yield rows
 
     def close(self) -> None:
@@ -122,14 +130,32 @@ class Owners:
         return hashlib.blake2b(user.encode(errors="surrogatepass"), key=self._key, digest_size=16).digest()
 
 
+@contextmanager
+def grouping_by_owner(folder: Path, by_user: bool) -> Iterator[Owners]:
+    try:
+        with closing(Owners(folder / "owners.sqlite", by_user)) as owners:
+            yield owners
+    except sqlite3.OperationalError as error:
+        raise RunError(
+            f"Cannot group the records: {error}. Is there room in {folder.parent} and $TMPDIR?"
+        ) from None
+
+
+def hashed_as_version_1(layout: Layout) -> bool:
+    """Whether version 1 could hold this data. It then keeps that fingerprint, and stored runs their ids."""
+    return layout.kind == "text" and not layout.packed
+
+
 class SplitWriter:
     """Appends sequences, given in order of individual, and numbers the individuals anew from 0."""
 
-    def __init__(self, folder: Path, name: str, kind: Kind, packed: bool) -> None:
-        self._index, self._firsts = folder / INDEX_FILE.format(name), folder / FIRSTS_FILE.format(name)
-        self._packs = folder / PACKS_FILE.format(name) if packed else None
-        self._hashed_as_version_1 = kind == "text" and not packed  # so that stored runs keep their ids
-        self._pieces, self._sequences, self._individuals, self._last = 0, 0, 0, -1
+    def __init__(self, folder: Path, name: str, layout: Layout) -> None:
+        self._index = folder / INDEX_FILE.format(name)
+        self._firsts = folder / FIRSTS_FILE.format(name)
+        self._packs = folder / PACKS_FILE.format(name) if layout.packed else None
+        self._hashed_row = INDEX_ROW_V1 if hashed_as_version_1(layout) else INDEX_ROW
+        self._pieces = self._sequences = self._individuals = 0
+        self._last = -1
         self.digest = hashlib.sha256()
 
     def add(self, pieces: NDArray, opens: NDArray[np.bool_]) -> None:
@@ -144,10 +170,7 @@ class SplitWriter:
         append(self._firsts, (self._sequences + np.flatnonzero(is_first[opens])).astype(FIRSTS_ROW))
         if self._packs:
             append(self._packs, (self._pieces + np.flatnonzero(opens)).astype(FIRSTS_ROW))
-        hashed = (
-            rows[list(INDEX_ROW_V1.names or ())].astype(INDEX_ROW_V1) if self._hashed_as_version_1 else rows
-        )
-        self.digest.update(hashed.tobytes())
+        self.digest.update(rows[list(self._hashed_row.names or ())].astype(self._hashed_row).tobytes())
         self._last = int(pieces["individual"][-1])
         self._pieces += len(rows)
         self._sequences += int(opens.sum())
@@ -162,53 +185,68 @@ class SplitWriter:
         return SplitSize(sequences=self._sequences, individuals=self._individuals)
 
 
-def sequences(
-    owners: Owners, seq_len: int, kind: Kind, packed: bool
-) -> Iterator[tuple[NDArray, NDArray[np.bool_]]]:
+def _sequences(owners: Owners, layout: Layout, width: int) -> Iterator[tuple[NDArray, NDArray[np.bool_]]]:
     """Pieces of records in order of individual, and whether each begins a sequence.
 
     Packing is next-fit, in the input's order: a piece joins the sequence before it if that is the same
     individual's, has room, and does not stop in the middle of a record.
     """
-    width = seq_len - 2 if kind == "text" else seq_len  # other records have been cut to this already
-    gap = separators(kind)
-    owner, room = -1, 0
+    gap = layout.separators
+    owner = -1
+    room = 0
     for records in owners.grouped():
         for pieces in _cut(records, width):
             opens = np.ones(len(pieces), bool)
-            fields = pieces[["individual", "length", "ends"]].tolist() if packed else ()
+            fields = pieces[["individual", "length", "ends"]].tolist() if layout.packed else ()
             for number, (individual, length, ends) in enumerate(fields):
                 if individual == owner and gap + length <= room:
                     opens[number] = False
                     room -= gap + length
                 else:
-                    owner, room = individual, width - length
+                    owner = individual
+                    room = width - length
                 if not ends:
                     room = 0
             yield pieces, opens
 
 
-def write_splits(
-    pieces_in_order: Iterator[tuple[NDArray, NDArray[np.bool_]]],
-    individuals_held: Held | None,
-    train: SplitWriter,
-    held_out: SplitWriter | None,
-) -> int:
-    """Hold out those individuals, or else every 50th sequence. Returns the number of individuals."""
+class Splits(NamedTuple):
+    train: SplitSize
+    eval: SplitSize | None
+    individuals: int  # in both
+    by_individual: bool  # whether whole individuals were held out, and not every 50th sequence
+    hashes: tuple[str, str]  # of each split's index
+
+
+def write_splits(folder: Path, owners: Owners, layout: Layout, width: int, hold_out: bool) -> Splits:
+    """Write the index of each split. A sequence holds at most `width` stored values."""
+    owners.finish()
+    is_held = owners.held_out() if hold_out else None
+    train = SplitWriter(folder, "train", layout)
+    held_out = SplitWriter(folder, "eval", layout)
     done = individuals = 0
-    for pieces, opens in pieces_in_order:
-        individuals = int(pieces["individual"][-1]) + 1
-        if held_out is None:
-            train.add(pieces, opens)
-            continue
-        if individuals_held:
-            held = individuals_held(pieces["individual"])
+    for pieces, opens in _sequences(owners, layout, width):
+        if is_held:
+            held = is_held(pieces["individual"])
         else:
-            held = _every_fiftieth(done - 1 + np.cumsum(opens))
+            held = _every_fiftieth(done - 1 + np.cumsum(opens)) & hold_out
         train.add(pieces[~held], opens[~held])
         held_out.add(pieces[held], opens[held])
         done += int(opens.sum())
-    return individuals
+        individuals = int(pieces["individual"][-1]) + 1
+    train_size = train.finish()
+    assert train_size
+    hashes = (train.digest.hexdigest(), held_out.digest.hexdigest())
+    return Splits(train_size, held_out.finish(), individuals, is_held is not None, hashes)
+
+
+def split_in_memory(encoded: Encoded, targets: NDArray, layout: Layout, width: int) -> Split:
+    """The split that `prepare` would make of these records, if each were an individual of its own."""
+    lengths = encoded.lengths
+    records = np.stack([np.arange(len(lengths)), np.cumsum(lengths) - lengths, lengths, targets], 1)
+    index = np.concatenate(list(_cut(records[lengths > 0], width)))
+    firsts = np.searchsorted(index["individual"], np.arange(len(lengths) + 1))
+    return Split(index, None, firsts, layout, [encoded.tokens])
 
 
 def _every_fiftieth(numbers: NDArray) -> NDArray[np.bool_]:

@@ -1,26 +1,24 @@
-"""Where a tokenizer's vocabulary came from. A model publishes it, so it must not come from sensitive text."""
+"""Training a WordPiece vocabulary on public text, and checking where a given vocabulary came from.
 
-import re
+A model publishes its vocabulary, so that must never come from sensitive text.
+"""
+
 import string
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.data.manifest import TRAINED_PREFIX, Manifest, is_dataset
+from dp_sweeps.data.manifest import TRAINED_PREFIX, is_dataset
 from dp_sweeps.data.sketch import Sketch, sketch_of
 from dp_sweeps.data.tokenizer import TextTokenizer
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.preparation.options import Options
+from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.store.files import locate
 
-if TYPE_CHECKING:
-    from dp_sweeps.data.options import Options
-
 _MODEL_FILES = ("config.json", "adapter_config.json")
-_FROM_A_FOLDER = re.compile(r"[^/]*-[\da-f]{12}")  # the name that `load_tokenizer` gives such a tokenizer
 _ROLES = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
 _ASCII = string.ascii_lowercase + string.digits  # always known, for the text that the tokenizer meets later
 _RAREST_SHARE = 2e-5  # of all characters; a rarer one is not worth two places in the vocabulary
@@ -34,9 +32,10 @@ class Origin:
     learned_from: Sketch | None = None  # the text, if `prepare` learned the vocabulary for another dataset
 
 
-def origin_of(options: "Options") -> Origin:
+def origin_of(options: Options) -> Origin:
     """Refuses a tokenizer of unknown origin for sensitive text, unless it was declared public."""
-    if not options.tokenizer or not (given := locate(options.tokenizer)).is_dir():
+    given = locate(options.tokenizer) if options.tokenizer else None
+    if given is None or not given.is_dir():
         return Origin()
     if folder := next(filter(is_dataset, (given, given.parent)), None):
         origin = _of_dataset(Dataset.open(folder))
@@ -46,29 +45,22 @@ def origin_of(options: "Options") -> Origin:
         raise InputError(
             f"It is not known what the tokenizer in {given} was learned from, and the model will publish its "
             "words. Give a model's folder or name, or a public dataset that `prepare` trained one for. Or, "
-            "if it saw public text alone, declare that with --public-tokenizer, which the statement records."
+            f"if it saw public text alone, declare that with {flag('public_tokenizer', True)}, which the "
+            "statement records."
         )
     return origin
-
-
-def has_unknown_tokenizer(manifest: Manifest) -> bool:
-    if manifest.unknown_tokenizer is not None:
-        return manifest.unknown_tokenizer
-    return bool(_FROM_A_FOLDER.fullmatch(manifest.tokenizer)) and not manifest.tokenizer.startswith(
-        TRAINED_PREFIX
-    )
 
 
 def _of_dataset(source: Dataset) -> Origin:
     manifest = source.manifest
     if not manifest.tokenizer.startswith(TRAINED_PREFIX):
-        return Origin(has_unknown_tokenizer(manifest))
+        return Origin(manifest.unknown_tokenizer)
     sketch = sketch_of(source)
     text_hash = sketch.text_hash if sketch.text == sketch.vocabulary else ""
     return Origin(learned_from=Sketch(text_hash=text_hash, text=sketch.vocabulary))
 
 
-def with_vocabulary(sketch: Sketch, origin: Origin, options: "Options") -> Sketch:
+def with_vocabulary(sketch: Sketch, origin: Origin, options: Options) -> Sketch:
     """Add the text that the vocabulary was learned from. Refuse it if that shares this sensitive text."""
     if not options.tokenizer:
         return sketch.model_copy(update={"vocabulary": sketch.text})
@@ -110,13 +102,15 @@ def train_wordpiece(texts: Iterable[str], vocab_size: int) -> TextTokenizer:
 def _sample(texts: Iterable[str], budget: int) -> list[str]:
     """Every k-th text, for the least power of two k that fits `budget` characters."""
     kept: list[str] = []
-    stride, size = 1, 0
+    stride = 1
+    size = 0
     for number, text in enumerate(texts):
         if number % stride == 0:
             kept.append(text)
             size += len(text)
             while size > budget and len(kept) > 1:
-                kept, stride = kept[::2], 2 * stride
+                kept = kept[::2]
+                stride *= 2
                 size = sum(map(len, kept))
     return kept
 
@@ -125,7 +119,8 @@ def _count_words(texts: list[str], tokenizer: Tokenizer) -> Counter[str]:
     spellings: Counter[str] = Counter()
     for text in texts:
         spellings.update(text.replace("\n", " ").split(" "))
-    normalize, split = tokenizer.normalizer.normalize_str, tokenizer.pre_tokenizer.pre_tokenize_str
+    normalize = tokenizer.normalizer.normalize_str
+    split = tokenizer.pre_tokenizer.pre_tokenize_str
     words: Counter[str] = Counter()
     for spelling, count in spellings.items():
         for word, _ in split(normalize(spelling)):

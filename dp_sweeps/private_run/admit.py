@@ -10,7 +10,6 @@ from dp_sweeps.data.sketch import share_text
 from dp_sweeps.ledger.joining import is_of, past_of, readable_statement_in, statement_of_weights
 from dp_sweeps.ledger.ledger import Past
 from dp_sweeps.ledger.overlap import refuse_overlap
-from dp_sweeps.preparation.vocabulary import has_unknown_tokenizer
 from dp_sweeps.privacy.statement import Statement
 from dp_sweeps.privacy.summary import Reservation, Summary
 from dp_sweeps.private_run import model_folder
@@ -115,7 +114,7 @@ def _require_declarations(job: Resolved) -> None:
             f"{flag('user_column')}."
         )
     is_the_models_own = job.run.learner.starting_weights is not None
-    if has_unknown_tokenizer(manifest) and not (declared.public_tokenizer or is_the_models_own):
+    if manifest.unknown_tokenizer and not (declared.public_tokenizer or is_the_models_own):
         raise InputError(
             f"It is not known what the tokenizer {manifest.tokenizer} was learned from, and the model will "
             "publish its words. If it saw public text alone, declare that with "

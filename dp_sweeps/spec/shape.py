@@ -12,7 +12,7 @@ from dp_sweeps.spec.settings import AnyCase, Count, NonNegative, Positive, Setti
 
 Text = Annotated[str, Field(pattern=r"\S", max_length=1000)]
 _BLOCKS = re.compile(r"(?:blocks?|layers?)(?:[ .]?(\d{1,4})(?: ?[-–] ?(\d{1,4}))?)?")
-Kind = Literal["text", "chat", "labelled"]  # a prompt with its completion is a chat
+CLASSIFIER = "text classifier"
 
 
 def _parts(given: Any) -> tuple[str, ...]:
@@ -188,7 +188,8 @@ class ModelSpec(Settings):
     seq_len: Count
     tied: bool = True
     pretrained: WeightsInfo | None = None
-    labels: tuple[str, ...] = ()  # a classifier's classes
+    labels: tuple[str, ...] = ()  # the outputs of a task's own head, such as a classifier's classes
+    head: str | None = None  # the name of that head, unless it is the text classifier
     # Whether a decoder is shown all of `seq_len` and learns where records end. On version 1 data it is not.
     ends: bool = False
 
@@ -233,7 +234,10 @@ class ModelSpec(Settings):
 
     @property
     def task(self) -> str:
-        return "text classifier" if self.labels else f"{'causal' if self.causal else 'masked'} language model"
+        """The name of its head."""
+        if self.labels:
+            return self.head or CLASSIFIER
+        return f"{'causal' if self.causal else 'masked'} language model"
 
     @property
     def runs_their_code(self) -> bool:
@@ -336,13 +340,16 @@ def training_flops(params: int, sequences: int, seq_len: int, steps: int, frozen
 
 
 class DataForm(Settings):
-    kind: Kind = "text"
+    """The form of a dataset's examples. Losses that were measured on different forms cannot be compared."""
+
+    kind: str = "text"  # the name of the task
     labels: Whole = 0  # the number of classes
     packed: bool = False
 
     def __str__(self) -> str:
-        called = {"text": "plain text", "chat": "chats", "labelled": f"text with {self.labels:,} labels"}
-        return f"packed {called[self.kind]}" if self.packed else called[self.kind]
+        wordings = {"text": "plain text", "chat": "chats", "labelled": f"text with {self.labels:,} labels"}
+        called = wordings.get(self.kind, f"{self.kind} text")
+        return f"packed {called}" if self.packed else called
 
     @property
     def loss_slack(self) -> float:

@@ -1,11 +1,8 @@
 """A whole sweep: search, run, watch, and write the curves."""
 
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-
-import numpy as np
 
 from dp_sweeps import cluster
 from dp_sweeps.cluster import MLFLOW_SECONDS, every
@@ -24,9 +21,9 @@ from dp_sweeps.store.workspace import STATUS_SECONDS, RunRecord, State, Workspac
 from dp_sweeps.sweep.grid import GridSearch
 from dp_sweeps.sweep.policy import Policy
 from dp_sweeps.sweep.search import AdaptiveSearch, Progress, Search, choices, progress_of, status_of
+from dp_sweeps.tasks import task_of
 from dp_sweeps.tracking.mirror import Mirror
 
-_LABELS_COUNTED = 100_000
 _NOT_PRIVATE = "This was measured on sensitive text without privacy, and is as sensitive as that text."
 
 
@@ -50,7 +47,7 @@ def check_data(spec: SweepSpec, dataset: Dataset, allow_sensitive: bool) -> list
             "say so."
         )
     for shape in spec.shapes(dataset.manifest.vocab_size, dataset.manifest.seq_len, dataset.manifest.ends):
-        dataset.manifest.check_suits(shape)
+        task_of(dataset.manifest).check_suits(shape, dataset.manifest)
     train = dataset.manifest.train
     members, called = spec.batch_members(train.sequences, train.individuals)
     if members < (largest := max(grid.batch_size for grid in spec.grids)):
@@ -100,21 +97,15 @@ def provenance_of(
         fingerprint=manifest.fingerprint,
         measured_on=manifest.form,
         unigram_loss=None if classifies else manifest.unigram_loss,
-        label_entropy=_label_entropy(dataset) if classifies and manifest.public else None,
+        label_entropy=task_of(manifest).label_entropy(dataset.train)
+        if classifies and manifest.public
+        else None,
         train_sequences=manifest.train.sequences,
         data=str(dataset.path) if manifest.public else None,
         text_hash=manifest.text_hash if manifest.public else None,
         note=spec.note if manifest.public else f"{_NOT_PRIVATE} {spec.note or ''}".strip(),
         aim=aim,
     )
-
-
-def _label_entropy(dataset: Dataset) -> float:
-    """In nats, over an evenly spaced sample of the training examples."""
-    sample = np.arange(0, len(dataset.train), math.ceil(len(dataset.train) / _LABELS_COUNTED))
-    classes = dataset.train.class_rows(sample, min(dataset.manifest.seq_len, 16))[:, 1].max(axis=1)
-    shares = np.unique(classes, return_counts=True)[1] / len(classes)
-    return float(shares @ np.log(1 / shares))
 
 
 def run_sweep(

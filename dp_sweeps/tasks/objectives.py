@@ -9,12 +9,16 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from dp_sweeps.clipping.per_example import at_least_fp32
 from dp_sweeps.data.manifest import Special
-from dp_sweeps.data.split import Split
+from dp_sweeps.data.split import NO_LABEL
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.shape import ModelSpec
+from dp_sweeps.tasks import head_of
+from dp_sweeps.tasks.base import Head
+from dp_sweeps.tasks.encoding import CONTEXT
+from dp_sweeps.tasks.text import CAUSAL
 
-IGNORED = -100
 # SplitMix64's constants (Steele, Lea and Flood, 2014), as signed 64-bit integers.
 _GOLDEN, _MIX_1, _MIX_2 = (c - 2**64 for c in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 
@@ -25,7 +29,7 @@ class Batch(NamedTuple):
     ids_BS: Tensor
     attend_BS: Tensor  # False on padding
     where_BK: Tensor
-    labels_BK: Tensor  # IGNORED in unused slots
+    labels_BK: Tensor  # NO_LABEL in unused slots
 
 
 class Objective(ABC):
@@ -51,17 +55,17 @@ class Objective(ABC):
 
 
 class NextToken(Objective):
-    """Each token of the text from those before it, on a version 1 dataset.
+    """Each token of the text from those before it, for a decoder that did not learn where records end.
 
-    The end token is no label, since such data does not tell a record's end from a cut. So the last two
-    places predict nothing, and are left out.
+    The end token is no label, so the last two places predict nothing, and are left out.
     """
 
     def __call__(self, tokens_BS: Tensor, seeds_B: Tensor) -> Batch:
-        ids_BK, next_BK = tokens_BS[:, :-2].long().contiguous(), tokens_BS[:, 1:-1].long()
+        ids_BK = tokens_BS[:, :-2].long().contiguous()
+        next_BK = tokens_BS[:, 1:-1].long()
         where_BK = torch.arange(ids_BK.shape[1], device=ids_BK.device).expand_as(ids_BK)
         text_BK = self.is_text(next_BK)
-        return Batch(ids_BK, text_BK | (where_BK == 0), where_BK, torch.where(text_BK, next_BK, IGNORED))
+        return Batch(ids_BK, text_BK | (where_BK == 0), where_BK, torch.where(text_BK, next_BK, NO_LABEL))
 
 
 class Masker(Objective):
@@ -75,13 +79,16 @@ class Masker(Objective):
         if special.mask is None:
             raise InputError("A masked language model needs a mask token, and the data's tokenizer has none.")
         super().__init__(special)
-        self._mask, self._rate = special.mask, rate
+        self._mask = special.mask
+        self._rate = rate
         self._ordinary = torch.tensor(sorted(set(range(vocab_size)) - set(special.all)), device=device)
 
     def __call__(self, tokens_BS: Tensor, seeds_B: Tensor) -> Batch:
-        special, tokens_BS, length = self.special, tokens_BS.long(), tokens_BS.shape[1]
+        tokens_BS = tokens_BS.long()
+        length = tokens_BS.shape[1]
         positions_S = torch.arange(length, device=tokens_BS.device)
-        attend_BS, text_BS = tokens_BS != special.pad, self.is_text(tokens_BS)
+        attend_BS = tokens_BS != self.special.pad
+        text_BS = self.is_text(tokens_BS)
         bits_BS = _mix(_mix(seeds_B)[:, None] + (positions_S + 1) * _GOLDEN)
 
         # The lowest scores are chosen. The position in their last bits breaks ties alike everywhere.
@@ -91,12 +98,13 @@ class Masker(Objective):
         wanted_B1 = (text_BS.sum(1, keepdim=True).double() * self._rate + 0.5).floor().clamp(min=1)
         used_BK = (positions_S[:slots] < wanted_B1) & text_BS.gather(1, where_BK)
 
-        original_BK, bits_BK = tokens_BS.gather(1, where_BK), bits_BS.gather(1, where_BK)
+        original_BK = tokens_BS.gather(1, where_BK)
+        bits_BK = bits_BS.gather(1, where_BK)
         tenth_BK = ((bits_BK >> 24) & 0xFFFF) % 10
         random_BK = self._ordinary[((bits_BK >> 40) & 0xFFFFFF) % len(self._ordinary)]
         shown_BK = torch.where(tenth_BK < 8, self._mask, random_BK)
         shown_BK = torch.where(used_BK & (tenth_BK < 9), shown_BK, original_BK)
-        labels_BK = torch.where(used_BK, original_BK, IGNORED)
+        labels_BK = torch.where(used_BK, original_BK, NO_LABEL)
         return Batch(tokens_BS.scatter(1, where_BK, shown_BK), attend_BS, where_BK, labels_BK)
 
 
@@ -105,27 +113,6 @@ def _mix(x: Tensor) -> Tensor:
     x = (x ^ ((x >> 30) & (2**34 - 1))) * _MIX_1
     x = (x ^ ((x >> 27) & (2**37 - 1))) * _MIX_2
     return x ^ ((x >> 31) & (2**33 - 1))
-
-
-def objective_for(
-    shape: ModelSpec, special: Special, mask_rate: float, device: torch.device, fixed_shape: bool = False
-) -> Objective:
-    if shape.labels:
-        return Classes(special)
-    if shape.ends:
-        return GivenTokens(special, select=shape.runs_their_code and not fixed_shape)
-    return NextToken(special) if shape.causal else Masker(special, shape.vocab_size, mask_rate, device)
-
-
-def sequences_for(
-    shape: ModelSpec, split: Split, indices: NDArray, draws: NDArray[np.uint64] | None = None
-) -> NDArray[np.int32]:
-    """What the model's objective takes. It is whole, unless `draws` cut it to the model's length."""
-    if shape.labels:
-        return split.class_rows(indices, shape.seq_len)
-    if shape.ends:
-        return split.next_token_rows(indices, split.seq_len if draws is None else shape.seq_len, draws)
-    return split.gather(indices) if draws is None else split.windows(indices, shape.seq_len, draws)
 
 
 class GivenTokens(Objective):
@@ -140,7 +127,8 @@ class GivenTokens(Objective):
 
     def __call__(self, tokens_B2S: Tensor, seeds_B: Tensor) -> Batch:
         ids_BS, labels_BS = (row.long().contiguous() for row in tokens_B2S.unbind(1))
-        labelled_BS, places_S = labels_BS != IGNORED, torch.arange(ids_BS.shape[1], device=ids_BS.device)
+        labelled_BS = labels_BS != NO_LABEL
+        places_S = torch.arange(ids_BS.shape[1], device=ids_BS.device)
         attend_BS = places_S <= (places_S * labelled_BS).amax(1, keepdim=True)
         if not self._select:
             return Batch(ids_BS, attend_BS, places_S.expand_as(ids_BS), labels_BS)
@@ -149,26 +137,67 @@ class GivenTokens(Objective):
         return Batch(ids_BS, attend_BS, where_BK, labels_BS.gather(1, where_BK))
 
     def blank(self, seq_len: int) -> Tensor:
-        return torch.tensor([[self.special.pad], [IGNORED]]).repeat(1, seq_len)
+        return torch.tensor([[self.special.pad], [NO_LABEL]]).repeat(1, seq_len)
 
     def lengths(self, tokens: NDArray) -> NDArray[np.int64]:
-        return ((tokens[..., 1, :] != IGNORED) * np.arange(1, tokens.shape[-1] + 1)).max(-1)
+        return ((tokens[..., 1, :] != NO_LABEL) * np.arange(1, tokens.shape[-1] + 1)).max(-1)
 
     def windows(self, tokens_B2L: Tensor, seq_len: int) -> Tensor:
         """Windows that lie end to end, and so hold each label once."""
-        padded = F.pad(tokens_B2L, (0, -tokens_B2L.shape[2] % seq_len), value=IGNORED)
+        padded = F.pad(tokens_B2L, (0, -tokens_B2L.shape[2] % seq_len), value=NO_LABEL)
         windows_R2S = padded.unflatten(2, (-1, seq_len)).transpose(1, 2).flatten(0, 1).clone()
-        windows_R2S[:, 0].masked_fill_(windows_R2S[:, 0] == IGNORED, self.special.pad)
-        return windows_R2S[(windows_R2S[:, 1] != IGNORED).any(1)]
+        windows_R2S[:, 0].masked_fill_(windows_R2S[:, 0] == NO_LABEL, self.special.pad)
+        return windows_R2S[(windows_R2S[:, 1] != NO_LABEL).any(1)]
 
 
-class Classes(GivenTokens):
-    """An example's one label is its class, which stands at its last position."""
+class SequenceTargets(GivenTokens):
+    """Each sequence has one target, which stands at its last position."""
 
     def __call__(self, tokens_B2S: Tensor, seeds_B: Tensor) -> Batch:
         batch = super().__call__(tokens_B2S, seeds_B)
-        labels_B1, where_B1 = batch.labels_BK.max(1, keepdim=True)
-        return batch._replace(where_BK=where_B1, labels_BK=labels_B1)
+        where_B1 = (batch.labels_BK != NO_LABEL).long().argmax(1, keepdim=True)
+        return batch._replace(where_BK=where_B1, labels_BK=batch.labels_BK.gather(1, where_B1))
+
+
+class TokenTargets(GivenTokens):
+    """Each token has a target, or is `CONTEXT`, which the model reads without predicting anything."""
+
+    def __call__(self, tokens_B2S: Tensor, seeds_B: Tensor) -> Batch:
+        batch = super().__call__(tokens_B2S, seeds_B)
+        return batch._replace(labels_BK=batch.labels_BK.where(batch.labels_BK != CONTEXT, NO_LABEL))
+
+
+def own_targets(head: Head, special: Special) -> Objective:
+    """The objective of a task's own head."""
+    return TokenTargets(special) if head.architecture == "TokenClassification" else SequenceTargets(special)
+
+
+def objective_for(
+    shape: ModelSpec, special: Special, mask_rate: float, device: torch.device, fixed_shape: bool = False
+) -> Objective:
+    return head_of(shape).objective(shape, special, mask_rate, device, fixed_shape)
+
+
+def at_positions(x_BSD: Tensor, where_BK: Tensor) -> Tensor:
+    return x_BSD.gather(1, where_BK[..., None].expand(-1, -1, x_BSD.shape[2]))
+
+
+def predictions(logits: Tensor, where_BK: Tensor) -> Tensor:
+    """[B, K, outputs], from a Hugging Face model that has logits for each sequence or for each token."""
+    return logits[:, None] if logits.dim() == 2 else at_positions(logits, where_BK)
+
+
+def targets_for(head: Head, labels: Tensor) -> Tensor:
+    """Rows hold integers, so a number travels as the bits of a float32."""
+    return labels.int().view(torch.float32) if head.problem_type == "regression" else labels
+
+
+def mean_losses(outputs_BKC: Tensor, labels_BK: Tensor, head: Head = CAUSAL) -> Tensor:
+    """Each example's mean loss over its own labels, or zero if it has none."""
+    used_BK = labels_BK != NO_LABEL
+    targets_N = targets_for(head, labels_BK.where(used_BK, 0)).flatten()
+    losses_BK = head.losses(at_least_fp32(outputs_BKC).flatten(0, 1), targets_N).view_as(labels_BK)
+    return losses_BK.where(used_BK, 0).sum(1) / used_BK.sum(1).clamp(min=1)
 
 
 def in_windows(objective: Objective, tokens_BL: Tensor, seeds_B: Tensor, seq_len: int) -> Batch:
@@ -181,7 +210,9 @@ def in_windows(objective: Objective, tokens_BL: Tensor, seeds_B: Tensor, seq_len
         return objective(tokens_BL[..., :seq_len], seeds_B)
     if isinstance(objective, GivenTokens):
         return objective(objective.windows(tokens_BL, seq_len), seeds_B)
-    special, width, device = objective.special, seq_len - 2, tokens_BL.device
+    special = objective.special
+    width = seq_len - 2
+    device = tokens_BL.device
     lengths_B = (objective.is_text(tokens_BL) * torch.arange(tokens_BL.shape[1], device=device)).amax(1)
     windows_B = (lengths_B + width - 1) // width
     row_R = torch.repeat_interleave(windows_B)
@@ -199,12 +230,12 @@ def in_windows(objective: Objective, tokens_BL: Tensor, seeds_B: Tensor, seq_len
 
     if isinstance(objective, NextToken):
         batch = objective(cut(tokens_BL), seeds_B[row_R])
-        return batch._replace(labels_BK=batch.labels_BK.where(new_RS[:, 1:-1], IGNORED))
+        return batch._replace(labels_BK=batch.labels_BK.where(new_RS[:, 1:-1], NO_LABEL))
     whole = objective(tokens_BL, seeds_B)
-    labels_BL = torch.full_like(whole.ids_BS, IGNORED).scatter(1, whole.where_BK, whole.labels_BK)
-    labels_RS = labels_BL[row_R[:, None], places_RS].where(new_RS, IGNORED)
-    labels_R = (labels_RS != IGNORED).sum(1)
-    where_RK = labels_RS.topk(int(labels_R.max()) if len(row_R) else 1).indices  # IGNORED is below any token
+    labels_BL = torch.full_like(whole.ids_BS, NO_LABEL).scatter(1, whole.where_BK, whole.labels_BK)
+    labels_RS = labels_BL[row_R[:, None], places_RS].where(new_RS, NO_LABEL)
+    labels_R = (labels_RS != NO_LABEL).sum(1)
+    where_RK = labels_RS.topk(int(labels_R.max()) if len(row_R) else 1).indices  # NO_LABEL is below any id.
     attend_RS = whole.attend_BS[row_R[:, None], places_RS]
     batch = Batch(cut(whole.ids_BS), attend_RS, where_RK, labels_RS.gather(1, where_RK))
     return Batch(*(part[labels_R > 0] for part in batch))

@@ -243,10 +243,6 @@ def _curve(client: "MlflowClient", run: Any) -> pd.DataFrame:
 
 
 _EXPERIMENT = "evaluations"
-_EVALUATION_METRICS = (
-    "loss", "loss_error", "perplexity",
-    "accuracy", "accuracy_low", "accuracy_high", "macro_f1", "majority_accuracy", "untrained_accuracy",
-)  # fmt: skip
 _EVALUATION_PARAMETERS = (
     "model", "objective", "params", "data", "seq_len", "mask_rate", "sequences", "tokens",
     "examples", "classes",
@@ -263,8 +259,9 @@ def log_evaluation(workspace: Workspace, result: Mapping[str, Any], started: flo
         log_params(
             client, run_id, {key: result[key] for key in _EVALUATION_PARAMETERS if result[key] is not None}
         )
-        log_metrics(
-            client, run_id, [(key, result[key], int(time.time() * 1000), 0) for key in _EVALUATION_METRICS]
-        )
+        figures = [
+            key for key in result if isinstance(result[key], float) and key not in _EVALUATION_PARAMETERS
+        ]
+        log_metrics(client, run_id, [(key, result[key], int(time.time() * 1000), 0) for key in figures])
         client.set_terminated(run_id)
     return str(run_id)

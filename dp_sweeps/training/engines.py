@@ -10,11 +10,12 @@ from dp_sweeps.clipping.clipper import Clipper, TransformerClipper
 from dp_sweeps.clipping.mixing import perturbed
 from dp_sweeps.clipping.per_example import squared_norms
 from dp_sweeps.clipping.summing import full_precision
+from dp_sweeps.data.split import NO_LABEL
 from dp_sweeps.models.flat import FlatModel
 from dp_sweeps.models.transformer import Transformer
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.shape import ModelSpec
-from dp_sweeps.tasks.objectives import IGNORED, Batch
+from dp_sweeps.tasks.objectives import Batch
 from dp_sweeps.training.placement import is_out_of_memory
 
 # A share of each parameter's sum, where float32 leaves about 1e-5 and a fault about 1; and a share of one
@@ -119,7 +120,7 @@ def _engine(name: str, model: FlatModel, total: Tensor, trusted: bool) -> Engine
 def _check_causal(model: FlatModel, batch: Batch, tolerance: float) -> None:
     if model.shape.causal and not model.shape.labels:
         last = batch.where_BK[0, -1:]
-        before = batch._replace(labels_BK=batch.labels_BK.index_fill(1, last, IGNORED))
+        before = batch._replace(labels_BK=batch.labels_BK.index_fill(1, last, NO_LABEL))
         was, now = model(before), model(before._replace(ids_BS=batch.ids_BS.index_fill(1, last, 0)))
         if (was - now).norm() > tolerance * was.norm():
             raise ValueError("It lets a position see the tokens after it. Choose a model that is causal.")
@@ -131,7 +132,7 @@ def _made_up(shape: ModelSpec, device: torch.device) -> Batch:
     ids_BS = torch.tensor([[1, 2, 1, 3, 2, 4, 1], [4, 1, 5, 5, 2, 1, 1]])[:, :length] + shape.vocab_size // 2
     ids_BS, where_BK = ids_BS % shape.vocab_size, torch.arange(length).expand(2, -1)
     attend_BS = where_BK < torch.tensor([[length], [max(1, length - 1)]])
-    labels_BK = ids_BS.roll(-1, 1).where(attend_BS, IGNORED)
+    labels_BK = ids_BS.roll(-1, 1).where(attend_BS, NO_LABEL)
     if shape.labels:
         where_BK, labels_BK = where_BK[:, :1], torch.tensor([[0], [1]])
     return Batch(*(part.to(device) for part in (ids_BS, attend_BS, where_BK, labels_BK)))

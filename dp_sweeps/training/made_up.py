@@ -5,8 +5,9 @@ import torch
 from numpy.typing import NDArray
 
 from dp_sweeps.data.manifest import Special
+from dp_sweeps.data.split import NO_LABEL
 from dp_sweeps.spec.shape import ModelSpec
-from dp_sweeps.tasks.objectives import IGNORED, Batch
+from dp_sweeps.tasks.objectives import Batch
 
 _PREDICTIONS = 32
 
@@ -15,7 +16,7 @@ def _rows_of(ids_BS: NDArray, shape: ModelSpec, special: Special) -> NDArray[np.
     """Sequences of full length as the model's objective takes them, with as many labels as can be."""
     ids_BS = ids_BS.astype(np.int32)
     if shape.labels:
-        labels_BS = np.full_like(ids_BS, IGNORED)
+        labels_BS = np.full_like(ids_BS, NO_LABEL)
         labels_BS[:, -1] = ids_BS[:, -1] % len(shape.labels)
         return np.stack([ids_BS, labels_BS], 1)
     if shape.ends:

@@ -12,9 +12,10 @@ from torch.nn.attention import sdpa_kernel
 
 from dp_sweeps.clipping.clipper import TransformerClipper
 from dp_sweeps.clipping.per_example import uncompiled
+from dp_sweeps.data.split import NO_LABEL
 from dp_sweeps.models.flat import FlatModel
 from dp_sweeps.spec.errors import RunError, setting
-from dp_sweeps.tasks.objectives import IGNORED, Batch, Objective, in_windows
+from dp_sweeps.tasks.objectives import Batch, Objective, in_windows
 from dp_sweeps.training.engines import Engine
 from dp_sweeps.training.placement import ATTENTION, Placement, is_out_of_memory
 from dp_sweeps.training.steps import Members, Rows
@@ -87,7 +88,7 @@ class Microbatches:
         def add_all() -> None:
             sums.zero_()
             for batch in self._parts(whole):
-                labels_B = (batch.labels_BK != IGNORED).sum(1)
+                labels_B = (batch.labels_BK != NO_LABEL).sum(1)
                 losses_B = self._losses(batch)
                 sums.add_(torch.stack([losses_B * labels_B, labels_B]).sum(1))
 
@@ -145,7 +146,7 @@ class Microbatches:
                 part[order_B[rows_B.clamp(max=count - 1)]] for part in whole
             )
             width = ids_BS.shape[1] if compiled else int(lengths_B[start])
-            labels_BK = labels_BK.where(rows_B[:, None] < count, IGNORED)
+            labels_BK = labels_BK.where(rows_B[:, None] < count, NO_LABEL)
             yield Batch(ids_BS[:, :width], attend_BS[:, :width], where_BK.clamp(max=width - 1), labels_BK)
 
     def _host_rows(self, examples: int, rows: int | None = None, width: int | None = None) -> Tensor:
@@ -166,7 +167,7 @@ class Microbatches:
         """Each individual's mean over their sequences that have labels; each sequence's loss and labels."""
         batch = self._objective(rows.flatten(0, 1)[..., 1:], rows.flatten(0, 1).flatten(1)[:, 0])
         losses_BK = self._losses(batch).view(rows.shape[:2])
-        labels_BK = (batch.labels_BK != IGNORED).sum(1).view_as(losses_BK)
+        labels_BK = (batch.labels_BK != NO_LABEL).sum(1).view_as(losses_BK)
         return losses_BK.sum(1) / (labels_BK > 0).sum(1).clamp(min=1), losses_BK.detach(), labels_BK
 
     def _add(self, rows: Tensor) -> None:

@@ -18,7 +18,7 @@ from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.run import RunSpec
 from dp_sweeps.store.files import remove_folder
 from dp_sweeps.store.workspace import Assignment, CurvePoint, RunRecord, Status, Workspace
-from dp_sweeps.tasks.objectives import sequences_for
+from dp_sweeps.tasks import sequences_for
 from dp_sweeps.training import checkpoints
 from dp_sweeps.training.microbatches import Members
 from dp_sweeps.training.placement import Placement

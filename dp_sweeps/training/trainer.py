@@ -17,7 +17,8 @@ from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.spec.run import Recipe
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.store.workspace import CurvePoint
-from dp_sweeps.tasks.objectives import objective_for, sequences_for
+from dp_sweeps.tasks import head_of, sequences_for
+from dp_sweeps.tasks.objectives import objective_for
 from dp_sweeps.training.engines import engine_for, model_of
 from dp_sweeps.training.made_up import hostile_rows, random_rows
 from dp_sweeps.training.microbatches import TALLIES, Microbatches
@@ -97,10 +98,11 @@ class Trainer(BaseTrainer):
 
     def has_diverged(self, public_loss: float | None, manifest: Manifest) -> bool:
         made_up_loss = self.evaluate(self.made_up_rows(_MADE_UP_ROWS).__getitem__, np.arange(_MADE_UP_ROWS))
-        if not made_up_loss <= _MOST_MADE_UP_LOSS:
+        shape = self.model.shape
+        if not made_up_loss <= max(_MOST_MADE_UP_LOSS, 2 * head_of(shape).blind_loss(shape)):
             return True
         slack = manifest.form.loss_slack
-        return public_loss is not None and loss_has_diverged(public_loss, self.model.shape, slack)
+        return public_loss is not None and loss_has_diverged(public_loss, shape, slack)
 
     def evaluate(self, rows: Rows, members: Members) -> float:
         """The mean loss for each label, under masks that are the same at every step and in every run."""
@@ -152,7 +154,7 @@ class Trainer(BaseTrainer):
 
 def loss_has_diverged(loss: float | None, shape: ModelSpec, slack: float) -> bool:
     """Whether a loss is not finite, or is more than twice that of a blind guess."""
-    return loss is None or not loss <= 2 * (math.log(len(shape.labels) or shape.vocab_size) + slack)
+    return loss is None or not loss <= 2 * (head_of(shape).blind_loss(shape) + slack)
 
 
 def _finite(value: float) -> float | None:

@@ -12,12 +12,13 @@ import torch
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 from dp_sweeps import api
+from dp_sweeps.checks.sample import read_sample
 from dp_sweeps.commands.evaluate import EvaluateCommand
 from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.data.examples import read_sample
 from dp_sweeps.data.inputs import find_files
 from dp_sweeps.data.readers import Reading
 from dp_sweeps.store.workspace import Workspace
+from dp_sweeps.tasks import TASKS
 from dp_sweeps.tracking.client import connect
 from tests import tiny
 from tests.command import cli_error
@@ -167,7 +168,9 @@ def test_a_model_and_its_data_may_lie_on_s3(exported, file, bucket):  # noqa: F8
 
 def test_every_format_and_spelling_gives_the_same_examples(table, file, tmp_path):
     def read(path, most=100):
-        return read_sample(find_files([path], None, []), Reading(False), "coin", most).examples
+        reading = Reading(False, {"text_column": None, "label_column": "coin"})
+        sample = read_sample(find_files([path], None, []), reading, TASKS["labelled"], most)
+        return [example for _, example in sample.chosen]
 
     table.to_parquet(tmp_path / "a.parquet")
     table.to_json(tmp_path / "a.jsonl", orient="records", lines=True)
@@ -184,8 +187,8 @@ def test_a_number_is_one_label_however_it_is_written(tmp_path):
     (tmp_path / "a.csv").write_text(
         "text;label\na;1\nb;1.0\nc;1,00\nd;1.00E+00\ne;#N/A\nf;NaN\ng;1.10\nh;None"
     )
-    examples = read_sample(find_files([tmp_path / "a.csv"], None, []), Reading(False), None, 9).examples
-    assert [example.label for example in examples] == ["1", "1", "1", "1", "", "", "1.10", "none"]
+    sample = read_sample(find_files([tmp_path / "a.csv"], None, []), Reading(False), TASKS["text"], 9)
+    assert [example.target for _, example in sample.chosen] == ["1", "1", "1", "1", "", "", "1.10", "none"]
 
 
 def test_rows_that_would_flatter_a_probe_are_left_out(exported, table, tmp_path):

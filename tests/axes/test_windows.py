@@ -6,11 +6,12 @@ import torch
 
 from dp_sweeps import api
 from dp_sweeps.data.dataset import Dataset
+from dp_sweeps.data.split import NO_LABEL
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.files import read_sweep
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.sweep.grid import GridSearch
-from dp_sweeps.tasks.objectives import IGNORED, Masker, NextToken, in_windows
+from dp_sweeps.tasks.objectives import Masker, NextToken, in_windows
 from tests import tiny
 from tests.tiny import SPECIAL
 
@@ -27,7 +28,7 @@ def numbered():
 
 
 def labels(batch):
-    return sorted(batch.labels_BK[batch.labels_BK != IGNORED].tolist())
+    return sorted(batch.labels_BK[batch.labels_BK != NO_LABEL].tolist())
 
 
 @pytest.mark.parametrize("kind", OBJECTIVES)
@@ -41,7 +42,7 @@ def test_every_length_is_scored_on_the_same_tokens_once(kind, seq_len):
 
 def test_a_decoders_label_follows_its_context():
     batch = in_windows(OBJECTIVES["causal"], *numbered(), 9)
-    scored = batch.labels_BK[:, 1:] != IGNORED
+    scored = batch.labels_BK[:, 1:] != NO_LABEL
     assert (batch.ids_BS[:, 1:][scored] + 1 == batch.labels_BK[:, 1:][scored]).all()
     assert batch.attend_BS[-1].all()  # 22 tokens in windows of 7: the last, with one label, is still full
 
@@ -49,7 +50,7 @@ def test_a_decoders_label_follows_its_context():
 def test_a_masked_label_is_hidden_as_it_was_at_full_length():
     def shown(batch):
         pairs = torch.stack([batch.labels_BK, batch.ids_BS.gather(1, batch.where_BK)], -1)
-        return sorted(pairs[batch.labels_BK != IGNORED].tolist())
+        return sorted(pairs[batch.labels_BK != NO_LABEL].tolist())
 
     short = in_windows(OBJECTIVES["masked"], *numbered(), 9)
     assert shown(short) == shown(OBJECTIVES["masked"](*numbered()))

@@ -6,8 +6,8 @@ import torch
 from dp_sweeps.api import bench
 from dp_sweeps.clipping import sliced_logits
 from dp_sweeps.clipping.clipper import Clipper
+from dp_sweeps.data.split import NO_LABEL
 from dp_sweeps.models.flat import mean_losses
-from dp_sweeps.tasks.objectives import IGNORED
 from tests import tiny
 
 ghosts = pytest.mark.parametrize("ghost", [True, False], ids=["ghost", "direct"])
@@ -23,8 +23,8 @@ def spread_batch(shape):
     """Tokens and labels from all of the vocabulary, and an example without labels."""
     batch = tiny.batch(shape)
     batch.ids_BS.mul_(5).remainder_(shape.vocab_size)
-    batch.labels_BK.copy_(torch.where(batch.labels_BK < 0, IGNORED, batch.labels_BK * 5 % shape.vocab_size))
-    batch.labels_BK[1] = IGNORED
+    batch.labels_BK.copy_(torch.where(batch.labels_BK < 0, NO_LABEL, batch.labels_BK * 5 % shape.vocab_size))
+    batch.labels_BK[1] = NO_LABEL
     assert set((batch.labels_BK[batch.labels_BK >= 0] // 8).tolist()) == {0, 1, 2}
     return batch
 
@@ -58,7 +58,7 @@ def test_in_bf16_no_sliced_contribution_exceeds_one(sliced, ghost):
     model = tiny.model(tiny.shape("decoder"))
     batch = spread_batch(model.shape)
     for index in (0, 2, 3, 4):
-        one = batch._replace(labels_BK=batch.labels_BK.where(torch.arange(5)[:, None] == index, IGNORED))
+        one = batch._replace(labels_BK=batch.labels_BK.where(torch.arange(5)[:, None] == index, NO_LABEL))
         total, _ = tiny.clipped_sum(model, one, 1e-3, bf16=True, ghost=lambda *_: ghost)
         assert 0.98 < total.norm() <= 1
 

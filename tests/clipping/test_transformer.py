@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from dp_sweeps.clipping import clipper
 from dp_sweeps.clipping.per_example import Dense, Outer, Runner, cheaper_as_ghost
-from dp_sweeps.tasks.objectives import IGNORED, Batch
+from dp_sweeps.data.split import NO_LABEL
+from dp_sweeps.tasks.objectives import Batch
 from tests import tiny
 
 RULES = {
@@ -100,7 +101,7 @@ def test_the_yardstick_computes_the_unclipped_sum(variant, tied):
 def test_examples_with_no_one_and_seven_labels(rule):
     model = tiny.model(tiny.shape())
     batch = tiny.batch(model.shape, examples=3, slots=7)
-    batch.labels_BK[:] = torch.where(torch.arange(7) < torch.tensor([[0], [1], [7]]), 5, IGNORED)
+    batch.labels_BK[:] = torch.where(torch.arange(7) < torch.tensor([[0], [1], [7]]), 5, NO_LABEL)
     total, norms = tiny.clipped_sum(model, batch, ghost=rule)
     assert total.isfinite().all()
     assert norms[0] == 0

@@ -5,6 +5,8 @@ import random
 
 from tokenizers import Tokenizer
 
+from dp_sweeps.tasks import task_of
+
 WORDS = [f"w{number}" for number in range(200)]
 
 
@@ -52,3 +54,11 @@ def owners_of(split):
     """The number, within the split, of each sequence's owner, as its index file has it."""
     owners = split._index["individual"].astype(int)
     return owners if split._packs is None else owners[split._packs[:-1]]
+
+
+def next_token_rows(split, *arguments):
+    return task_of(split.layout).next_token_rows(split, *arguments)
+
+
+def class_rows(split, *arguments):
+    return task_of(split.layout).rows(split, *arguments)

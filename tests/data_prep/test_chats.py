@@ -13,11 +13,11 @@ from transformers import AutoTokenizer
 
 from dp_sweeps import api
 from dp_sweeps.api import InputError
-from dp_sweeps.data.chat_encoder import ChatEncoder
 from dp_sweeps.data.chats import from_messages
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.tokenizer import load_tokenizer
-from tests.data_prep.samples import spelled, write, write_rows
+from dp_sweeps.tasks.chat import ChatEncoder
+from tests.data_prep.samples import next_token_rows, spelled, write, write_rows
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -85,7 +85,7 @@ def chats(prepare, model, tmp_path):
 
 
 def rows_of(dataset):
-    return dataset.train.next_token_rows(range(len(dataset.train)), dataset.manifest.seq_len)
+    return next_token_rows(dataset.train, range(len(dataset.train)), dataset.manifest.seq_len)
 
 
 def learned(dataset):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from dp_sweeps.api import InputError
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.preparation import index, shards
-from tests.data_prep.samples import WORDS, by_individual, spelled, write, write_jsonl
+from tests.data_prep.samples import WORDS, by_individual, next_token_rows, spelled, write, write_jsonl
 
 RECORDS = st.lists(
     st.tuples(st.sampled_from("abcde"), st.lists(st.sampled_from(WORDS), min_size=1, max_size=30)),
@@ -31,7 +31,7 @@ def test_each_individual_owns_exactly_their_own_words(prepare, tmp_path_factory,
     assert [" ".join(texts).split() for texts in by_individual(dataset)] == list(expected.values())
     pieces = sum(math.ceil(len(words) / (seq_len - 2)) for _, words in records)
     assert result["sequences"] <= pieces if pack else result["sequences"] == pieces
-    labels = dataset.train.next_token_rows(range(result["sequences"]), seq_len)[:, 1]
+    labels = next_token_rows(dataset.train, range(result["sequences"]), seq_len)[:, 1]
     assert (labels == dataset.manifest.special.sep).sum() == len(records)
     assert (labels >= 0).sum() == result["loss_tokens"]
     assert result["tokens"] == sum(len(words) for _, words in records)
@@ -65,20 +65,20 @@ def test_a_long_record_is_cut_evenly(prepare, tmp_path):
 
 def test_the_end_token_is_a_label_only_where_a_record_ends(prepare, tmp_path):
     _, dataset = prepare(write(tmp_path / "a.txt", "w1 w2 w3 w4 w5 w6\nw7"), seq_len=5)
-    assert spelled(dataset, dataset.train.next_token_rows([0, 1, 2], 5)) == [
+    assert spelled(dataset, next_token_rows(dataset.train, [0, 1, 2], 5)) == [
         ["[CLS] w1 w2 w3 [PAD]", "w1 w2 w3 - -"],
         ["[CLS] w4 w5 w6 [SEP]", "w4 w5 w6 [SEP] -"],
         ["[CLS] w7 [SEP] [PAD] [PAD]", "w7 [SEP] - - -"],
     ]
-    windows = dataset.train.next_token_rows([1, 1, 0], 4, np.array([0, 1, 1], np.uint64))
+    windows = next_token_rows(dataset.train, [1, 1, 0], 4, np.array([0, 1, 1], np.uint64))
     assert [labels for _, labels in spelled(dataset, windows)] == ["w4 w5 - -", "w5 w6 [SEP] -", "w2 w3 - -"]
-    assert dataset.train.next_token_rows([], 5).shape == (0, 2, 5)
+    assert next_token_rows(dataset.train, [], 5).shape == (0, 2, 5)
 
 
 def test_packing_fills_a_sequence_from_one_persons_records(prepare, tmp_path):
     rows = [("a", "w1"), ("b", "w2"), ("a", "w3 w4"), ("a", "w5"), ("c", "w6 w7 w8 w9 w10"), ("c", "w11")]
     _, dataset = prepare(write_jsonl(tmp_path / "a.jsonl", rows), user_column="author", seq_len=6, pack=True)
-    assert spelled(dataset, dataset.train.next_token_rows(range(6), 6)) == [
+    assert spelled(dataset, next_token_rows(dataset.train, range(6), 6)) == [
         ["[CLS] w1 [SEP] w3 w4 [SEP]", "w1 [SEP] w3 w4 [SEP] -"],
         ["[CLS] w5 [SEP] [PAD] [PAD] [PAD]", "w5 [SEP] - - - -"],
         ["[CLS] w2 [SEP] [PAD] [PAD] [PAD]", "w2 [SEP] - - - -"],

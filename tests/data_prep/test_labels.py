@@ -5,8 +5,8 @@ from tokenizers import Tokenizer, processors
 from transformers import AutoTokenizer
 
 from dp_sweeps.api import InputError
-from dp_sweeps.data.cells import read_labels
-from tests.data_prep.samples import spelled, write, write_rows
+from dp_sweeps.data.inputs import read_labels
+from tests.data_prep.samples import class_rows, next_token_rows, spelled, write, write_rows
 
 TEXTS = ["w1", "w2 w3 w4 w5", "w1 w2 w3 w4 w5 w6 w7 w8 w9"]
 
@@ -32,7 +32,7 @@ def test_a_classifier_sees_what_the_saved_tokenizer_gives(labelled, vocabulary, 
     tokenizer = AutoTokenizer.from_pretrained(dataset.tokenizer_path)
     for seq_len in (7, 4):
         expected = tokenizer(TEXTS, truncation=True, padding="max_length", max_length=seq_len)
-        for row, (ids, classes) in enumerate(dataset.train.class_rows(range(3), seq_len).tolist()):
+        for row, (ids, classes) in enumerate(class_rows(dataset.train, range(3), seq_len).tolist()):
             assert ids == expected.input_ids[row]
             last = sum(expected.attention_mask[row]) - 1
             assert classes == [-100] * last + [(1, 0, 1)[row]] + [-100] * (seq_len - 1 - last)
@@ -43,7 +43,7 @@ def test_a_classifier_sees_what_the_saved_tokenizer_gives(labelled, vocabulary, 
 
 def test_a_decoder_learns_each_text_after_its_labels_name(labelled):
     result, dataset = labelled(["w10", "w20", "w10"])
-    assert spelled(dataset, dataset.train.next_token_rows(range(3), 7)) == [
+    assert spelled(dataset, next_token_rows(dataset.train, range(3), 7)) == [
         ["[CLS] w10 : w1 [SEP] [PAD] [PAD]", "- - w1 [SEP] - - -"],
         ["[CLS] w20 : w2 w3 w4 w5", "- - w2 w3 w4 w5 [SEP]"],
         ["[CLS] w10 : w1 w2 w3 w4", "- - w1 w2 w3 w4 w5"],
@@ -66,7 +66,7 @@ def test_labels_that_the_tokenizer_cannot_spell_get_distinct_prompts(labelled):
 
 def test_a_label_may_be_spelled_as_any_table_does(labelled):
     _, dataset = labelled([1.0, "0", True], [0, 1, "TRUE"])
-    assert dataset.train.class_rows(range(3), 7)[:, 1].max(1).tolist() == [1, 0, 2]
+    assert class_rows(dataset.train, range(3), 7)[:, 1].max(1).tolist() == [1, 0, 2]
 
 
 def test_the_fingerprint_follows_the_labels_and_the_text_hash_does_not(labelled, prepare, tmp_path):

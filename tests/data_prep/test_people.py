@@ -16,7 +16,16 @@ from dp_sweeps.data import records
 from dp_sweeps.data.cells import person_of
 from dp_sweeps.data.ids import as_user
 from dp_sweeps.data.split import NO_LABEL
-from tests.data_prep.samples import WORDS, by_individual, lines, write, write_jsonl, write_rows
+from tests.data_prep.samples import (
+    WORDS,
+    by_individual,
+    class_rows,
+    lines,
+    next_token_rows,
+    write,
+    write_jsonl,
+    write_rows,
+)
 from tests.data_prep.test_reading import parquet
 
 ONE = UUID("0e3d4c5b-6a79-4f88-97a6-b5c4d3e2f100")
@@ -196,12 +205,9 @@ def test_a_blanked_record_keeps_n_and_teaches_nothing(prepare, tmp_path, user_co
         rows[blank] |= {"text": " " if blank == 1 else None, "reply": ""}
         result, dataset = prepare(write_rows(tmp_path / "a.jsonl", rows), user_column=user_column, **columns)
         assert result["individuals"] == dataset.train.individuals == 3
-        readers = [
-            dataset.train.next_token_rows,
-            *([dataset.train.class_rows] if "labels" in columns else []),
-        ]
-        for read in readers:
-            assert (read(range(3), 16)[:, 1] != NO_LABEL).any(1).tolist() == [True, False, blank == 1]
+        for read in [next_token_rows, *([class_rows] if "labels" in columns else [])]:
+            labels = read(dataset.train, range(3), 16)[:, 1]
+            assert (labels != NO_LABEL).any(1).tolist() == [True, False, blank == 1]
 
 
 def test_a_blank_record_adds_no_sequence_to_someone_who_has_text(prepare, tmp_path):

@@ -162,9 +162,7 @@ def test_a_foreign_tokenizer_neither_truncates_pads_nor_overflows(prepare, tmp_p
     assert (dataset.manifest.special.mask, dataset.manifest.vocab_size) == (70_004, 70_005)
 
 
-def test_a_folder_with_only_vocab_txt(prepare, tmp_path, monkeypatch):
-    monkeypatch.delitem(sys.modules, "torch", raising=False)  # so that another process loads it
-    monkeypatch.setitem(sys.modules, "transformers", None)
+def test_a_folder_with_only_vocab_txt(prepare, tmp_path):
     write(tmp_path / "old" / "vocab.txt", "\n".join([*BERT, "play", "##ing"]))
     write(tmp_path / "old" / "config.json", '{"model_type": "bert"}')
     _, dataset = prepare(write(tmp_path / "a.txt", "Playing"), tokenizer=tmp_path / "old", seq_len=5)

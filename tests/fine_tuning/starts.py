@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
+from dp_sweeps.data.split import NO_LABEL
 from dp_sweeps.spec.shape import WeightsRef
-from dp_sweeps.tasks.objectives import IGNORED
 from dp_sweeps.training.weights import resolve_weights
 
 _USUAL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "max_position_embeddings": 20}
@@ -68,7 +68,7 @@ def each_gradient(model, batch, trained=lambda name: True):
     parameters = {name: parameter for name, parameter in model.named_parameters() if trained(name)}
     for ids, attend, where, labels in zip(*batch, strict=True):
         logits = model(input_ids=ids[attend][None]).logits[0]
-        loss = F.cross_entropy(logits[where[labels != IGNORED]], labels[labels != IGNORED])
+        loss = F.cross_entropy(logits[where[labels != NO_LABEL]], labels[labels != NO_LABEL])
         yield torch.autograd.grad(loss, parameters, materialize_grads=True)
 
 

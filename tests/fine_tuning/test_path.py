@@ -21,6 +21,7 @@ from dp_sweeps.store.workspace import Assignment, CurvePoint, RunRecord
 from dp_sweeps.training import checkpoints
 from dp_sweeps.training.public_run import execute
 from dp_sweeps.training.weights import resolve_weights
+from tests.data_prep.samples import next_token_rows
 from tests.fine_tuning import starts
 
 BUDGET = {"epsilon": 4, "delta": 1e-5, "individuals": 211, "flops": 5e8}
@@ -71,7 +72,7 @@ def public_loss(folder, data, most=1024):
     )
     assert not any(loading.values())
     count = min(len(dataset.eval), most)
-    rows = dataset.eval.next_token_rows(np.arange(count) * len(dataset.eval) // count, 12)
+    rows = next_token_rows(dataset.eval, np.arange(count) * len(dataset.eval) // count, 12)
     ids, labels = torch.from_numpy(rows).long().unbind(1)
     return torch.nn.functional.cross_entropy(model(ids).logits.mT, labels, ignore_index=NO_LABEL).item()
 

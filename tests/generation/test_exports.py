@@ -340,7 +340,7 @@ def test_a_chat_file_is_scored_on_its_replies_and_their_ends(chat, home, tmp_pat
     )
     assert result["loss"] == pytest.approx(wanted.item(), rel=1e-5)
     assert result["tokens"] == len(rows[1] + rows[3])
-    assert "1 of 2 chats lost their last turns" in result["warnings"][1]
+    assert "1 of 2 records were cut short" in result["warnings"][1]
 
 
 def scores_of_the_pipeline(folder, file):

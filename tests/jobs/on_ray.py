@@ -4,6 +4,7 @@ Every worker imports transformers, so the quick tests leave this file out. `scri
 """
 
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from transformers import AutoModelForSequenceClassification
 
 from dp_sweeps import api, cluster
 from dp_sweeps.data.dataset import Dataset
+from tests.data_prep.samples import class_rows, next_token_rows
 from tests.jobs.conftest import write_records
 from tests.jobs.test_training import CHATS, LABELS
 
@@ -57,7 +59,7 @@ def test_sweep_fit_plan_and_train(weights, records, mlflow_uri, tmp_path, monkey
     assert api.account(statement=result["statement"])["epsilon"] <= 8
 
     model, held_out = auto.from_pretrained(result["model"]), Dataset.open(public["path"]).eval
-    rows = held_out.class_rows if columns is LABELS else held_out.next_token_rows
+    rows = partial(class_rows if columns is LABELS else next_token_rows, held_out)
     ids, labels = torch.from_numpy(rows(range(len(held_out)), 18)).long().unbind(1)
     logits = model(input_ids=ids, attention_mask=ids != 0).logits
     given = (logits, labels.amax(1)) if columns is LABELS else (logits.mT, labels)

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 from dp_sweeps import api
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.store.files import sha256_of
+from tests.data_prep.samples import next_token_rows
 from tests.jobs.conftest import TOPICS
 
 CHATS, LABELS = {"messages_column": "messages"}, {"label_column": "label", "labels": list(TOPICS)}
@@ -38,7 +39,7 @@ def test_a_chat_model_learns_to_answer_and_stop_and_its_export_has_the_reported_
     assert merge or all("lora" in name or "norm" in name for name in load_file(saved))
 
     held_out = Dataset.open(tmp_path / "public").eval
-    ids, labels = torch.from_numpy(held_out.next_token_rows(range(len(held_out)), 18)).long().unbind(1)
+    ids, labels = torch.from_numpy(next_token_rows(held_out, range(len(held_out)), 18)).long().unbind(1)
     loss = torch.nn.functional.cross_entropy(model(input_ids=ids).logits.mT, labels)
     assert loss.item() == pytest.approx(result["eval_loss"], rel=1e-4)
 

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from dp_sweeps.tasks.objectives import IGNORED, Masker
+from dp_sweeps.data.split import NO_LABEL
+from dp_sweeps.tasks.objectives import Masker
 from tests import tiny
 
 SHAPE = tiny.shape(vocab_size=1000, seq_len=42)
@@ -11,7 +12,7 @@ TOKENS = torch.from_numpy(tiny.sequences(SHAPE, 4000)).long()
 
 def test_the_share_of_text_that_is_predicted_and_how_it_is_shown():
     ids, attend, where, labels = MASKER(TOKENS, torch.arange(4000))
-    used, text = labels != IGNORED, (TOKENS >= 5).sum(1)
+    used, text = labels != NO_LABEL, (TOKENS >= 5).sum(1)
     assert torch.equal(used.sum(1), (text.double() * 0.15 + 0.5).floor().clamp(min=1).long())
     assert torch.equal(labels[used], TOKENS.gather(1, where)[used])
     assert labels[used].min() >= 5
@@ -37,4 +38,4 @@ def test_a_mask_depends_on_its_own_example_alone():
 
 
 def test_a_blank_sequence_has_no_labels():
-    assert (MASKER(MASKER.blank(42)[None], torch.tensor([3])).labels_BK == IGNORED).all()
+    assert (MASKER(MASKER.blank(42)[None], torch.tensor([3])).labels_BK == NO_LABEL).all()

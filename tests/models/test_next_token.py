@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from dp_sweeps.data.manifest import Special
+from dp_sweeps.data.split import NO_LABEL
 from dp_sweeps.spec.run import Recipe
-from dp_sweeps.tasks.objectives import IGNORED, NextToken
+from dp_sweeps.tasks.objectives import NextToken
 from tests import tiny
 
 ONE_FOR_ALL = Special(pad=1, cls=1, sep=1, mask=None, all=(1,))
@@ -17,7 +18,7 @@ def test_the_labels_are_the_text_and_nothing_else(special):
     tokens = [[start, 7, 8, 9, end], [start, 7, end, pad, pad], objective.blank(5).tolist()]
     batch = objective(torch.tensor(tokens), torch.zeros(3))
     assert batch.ids_BS.tolist() == [row[:3] for row in tokens]
-    assert batch.labels_BK.tolist() == [[7, 8, 9], [7, IGNORED, IGNORED], [IGNORED] * 3]
+    assert batch.labels_BK.tolist() == [[7, 8, 9], [7, NO_LABEL, NO_LABEL], [NO_LABEL] * 3]
 
 
 def test_no_position_sees_its_own_label():

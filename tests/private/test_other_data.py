@@ -7,7 +7,6 @@ import pytest
 
 from dp_sweeps import api
 from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.data.manifest import Framing
 from dp_sweeps.learners.transformer import TransformerLearner
 from dp_sweeps.planning.plan import read_plan
 from dp_sweeps.planning.validation import Validation
@@ -22,7 +21,7 @@ from tests.law.variants import LABELS, SEQ_LEN, SHAPES
 
 STORED = Path(__file__).parents[1] / "stored"
 PUBLIC = Dataset.open(STORED / "v1/public")
-ENDS = {"framing": Framing(start=(2,), end=(3,))}
+ENDS = {"ends": True}
 LABELLED = {"kind": "labelled", "labels": LABELS, "vocab_size": 200, "seq_len": SEQ_LEN, **ENDS}
 
 

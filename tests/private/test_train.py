@@ -219,7 +219,7 @@ def test_a_dataset_damaged_at_its_own_size_spends_nothing(train, messages, tmp_p
 
 
 def test_a_dry_run_reads_no_row_of_the_text(train, monkeypatch, capsys):
-    monkeypatch.setattr(Split, "_texts", failing(AssertionError()))
+    monkeypatch.setattr(Split, "stored", failing(AssertionError()))
     foreseen = train({"variant": "decoder", "sampling": "cyclic-poisson", "bands": 2}, dry_run=True)
     TrainCommand.show(foreseen)
     shown = capsys.readouterr().out

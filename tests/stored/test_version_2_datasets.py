@@ -6,7 +6,7 @@ import pytest
 
 from dp_sweeps import api
 from dp_sweeps.data.dataset import Dataset
-from tests.data_prep.samples import spelled
+from tests.data_prep.samples import class_rows, next_token_rows, spelled
 
 V2 = Path(__file__).with_name("v2") / "datasets"
 
@@ -22,14 +22,14 @@ V2 = Path(__file__).with_name("v2") / "datasets"
 )
 def test_what_a_decoder_learns(name, labels):
     dataset = Dataset.open(V2 / name)
-    rows = spelled(dataset, dataset.train.next_token_rows(range(len(dataset.train)), 8))
+    rows = spelled(dataset, next_token_rows(dataset.train, range(len(dataset.train)), 8))
     assert [learned.rstrip(" -") for _, learned in rows] == labels
     assert dataset.train.individuals == 2
 
 
 def test_what_a_classifier_learns():
     dataset = Dataset.open(V2 / "labelled")
-    assert dataset.train.class_rows([0], 5).tolist() == [[[2, 5, 6, 3, 0], [-100, -100, -100, 1, -100]]]
+    assert class_rows(dataset.train, [0], 5).tolist() == [[[2, 5, 6, 3, 0], [-100, -100, -100, 1, -100]]]
     assert dataset.manifest.labels == ("x", "y")
 
 
@@ -40,5 +40,8 @@ def test_plain_text_has_the_fingerprint_that_version_1_gave_it(tmp_path):
 
 
 def test_version_1_marks_no_ends():
-    manifest = Dataset.open(V2.parents[1] / "v1" / "public").manifest
-    assert (manifest.ends, manifest.kind, manifest.packed, manifest.framing) == (False, "text", False, None)
+    dataset = Dataset.open(V2.parents[1] / "v1" / "public")
+    manifest = dataset.manifest
+    assert (manifest.ends, manifest.kind, manifest.packed) == (False, "text", False)
+    assert (manifest.framing.start, manifest.framing.end) == ((2,), (3,))
+    assert not dataset.train.stored(range(len(dataset.train)), manifest.seq_len).ends_B.any()

@@ -13,9 +13,9 @@ from dp_sweeps.commands.plan import PlanResult
 from dp_sweeps.commands.sweep import SweepResult
 from dp_sweeps.commands.terminal import ask, say, show_rows
 from dp_sweeps.commands.train import RunOptions, TrainDryRun, TrainResult
-from dp_sweeps.data.options import TextOptions, TokenizerName, Vouched
 from dp_sweeps.options import EPSILON_HELP, DataPaths, Name, Overrides, Switch, argument, callback, option
 from dp_sweeps.planning.request import PlanningHints
+from dp_sweeps.preparation.options import TextOptions, TokenizerName, Vouched
 from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.files import overridden
 from dp_sweeps.spec.run import Execution

@@ -12,8 +12,9 @@ from dp_sweeps.data.dataset import Dataset, described, replacing_folder
 from dp_sweeps.data.manifest import is_dataset
 from dp_sweeps.data.sketch import share_text
 from dp_sweeps.spec.errors import InputError, flag
-from dp_sweeps.spec.shape import BERT_SEQ_LEN, BERT_VOCAB_SIZE, WeightsRef
+from dp_sweeps.spec.shape import BERT_VOCAB_SIZE, WeightsRef
 from dp_sweeps.store.files import Location, local_copy, locate, names_under, remove_folder
+from dp_sweeps.tasks import task_with
 
 _TUNING_SEQ_LEN = 128
 KEPT, CHANGED = "sensitive", "changed"
@@ -52,12 +53,9 @@ def new_job(question: Question, sensitive: Text, public: Text, flops: float) -> 
     """From scratch, the length and the vocabulary grow with compute: from `starter`'s to the paper's."""
     ready = sensitive.ready or public.ready
     scale = 2 ** min(max(round(math.log2(flops / 1e12) / 4), 0), 5)
-    if sensitive.options.keys() & {"messages_column", "prompt_column"}:
-        seq_len = BERT_SEQ_LEN
-    elif "label_column" in sensitive.options or _weights(question):
-        seq_len = _TUNING_SEQ_LEN
-    else:
-        seq_len = 16 * scale
+    seq_len = task_with(sensitive.options).usual_seq_len
+    if seq_len is None:
+        seq_len = _TUNING_SEQ_LEN if _weights(question) else 16 * scale
     return Job(
         question=question,
         seq_len=question.seq_len or (ready.manifest.seq_len if ready else seq_len),

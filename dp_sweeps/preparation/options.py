@@ -3,12 +3,13 @@
 from itertools import combinations
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, PlainValidator, model_validator
+from pydantic import Field, PlainValidator, create_model, model_validator
 
 from dp_sweeps.options import Form, Name, Switch, option, path_or_result
 from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.settings import AnyCase, Count, Settings
-from dp_sweeps.spec.shape import Kind
+from dp_sweeps.tasks import COLUMN_OPTIONS, TASKS, task_with
+from dp_sweeps.tasks.base import Task
 
 if TYPE_CHECKING:
     from dp_sweeps.data.readers import Reading
@@ -18,7 +19,7 @@ MAX_VOCAB_SIZE = 1_000_000
 
 
 def _labels(given: Any) -> tuple[str, ...]:
-    from dp_sweeps.data.cells import read_labels  # It brings pyarrow, which most commands do without.
+    from dp_sweeps.data.inputs import read_labels  # It brings pyarrow, which most commands do without.
 
     return read_labels(given)
 
@@ -36,31 +37,50 @@ class FileFormat(Settings):
     format: FormatName | None = option("The format of the files. Default: by each file's ending.", None)
 
 
-class Columns(FileFormat):
-    """Where a record's parts are, in a table or in JSON."""
+if TYPE_CHECKING:
+    _TaskColumns = FileFormat  # A type checker cannot follow a class that is made at run time.
+else:
+    _TaskColumns = create_model(
+        "TaskColumns",
+        __base__=FileFormat,
+        heading=(ClassVar[str], "Columns"),
+        **{name: (Name | None, option(help, None)) for name, help in COLUMN_OPTIONS.items()},
+    )
+
+
+class Columns(_TaskColumns):
+    """Where a record's parts are, in a table or in JSON. Each task declares its own columns."""
 
     heading: ClassVar[str] = "Columns"
 
     text_column: Name | None = option("The text's column; a.b if nested. Default: text.", None)
-    messages_column: Name | None = option(
-        "A column of chats: lists of messages with a role and content.", None
-    )
-    prompt_column: Name | None = option("A column of prompts, which bear no loss: strings or messages.", None)
-    completion_column: Name | None = option("The column of their completions.", None)
-    label_column: Name | None = option("The column of each text's class.", None)
+
+    @property
+    def given_columns(self) -> dict[str, str]:
+        """The columns that the user named, by option."""
+        return {name: getattr(self, name) for name in ("text_column", *COLUMN_OPTIONS) if getattr(self, name)}
+
+    @property
+    def task(self) -> Task:
+        return task_with(self.given_columns)
+
+    @property
+    def columns_to_read(self) -> dict[str, str | None]:
+        return {name: getattr(self, name) for name in self.task.reads(self.given_columns)}
 
     @model_validator(mode="after")
-    def _is_one_kind_of_record(self) -> Self:
-        pair = f"{flag('prompt_column')} and {flag('completion_column')}"
-        if bool(self.prompt_column) != bool(self.completion_column):
-            raise InputError(f"Give {pair} together.")
-        kinds = [self.text_column or self.label_column, self.messages_column, self.prompt_column]
-        if sum(map(bool, kinds)) > 1:
+    def _names_the_columns_of_one_task(self) -> Self:
+        given = self.given_columns
+        read = self.columns_to_read
+        if stray := [name for name in given if name not in read]:
+            chosen = next(name for name in given if name in read)
             raise InputError(
-                f"A record is a text ({flag('text_column')}, {flag('label_column')}), a chat "
-                f"({flag('messages_column')}), or a prompt and its completion ({pair}). Give the columns of "
-                "just one."
+                f"{flag(chosen)} and {flag(stray[0])} belong to different kinds of record. Give the columns "
+                "of just one."
             )
+        needed = [name for name in read if name != "text_column"]
+        if not given.keys() >= set(needed):
+            raise InputError(f"Give {' and '.join(map(flag, needed))} together.")
         return self
 
 
@@ -108,26 +128,10 @@ class Options(TextOptions):
         "The vocabulary size of the tokenizer that is trained. Default: 30522.", None
     )
 
-    @property
-    def kind(self) -> Kind:
-        if self.messages_column or self.prompt_column:
-            return "chat"
-        return "labelled" if self.label_column else "text"
-
     def reading(self, warnings: list[str]) -> "Reading":
         from dp_sweeps.data.readers import Reading
 
-        chat_option = "--messages-column" if self.messages_column else "--prompt-column"
-        return Reading(
-            self.public,
-            self.text_column or self.messages_column or self.prompt_column,
-            self.user_column,
-            self.record,
-            warnings,
-            text_option=chat_option if self.kind == "chat" else "--text-column",
-            other_column=self.label_column or self.completion_column,
-            other_option="--label-column" if self.label_column else "--completion-column",
-        )
+        return Reading(self.public, self.columns_to_read, self.user_column, self.record, warnings)
 
     @model_validator(mode="after")
     def _refuse_conflicts(self) -> Self:
@@ -152,26 +156,26 @@ class Options(TextOptions):
     def _check_columns(self) -> Self:
         from dp_sweeps.store.text import column_key
 
-        if self.label_column and not self.labels:
+        task = self.task
+        if task.takes_labels and not self.labels:
             raise InputError(
-                f"{flag('label_column')} needs {flag('labels')} A,B,… or a file of labels. The set is never "
-                "read from the data, because a rare label would reveal whoever has it."
+                f"{flag(next(iter(task.columns)))} needs {flag('labels')} A,B,… or a file of labels. The set "
+                "is never read from the data, because a rare label would reveal whoever has it."
             )
-        if self.labels and not self.label_column:
+        if self.labels and not task.takes_labels:
+            columns = (flag(next(iter(each.columns))) for each in TASKS.values() if each.takes_labels)
             raise InputError(
-                f"{flag('labels')} needs {flag('label_column')}, which says where each record's label is."
+                f"{flag('labels')} needs {' or '.join(columns)}, which says where each record's label is."
             )
-        if self.labels and self.pack:
+        if self.pack and not task.packs:
             raise InputError(
-                f"{flag('pack')} cannot join labelled records, since a sequence has one label. Leave it out."
+                f"{flag('pack')} cannot join {task.title}, since each record needs a sequence of its "
+                "own. Leave it out."
             )
-        reading = self.reading([])
-        named = {
-            reading.user_option: reading.user_column,
-            reading.other_option: reading.other_column,
-            reading.text_option: reading.columns[0],
-        }
-        for one, other in combinations(filter(named.get, named), 2):
-            if column_key(str(named[one])) == column_key(str(named[other])):
-                raise InputError(f"{one} and {other} name the same column.")
+        named = {name: column or "text" for name, column in self.columns_to_read.items()}
+        if self.user_column:
+            named = {"user_column": self.user_column} | named
+        for one, other in combinations(named, 2):
+            if column_key(named[one]) == column_key(named[other]):
+                raise InputError(f"{flag(one)} and {flag(other)} name the same column.")
         return self

@@ -1,0 +1,261 @@
+"""Chats, and prompts with their completions. A decoder learns only the replies."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from dp_sweeps.data.cells import Example, Row
+from dp_sweeps.data.chats import (
+    Chat,
+    Message,
+    Rendered,
+    Span,
+    Template,
+    TemplateError,
+    from_messages,
+    from_pair,
+)
+from dp_sweeps.data.manifest import Manifest
+from dp_sweeps.data.split import NO_LABEL, Draws, Rows, Split
+from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec.shape import ModelSpec
+from dp_sweeps.tasks.base import Task
+from dp_sweeps.tasks.encoding import Encoded, Encoder
+
+if TYPE_CHECKING:
+    from dp_sweeps.data.tokenizer import TextTokenizer
+
+
+class Chats(Task):
+    name = "chat"
+    title = "chats or completions"
+    columns = {
+        "messages_column": "A column of chats: lists of messages with a role and content.",
+        "prompt_column": "A column of prompts, which bear no loss: strings or messages.",
+        "completion_column": "The column of their completions.",
+    }
+    packs = True
+    prompted = True
+    usual_seq_len = 512
+    record_unit = "record:chat"  # The ledger must not take a whole chat for one of its messages.
+
+    def reads(self, given: Collection[str]) -> list[str]:
+        return ["messages_column"] if "messages_column" in given else ["prompt_column", "completion_column"]
+
+    def read(self, row: Row) -> Example:
+        if len(row.cells) == 1:
+            chat = from_messages(row.cells[0], row.place)
+        else:
+            chat = from_pair(row.cells[0], row.cells[1], row.place)
+        return Example(chat.text, content=chat)
+
+    def encoder(self, tokenizer: TextTokenizer, seq_len: int, labels: tuple[str, ...], first: Any) -> Encoder:
+        return ChatEncoder(tokenizer, seq_len, first.templated, first.place)
+
+    def next_token_rows(
+        self, split: Split, indices: ArrayLike, seq_len: int, draws: Draws | None = None
+    ) -> Rows:
+        marked_BS = split.stored(indices, seq_len).ids_BW
+        ids_BS = np.where(marked_BS < 0, ~marked_BS, marked_BS)
+        next_BS = np.full_like(ids_BS, NO_LABEL)
+        next_BS[:, :-1] = np.where(marked_BS < 0, ids_BS, NO_LABEL)[:, 1:]
+        return np.stack([ids_BS, next_BS], 1)
+
+    def scored_rows(self, split: Split, indices: NDArray, causal: bool, trained_on: str | None) -> Rows:
+        if not causal:
+            raise InputError(f"Only a decoder has a loss on {self.title}, and this is a masked model.")
+        return self.next_token_rows(split, indices, split.seq_len)
+
+    def remedy_for(self, shape: ModelSpec) -> str | None:
+        if shape.causal:
+            return None
+        return "Only a decoder learns those. Set `variant: decoder`, or start from a decoder's weights."
+
+
+class _Encoded(NamedTuple):
+    ids: NDArray  # A token that bears loss is stored as its complement, ~id, which is negative.
+    reply_ends: NDArray  # how many tokens there are up to the end of each reply
+
+
+class ChatEncoder(Encoder):
+    """Marks the tokens that bear loss, and drops whole turns from a chat's end until it fits."""
+
+    marked = True
+
+    def __init__(
+        self, tokenizer: TextTokenizer, seq_len: int, templated: bool, first_place: str = ""
+    ) -> None:
+        """With the `first_place` of the input, every chat must have the same form as the one there."""
+        super().__init__(tokenizer, seq_len)
+        self.width = seq_len
+        self._first_place = first_place
+        self._unanswered = self._emptied = self._dropped_turns = 0
+        if not templated:
+            return
+        if not tokenizer.chat_template:
+            raise InputError(
+                f"The tokenizer {tokenizer.name} has no chat template, which lists of messages need. Give "
+                f"{flag('tokenizer')} an instruction-tuned model, or give prompts and completions as plain "
+                "strings."
+            )
+        self._backend = tokenizer.trusting_backend()
+        ids = tokenizer.special_tokens
+        try:
+            self._template = Template(tokenizer.chat_template, tokenizer.named_tokens, ids)
+        except TemplateError as error:
+            raise InputError(
+                f"The chat template of {tokenizer.name} fails on a simple chat: {error}"
+            ) from None
+        ends = dict.fromkeys([*(ids[token] for token in self._template.ends), tokenizer.special.sep])
+        self.framing = self.framing.model_copy(update={"end": tuple(ends), "templated": True})
+
+    def encode(self, contents: list[Chat]) -> Encoded:
+        """The notes on each chat are its dropped turns, its dropped tokens, and whether it has text."""
+        for chat in contents:
+            if self._first_place and chat.templated != self.framing.templated and chat.text:
+                raise InputError(
+                    f"{chat.place} and {self._first_place} differ: one has plain strings, and one has lists "
+                    "of messages. Give every prompt and completion in one of the two forms."
+                )
+        kept = []
+        notes = []
+        for chat, whole in zip(contents, self._encode_all(contents), strict=True):
+            turns, ids = self._shortened(chat, whole)
+            kept.append(ids)
+            notes.append((len(chat.messages) - turns, max(len(whole.ids) - len(ids), 0), bool(chat.text)))
+        return Encoded(np.concatenate(kept), np.array([len(ids) for ids in kept], np.int64), np.array(notes))
+
+    def fitted(self, encoded: Encoded, targets: NDArray) -> Encoded:
+        assert encoded.notes is not None
+        turns, tokens, has_text = encoded.notes.T
+        is_empty = encoded.lengths == 0
+        is_cut = (tokens > 0) | ((turns > 0) & ~is_empty)
+        self.cut += int(is_cut.sum())
+        self.dropped += int(tokens.sum())
+        self.loss_tokens += int((encoded.tokens < 0).sum())
+        self._unanswered += int(has_text[is_empty & ~is_cut].sum())
+        self._emptied += int((is_cut & is_empty).sum())
+        self._dropped_turns += int(turns[is_cut].sum())
+        return encoded
+
+    def learned_ids(self, tokens: NDArray) -> NDArray:
+        return ~tokens[tokens < 0]
+
+    def why_empty(self) -> str:
+        if self._emptied:
+            return f"No chat's first reply fits in {self.seq_len:,} tokens. Raise {flag('seq_len')}."
+        return "The input holds no reply to learn from."
+
+    def advice(self, manifest: Manifest) -> Iterator[str]:
+        if self._unanswered:
+            yield f"Records with no reply to learn from: {self._unanswered:,}. Their owners still count."
+        if self.cut:
+            share = self.dropped / (self.dropped + sum(manifest.shards))
+            emptied = f" Nothing is left of {self._emptied:,}, whose owners still count as individuals."
+            yield (
+                f"{self.cut:,} of {manifest.records:,} records are too long for {self.seq_len:,} tokens. "
+                f"Dropped {self._dropped_turns:,} whole turns from their ends: {self.dropped:,} tokens, "
+                f"{share:.1%} of all.{emptied if self._emptied else ''} Raise {flag('seq_len')} to keep more."
+            )
+
+    def _shortened(self, chat: Chat, encoded: _Encoded) -> tuple[int, NDArray]:
+        """Keep the most turns from the start that fit and end with a reply. Returns their number and ids.
+
+        The shorter chat is rendered anew, since a template may write the last turn otherwise than the rest.
+        """
+        turns = len(chat.messages)
+        while len(encoded.ids) > self.seq_len:
+            stops = [number for number, message in enumerate(chat.messages, 1) if message.learned]
+            reach = zip(stops, encoded.reply_ends, strict=False)
+            turns = max((stop for stop, end in reach if end <= self.seq_len and stop < turns), default=0)
+            (encoded,) = self._encode_all([chat._replace(messages=chat.messages[:turns])])
+        return (turns if len(encoded.ids) else 0), encoded.ids
+
+    def _encode_all(self, chats: list[Chat]) -> list[_Encoded]:
+        """A chat with no reply has nothing to learn from, and gets no ids."""
+        answered = [chat for chat in chats if _has_reply(chat.messages)]
+        encode = self._through_template if self.framing.templated else self._plain
+        done = iter(encode(answered) if answered else ())
+        nothing = _Encoded(np.zeros(0, np.int32), np.zeros(0))
+        return [next(done) if _has_reply(chat.messages) else nothing for chat in chats]
+
+    def _plain(self, chats: list[Chat]) -> list[_Encoded]:
+        """The prompt is tokenised alone, as it will be when the model is asked to complete it."""
+        tokens, lengths = self.tokenizer.encode([each.content for chat in chats for each in chat.messages])
+        texts = np.split(tokens.astype(np.int32), np.cumsum(lengths)[:-1])
+        start, end = self.tokenizer.special.cls, self.tokenizer.special.sep
+        joined = (
+            np.concatenate([[start], prompt, ~completion, [~end]], dtype=np.int32)
+            for prompt, completion in zip(texts[::2], texts[1::2], strict=True)
+        )
+        return [_Encoded(ids, np.array([len(ids)])) for ids in joined]
+
+    def _through_template(self, chats: list[Chat]) -> list[_Encoded]:
+        rendered = [self._rendered(chat) for chat in chats]
+        encodings = self._backend.encode_batch([each.text for each in rendered], add_special_tokens=False)
+        encoded = []
+        for each, encoding in zip(rendered, encodings, strict=True):
+            ids, offsets = self._without_spelled(each, np.array(encoding.ids), np.array(encoding.offsets))
+            encoded.append(self._marked(each, ids, offsets))
+        return encoded
+
+    def _rendered(self, chat: Chat) -> Rendered:
+        try:
+            return self._template.render(chat.messages)
+        except TemplateError as error:
+            raise InputError(
+                f"{chat.place} has a chat that the template of {self.tokenizer.name} cannot take: {error}"
+            ) from None
+
+    def _without_spelled(self, rendered: Rendered, ids: NDArray, offsets: NDArray) -> tuple[NDArray, NDArray]:
+        """Where a message spells a special token, all between the template's nearest two is read as text."""
+        special = np.isin(ids, self.tokenizer.special.all)
+        theirs = _overlapping(offsets, rendered.contents)
+        for place in np.flatnonzero(ids == self.tokenizer.unknown):  # any rare character gives this one
+            special[place] = bool(self._template.special.search(rendered.text, *offsets[place]))
+        spelled = special & theirs
+        if not spelled.any():
+            return ids, offsets
+        parts = []
+        for before, after in pairwise([-1, *np.flatnonzero(special & ~theirs), len(ids)]):
+            stretch = slice(before + 1, after)
+            if spelled[stretch].any():
+                start, end = offsets[before + 1, 0], offsets[after - 1, 1]
+                own_ids, own_offsets = self.tokenizer.encode_with_offsets(rendered.text[start:end])
+                parts.append((own_ids, own_offsets + start))
+            else:
+                parts.append((ids[stretch], offsets[stretch]))
+            parts.append((ids[after : after + 1], offsets[after : after + 1]))
+        return np.concatenate([part[0] for part in parts]), np.concatenate([part[1] for part in parts])
+
+    def _marked(self, rendered: Rendered, ids: NDArray, offsets: NDArray) -> _Encoded:
+        learned = _overlapping(offsets, [reply.span for reply in rendered.replies])
+        learned[0] = False  # nothing comes before it
+        reply_ends = np.searchsorted(offsets[:, 0], [reply.span[1] for reply in rendered.replies])
+        ids = np.where(learned, ~ids, ids).astype(np.int32)
+        last = rendered.replies[-1]
+        if last.end is None:  # the template writes no end token, without which a model cannot learn to stop
+            ids = np.append(ids[: reply_ends[-1]], np.int32(~self.tokenizer.special.sep))
+        return _Encoded(ids, reply_ends)
+
+
+def _has_reply(messages: tuple[Message, ...]) -> bool:
+    return any(message.learned and message.content.strip() for message in messages)
+
+
+def _overlapping(offsets: NDArray, spans: list[Span]) -> NDArray[np.bool_]:
+    """Whether each token holds a character of any of the spans."""
+    found = np.zeros(len(offsets), bool)
+    firsts = np.searchsorted(offsets[:, 1], [start for start, _ in spans], side="right")
+    lasts = np.searchsorted(offsets[:, 0], [end for _, end in spans])
+    for first, last in zip(firsts, lasts, strict=True):
+        found[first:last] = True
+    return found
+
+
+TASK = Chats()

@@ -1,0 +1,128 @@
+"""Text with one class each. Pretrained weights learn to classify it, or a decoder to write each class."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from dp_sweeps.data.cells import as_label
+from dp_sweeps.data.manifest import TRAINED_PREFIX, Manifest
+from dp_sweeps.data.split import Draws, Rows, Split, Stored
+from dp_sweeps.spec.shape import CLASSIFIER, ModelSpec
+from dp_sweeps.tasks.base import Head, Task
+from dp_sweeps.tasks.encoding import Encoded, TruncatingEncoder
+from dp_sweeps.tasks.text import rows_after_prompt
+
+if TYPE_CHECKING:
+    from dp_sweeps.data.tokenizer import TextTokenizer
+
+
+class Classifier(Head):
+    name = CLASSIFIER
+    problem_type: str | None = "single_label_classification"
+
+    @property
+    def reported_as(self) -> str:
+        return self.name.removeprefix("text ")
+
+    def metrics(self, outputs_NC: NDArray, targets_N: NDArray) -> dict[str, Any]:
+        """Macro-F1 averages over the classes that occur or are predicted, as scikit-learn does."""
+        from sklearn.metrics import f1_score
+
+        predicted_N = outputs_NC.argmax(1)
+        sizes = np.bincount(targets_N)
+        return {
+            **accuracy_of(int((predicted_N == targets_N).sum()), len(targets_N)),
+            "macro_f1": float(f1_score(targets_N, predicted_N, average="macro")),
+            "majority_accuracy": int(sizes.max()) / len(targets_N),
+            "classes": int((sizes > 0).sum()),
+        }
+
+
+def accuracy_of(right: int, examples: int) -> dict[str, Any]:
+    """The accuracy, with its 90% Wilson interval."""
+    from scipy.stats import binomtest
+
+    low, high = binomtest(right, examples).proportion_ci(0.9, "wilson")
+    return {
+        "accuracy": right / examples,
+        "accuracy_low": float(low),
+        "accuracy_high": float(high),
+        "examples": examples,
+    }
+
+
+class LabelledEncoder(TruncatingEncoder):
+    """It also spells each label as a prompt, after which a decoder learns the text."""
+
+    def __init__(self, tokenizer: TextTokenizer, seq_len: int, labels: tuple[str, ...] = ()) -> None:
+        super().__init__(tokenizer, seq_len, labels)
+        # The colon parts a label from the text where a tokenizer drops newlines.
+        prompts = [self._ids(f"{label}:\n") for label in labels]
+        if len(set(prompts)) < len(prompts):  # The tokenizer cannot tell some of the names apart.
+            prompts = [self._ids(f"{number} {label}:\n") for number, label in enumerate(labels)]
+        self.framing = self.framing.model_copy(update={"label_prompts": tuple(prompts)})
+        self._cut_after_prompt = 0
+
+    def _ids(self, text: str) -> tuple[int, ...]:
+        return tuple(self.tokenizer.encode([text])[0].tolist())
+
+    def fitted(self, encoded: Encoded, targets: NDArray) -> Encoded:
+        with_text = encoded.lengths > 0
+        predicted = encoded.lengths[with_text] + 1  # with the end token
+        prompts = np.array([len(self.framing.start + prompt) for prompt in self.framing.label_prompts])
+        # The last token that is predicted need not be shown, which makes room for one more.
+        room = np.maximum(self.seq_len + 1 - prompts[targets[with_text]], 0)
+        self._cut_after_prompt += int((predicted > room).sum())
+        self.loss_tokens += int(np.minimum(predicted, room).sum())
+        return super().fitted(encoded, targets)
+
+    def advice(self, manifest: Manifest) -> Iterator[str]:
+        yield from super().advice(manifest)
+        # An encoder's own tokenizer serves no model that generates.
+        may_generate = manifest.special.mask is None or manifest.tokenizer.startswith(TRAINED_PREFIX)
+        if may_generate and self._cut_after_prompt > self.cut:
+            yield (
+                "A model that generates text is shown each record after its label's name, so for it "
+                f"{self._cut_after_prompt:,} records are cut. A classifier is not affected."
+            )
+
+
+class Labelled(Task):
+    name = "labelled"
+    title = "labelled text"
+    columns = {"label_column": "The column of each text's class."}
+    head = Classifier()
+    takes_labels = True
+    encoder_class = LabelledEncoder
+
+    def target(self, cell: Any) -> str:
+        return as_label(cell)
+
+    def next_token_rows(
+        self, split: Split, indices: ArrayLike, seq_len: int, draws: Draws | None = None
+    ) -> Rows:
+        framing = split.layout.framing
+        texts = split.stored(indices, seq_len)
+        rows = np.empty((len(texts.ids_BW), 2, seq_len), np.int32)
+        for label in np.unique(texts.targets_B):
+            here = texts.targets_B == label
+            of_label = Stored(*(part[here] for part in texts))
+            prompt = framing.start + framing.label_prompts[label]
+            rows[here] = rows_after_prompt(of_label, prompt, split.layout, seq_len)
+        return rows
+
+    def scored_rows(self, split: Split, indices: NDArray, causal: bool, trained_on: str | None) -> Rows:
+        """Only a decoder that learned to write after labels is shown them."""
+        if causal and trained_on == self.name:
+            return self.next_token_rows(split, indices, split.seq_len)
+        return split.gather(indices)
+
+    def remedy_for(self, shape: ModelSpec) -> str | None:
+        return None if shape.labels or shape.causal else "Use pretrained weights to classify, or a decoder."
+
+
+TASK = Labelled()
