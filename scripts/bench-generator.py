@@ -25,9 +25,14 @@ def serve(checkout, setting, connection):
     from dp_sweeps.spec.shape import WeightsRef, shape_named
     from dp_sweeps.training.made_up import random_rows
     from dp_sweeps.training.placement import Placement
-    from dp_sweeps.training.steps import scripted
-    from dp_sweeps.training.trainer import Trainer, TrainingJob
+    from dp_sweeps.training.trainer import Trainer
     from dp_sweeps.training.weights import resolve_weights
+
+    try:
+        from dp_sweeps.training.steps import TrainingJob, scripted
+    except ImportError:  # The other checkout may be of an earlier release.
+        from dp_sweeps.commands.auto.job import Job as TrainingJob
+        from dp_sweeps.training.steps import scripted
 
     if setting == "plan":
         shape = shape_named("1x32", "decoder", 1024, 16)

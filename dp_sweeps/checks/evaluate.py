@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dp_sweeps.checks.options import EvaluateOptions
-from dp_sweeps.checks.sample import SEQ_LEN, Sample, Sampled, read_sample, split_of, texts_of
+from dp_sweeps.checks.sample import SEQ_LEN, RecordSample, Sampled, read_sample, split_of, texts_of
 from dp_sweeps.checks.scoring import Scorer, probe, usable_for_probe
 from dp_sweeps.data.cells import as_label, class_numbers
 from dp_sweeps.data.dataset import Dataset
@@ -54,12 +54,12 @@ def measure(
     """`model` is entered once the data is found sound."""
     warnings: list[str] = []
     data = _prepared(inputs, options) or _sample(inputs, options, warnings)
-    is_public = options.public is not False and (isinstance(data, Sample) or data.manifest.public)
+    is_public = options.public is not False and (isinstance(data, RecordSample) or data.manifest.public)
     ledgers = _admitted(inputs, data, is_public, options, workspace)
     device = Placement.of(execution).device
     with model as fetched:
         scorer = Scorer.load(fetched, device)
-        data_length = SEQ_LEN if isinstance(data, Sample) else data.manifest.seq_len
+        data_length = SEQ_LEN if isinstance(data, RecordSample) else data.manifest.seq_len
         length = options.seq_len or min(scorer.longest, data_length)
         if length > scorer.longest:
             raise InputError(
@@ -84,13 +84,13 @@ def measure(
 
 def _admitted(
     inputs: Sequence[StrPath],
-    data: Dataset | Sample,
+    data: Dataset | RecordSample,
     is_public: bool,
     options: EvaluateOptions,
     workspace: Workspace,
 ) -> list[Ledger]:
     """The ledgers in which an exact figure of this text must be entered. It may also refuse the figure."""
-    sketch = data.sketch if isinstance(data, Sample) else sketch_of(data)
+    sketch = data.sketch if isinstance(data, RecordSample) else sketch_of(data)
     if is_public:
         remedy = "Remove the records that are in both, or evaluate on other text."
         refuse_as_public(sketch, workspace, str(inputs[0]), remedy)
@@ -123,7 +123,7 @@ def _prepared(inputs: Sequence[StrPath], options: EvaluateOptions) -> Dataset | 
     return dataset
 
 
-def _sample(inputs: Sequence[StrPath], options: EvaluateOptions, warnings: list[str]) -> Sample:
+def _sample(inputs: Sequence[StrPath], options: EvaluateOptions, warnings: list[str]) -> RecordSample:
     files = find_files(inputs, options.format, warnings)
     if options.public is None:
         raise InputError(
@@ -146,7 +146,7 @@ class _Evaluation:
 
     scorer: Scorer
     fetched: Fetched
-    data: Dataset | Sample
+    data: Dataset | RecordSample
     length: int
     options: EvaluateOptions
     warnings: list[str]
@@ -181,11 +181,11 @@ class _Evaluation:
         return bool(labels) and labels.keys().isdisjoint(class_numbers(self.scorer.classes))
 
     def _own_metrics(self, saved: Head) -> dict[str, Any]:
-        task = self.data.task if isinstance(self.data, Sample) else task_of(self.data.manifest)
+        task = self.data.task if isinstance(self.data, RecordSample) else task_of(self.data.manifest)
         head = task.head
         if not head or (head.architecture, head.problem_type) != (saved.architecture, saved.problem_type):
             raise _needs_own_data(saved)
-        if isinstance(self.data, Sample):
+        if isinstance(self.data, RecordSample):
             split = self._with_targets(self.data, head)
             numbers = np.arange(len(split))
         else:
@@ -198,7 +198,7 @@ class _Evaluation:
         }
         return {"objective": head.reported_as, "mask_rate": None, "examples": len(targets_N), **metrics}
 
-    def _with_targets(self, sample: Sample, head: Head) -> Split:
+    def _with_targets(self, sample: RecordSample, head: Head) -> Split:
         classes = self.scorer.classes
         known = class_numbers(classes)
         for label, place in sample.labels.items():
@@ -239,7 +239,7 @@ class _Evaluation:
             return []
 
     def _loss(self) -> dict[str, Any]:
-        if isinstance(self.data, Sample):
+        if isinstance(self.data, RecordSample):
             split = self._as_language(self.data)
             numbers = _evenly(len(split), self.options.max_examples)
             trained_on = None  # On files, every model is scored on the same tokens.
@@ -258,7 +258,7 @@ class _Evaluation:
             "tokens": loss.tokens,
         }
 
-    def _as_language(self, sample: Sample) -> Split:
+    def _as_language(self, sample: RecordSample) -> Split:
         """Of data that is meant for a task's own head, a language model is scored on the text alone."""
         task = text.TASK if sample.task.head else sample.task
         chosen = texts_of(sample.chosen) if task is text.TASK else sample.chosen

@@ -31,7 +31,7 @@ class Sampled(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sample:
+class RecordSample:
     task: Task
     chosen: list[Sampled]
     records: int  # with text, in all the files
@@ -39,7 +39,7 @@ class Sample:
     sketch: Sketch  # of all the files' text
 
 
-def read_sample(files: Sequence[InputFile], reading: Reading, task: Task, most: int) -> Sample:
+def read_sample(files: Sequence[InputFile], reading: Reading, task: Task, most: int) -> RecordSample:
     """A seeded reservoir sample. Files are often sorted by label, so their first rows would be biased."""
     kept: list[tuple[int, Sampled]] = []
     labels: dict[str, str] = {}
@@ -59,7 +59,7 @@ def read_sample(files: Sequence[InputFile], reading: Reading, task: Task, most: 
         raise InputError("The input holds no text.")
     if labels and task is text.TASK:
         task = labelled.TASK
-    return Sample(task, [sampled for _, sampled in sorted(kept)], records, labels, sketcher.sketch())
+    return RecordSample(task, [sampled for _, sampled in sorted(kept)], records, labels, sketcher.sketch())
 
 
 def _read(file: InputFile, reading: Reading, task: Task) -> Iterator[Sampled]:
