@@ -6,9 +6,7 @@ import math
 import os
 import secrets
 import ssl
-import tempfile
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
@@ -27,20 +25,26 @@ from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.outages import PATIENCE_VARIABLE, is_outage
 from dp_sweeps.tasks.encoding import Encoded, Encoder
 
-# Ray reads these as it is imported, so modules that import it at their top come after `connected`.
+RETRIES = 3  # A run is restarted this often after crashes with no new checkpoint between them.
+MLFLOW_SECONDS = 10.0  # between updates of MLflow
+LOCAL_BATCHES = 128  # The driver encodes this many batches sooner than a node can start.
+_IN_FLIGHT = 32  # This many batches bound the memory, and are more than one driver can keep busy.
+# Ray reads these when it is imported. Import any module that imports Ray only after `connected`.
 _DRIVER_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_COLOR_PREFIX": "0",  # it would colour a log that has no terminal
-    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # the workspace has the curves
-    "TUNE_DISABLE_SIGINT_HANDLER": "1",  # Ctrl-C reaches our own clean-up
+    "RAY_COLOR_PREFIX": "0",  # Ray would colour a log that has no terminal.
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # The workspace has the curves.
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",  # Ctrl-C must reach our own clean-up.
 }
 # Ray trains outside a worker's main thread. There, glibc's extra arenas refault memory at every step.
 _WORKER_ENVIRONMENT = {"MALLOC_ARENA_MAX": "1"}
-_LAUNCHER_FILE = "~/ray_bootstrap_config.yaml"  # `ray up` leaves it on the head
+_LAUNCHER_FILE = "~/ray_bootstrap_config.yaml"  # `ray up` leaves it on the head node.
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-_MOST_NODES = 1000  # of a group that has no limit
+_MOST_NODES = 1000  # A group of workers that has no limit counts as this many.
 _log = logging.getLogger(__name__)
-Node = dict[str, float]  # its resources
+_loaded: dict[str, Encoder] = {}  # the encoders that this worker has fetched, by fingerprint
+Node = dict[str, float]  # a node's resources
+T = TypeVar("T")
 
 
 @contextmanager
@@ -56,7 +60,7 @@ def connected() -> Iterator[None]:
         yield
         return
     quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
-    with tempfile.TemporaryDirectory(prefix="dp-sweeps-") as home:
+    with TemporaryDirectory(prefix="dp-sweeps-") as home:
         try:
             if embedded:
                 # Even with usage reports off, Ray asks cloud metadata addresses who the provider is,
@@ -79,6 +83,7 @@ def connected() -> Iterator[None]:
 
 
 def joins() -> bool:
+    """Whether `RAY_ADDRESS` names a cluster to join."""
     return os.environ.get("RAY_ADDRESS", "") not in ("", "local")
 
 
@@ -95,7 +100,7 @@ def _for_joined_workers() -> dict[str, str]:
     return {name: value for name, value in (_WORKER_ENVIRONMENT | passed_on).items() if name not in taken}
 
 
-def nodes(device: str = "auto") -> list[dict[str, float]]:
+def nodes(device: str = "auto") -> list[Node]:
     """The resources of each node that there is or, under an autoscaler, that there may be."""
     import ray
 
@@ -111,19 +116,26 @@ def nodes(device: str = "auto") -> list[dict[str, float]]:
 
 
 def possible_nodes() -> list[Node]:
-    """The resources of each node at the cluster's largest; none if it does not scale. Call it on the head."""
-    if (spec := _ray_cluster()).get("enableInTreeAutoscaling"):
-        head, most = _pod_resources(spec["headGroupSpec"]), _MOST_NODES
+    """The nodes of an autoscaling cluster at its largest, or none if the cluster does not scale.
+
+    Ray has no public call for this, so the autoscaler's settings are read. That works only on the head node.
+    """
+    spec = _ray_cluster()
+    if spec.get("enableInTreeAutoscaling"):
+        head = _pod_resources(spec["headGroupSpec"])
+        most = _MOST_NODES
         groups = [
             (_pod_resources(group), group["maxReplicas"] * group.get("numOfHosts", 1))
             for group in spec.get("workerGroupSpecs", ())
         ]
-    elif kinds := (config := _launcher_config()).get("available_node_types"):
+    else:
+        config = _launcher_config()
+        kinds = config.get("available_node_types")
+        if not kinds:
+            return []
         head = kinds[config["head_node_type"]].get("resources", {})
         most = min(config["max_workers"], _MOST_NODES)
         groups = [(kind.get("resources", {}), kind.get("max_workers", most)) for kind in kinds.values()]
-    else:
-        return []
     workers = [node for node, count in groups for _ in range(min(count, most))]
     workers.sort(key=lambda node: (node.get("GPU", 0), node.get("CPU", 0)), reverse=True)
     return [head, *workers[:most]]
@@ -136,7 +148,8 @@ def _launcher_config() -> dict[str, Any]:
 
 def _ray_cluster() -> dict[str, Any]:
     """The spec of this pod's RayCluster, if any. KubeRay lets the head of one that scales read it."""
-    name, namespace = os.environ.get("RAY_CLUSTER_NAME"), os.environ.get("RAY_CLUSTER_NAMESPACE")
+    name = os.environ.get("RAY_CLUSTER_NAME")
+    namespace = os.environ.get("RAY_CLUSTER_NAMESPACE")
     if not (name and namespace and (_ACCOUNT / "token").is_file()):
         return {}
     host = os.environ.get("KUBERNETES_SERVICE_HOST", "kubernetes.default")
@@ -167,14 +180,17 @@ def _pod_resources(group: dict[str, Any]) -> Node:
     return node
 
 
-def place(execution: Execution, cluster: list[dict[str, float]]) -> Execution:
-    """Settle the device and the concurrency. Ray itself would wait forever for what is not there."""
+def place(execution: Execution, cluster: list[Node]) -> Execution:
+    """Choose the device and the number of concurrent runs.
+
+    A run that cannot fit the cluster is refused, because Ray would wait for its resources forever.
+    """
     gpus = sum(node.get("GPU", 0) for node in cluster)
     cuda = execution.device == "cuda" or (execution.device == "auto" and gpus > 0)
     if cuda and execution.workers > 1 and execution.gpus_per_worker < 1:
         raise InputError("The workers of one run cannot share a GPU. Set gpus_per_worker to 1.")
 
-    def room(node: dict[str, float]) -> float:
+    def room(node: Node) -> float:
         by_gpu = node.get("GPU", 0) * math.floor(1 / execution.gpus_per_worker + 1e-9) if cuda else math.inf
         return min(node.get("CPU", 0) // execution.cpus_per_worker, by_gpu)
 
@@ -192,11 +208,6 @@ def place(execution: Execution, cluster: list[dict[str, float]]) -> Execution:
     return execution.model_copy(update={"device": "cuda" if cuda else "cpu", "max_concurrent_runs": runs})
 
 
-RETRIES = 3  # after crashes with no new checkpoint between them
-MLFLOW_SECONDS = 10.0
-T = TypeVar("T")
-
-
 def worker_resources(execution: Execution) -> dict[str, float]:
     gpu = {"GPU": execution.gpus_per_worker} if execution.device == "cuda" else {}
     return {"CPU": execution.cpus_per_worker, **gpu}
@@ -204,8 +215,10 @@ def worker_resources(execution: Execution) -> dict[str, float]:
 
 @contextmanager
 def ray_storage() -> Iterator[dict[str, str]]:
-    """Where Tune or Train keeps its own state, for the block. Our checkpoints do not pass through them,
-    so no other node reads it, and an outage of the workspace cannot stop them."""
+    """A temporary folder for the state of Ray Tune or Ray Train, as arguments of their `RunConfig`.
+
+    It can be local, because our checkpoints bypass Ray. An outage of the workspace then cannot stop Ray.
+    """
     with TemporaryDirectory(prefix="dp-sweeps-", ignore_cleanup_errors=True) as scratch:
         yield {"name": os.path.basename(scratch), "storage_path": scratch}
 
@@ -213,7 +226,7 @@ def ray_storage() -> Iterator[dict[str, str]]:
 def run_together(work: Callable[[], T], execution: Execution, retries: int = 0) -> T:
     """Call `work` on every worker, inside one torch process group. Returns the first one's result.
 
-    `execution` has been placed.
+    `execution` must come from `place`.
     """
     from ray import train
     from ray.train.torch import TorchTrainer
@@ -231,7 +244,7 @@ def run_together(work: Callable[[], T], execution: Execution, retries: int = 0) 
         try:
             return cast(T, trainer.fit().return_value)
         except train.WorkerGroupError as error:
-            # Where one worker has a cause to give, the others only saw it leave.
+            # If one worker names a cause, report that. The others failed only because it left.
             for cause in error.worker_failures.values():
                 if isinstance(cause, InputError | RunError) or is_outage(cause):
                     raise cause from None
@@ -259,47 +272,37 @@ def every(seconds: float, call: Callable[[], None]) -> Iterator[None]:
         thread.join()
 
 
-LOCAL_BATCHES = 128  # the driver encodes this many sooner than a node can start
-_IN_FLIGHT = 32  # it bounds memory, and is more than one driver can keep busy
-_WAIT_SECONDS = 5.0
-_loaded: dict[str, Encoder] = {}  # in a worker
-
-
-def encode_on_cluster(
-    encoder: Encoder, batches: Iterator[list[Any]], warnings: list[str]
-) -> Generator[Encoded, None, None]:
-    """Encode batches in order. The driver does one itself if the cluster is busy, starting, or loses it."""
+def encode_on_cluster(encoder: Encoder, batches: Iterator[list[Any]]) -> Generator[Encoded, None, None]:
+    """Encode batches in order. The driver encodes the first ones, and any that a worker fails to encode."""
     yield from encode_here(encoder, islice(batches, LOCAL_BATCHES))
-    if (following := next(batches, None)) is None:
+    following = next(batches, None)
+    if following is None:
         return
+    batches = chain([following], batches)
     with connected():
         import ray
 
+        if not any(node.get("CPU") for node in nodes()):  # Ray would wait for one forever.
+            yield from encode_here(encoder, batches)
+            return
         task = ray.remote(num_cpus=1, max_retries=0)(_encode)
         shared = [ray.put(encoder)]
-        waiting: deque[tuple[list[Any], Any, float]] = deque()
-        helped = False
+        waiting: deque[tuple[list[Any], Any]] = deque()
 
         def oldest() -> Encoded:
-            nonlocal helped
-            texts, result, deadline = waiting.popleft()
+            texts, result = waiting.popleft()
             try:
-                encoded = ray.get(result, timeout=max(deadline - time.monotonic(), 0.01))
-            except ray.exceptions.RayError:  # a timeout too
-                ray.cancel(result)
+                encoded = ray.get(result)
+            except ray.exceptions.RayError:
                 encoded = None
-            helped |= encoded is not None
             return encoded or encoder.encode(texts)
 
-        for texts in chain([following], batches):
-            result = task.remote(encoder.fingerprint, shared, texts)
-            waiting.append((texts, result, time.monotonic() + _WAIT_SECONDS))
+        for texts in batches:
+            waiting.append((texts, task.remote(encoder.fingerprint, shared, texts)))
             if len(waiting) == _IN_FLIGHT:
                 yield oldest()
         while waiting:
             yield oldest()
-    if not helped:
-        warnings.append("No worker of the Ray cluster answered in time, so this machine did all the work.")
 
 
 def _encode(fingerprint: str, shared: list[Any], texts: list[Any]) -> Encoded | None:
@@ -311,5 +314,5 @@ def _encode(fingerprint: str, shared: list[Any], texts: list[Any]) -> Encoded | 
         _loaded[fingerprint] = ray.get(shared[0])
     try:
         return _loaded[fingerprint].encode(texts)
-    except BaseException:  # Ray would store the message, which may quote the text. The driver meets it too.
+    except BaseException:  # Ray would log the message, which may quote the text. The driver raises it again.
         return None

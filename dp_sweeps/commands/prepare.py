@@ -1,7 +1,6 @@
 """`prepare`: from files of text to a dataset."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NotRequired, cast
 
 from dp_sweeps.commands.command import Command, Warned
@@ -68,8 +67,7 @@ class PrepareCommand(Options, Command):
         path = refuse_job_tempdir(locate(self.out).resolve(), "The dataset")
         with as_input_error("prepare"):
             options = Options.model_validate({"name": path.name} | self.given(Options))
-        on_cluster: list[str] = []
-        mapper = partial(encode_on_cluster, warnings=on_cluster) if joins() else encode_here
+        mapper = encode_on_cluster if joins() else encode_here
         manifest, doubts, warnings = prepare_dataset(self.inputs, path, options, mapper, self.progress)
         eval_sequences = manifest.eval.sequences if manifest.eval else 0
         result = {
@@ -88,7 +86,7 @@ class PrepareCommand(Options, Command):
             "vocab_size": manifest.vocab_size,
             "fingerprint": manifest.fingerprint,
             "doubts": doubts,
-            "warnings": doubts + warnings + on_cluster,
+            "warnings": doubts + warnings,
         }
         if manifest.public:
             result["unigram_loss"] = manifest.unigram_loss
@@ -97,7 +95,7 @@ class PrepareCommand(Options, Command):
             if in_a_job():  # Others than the operator may read a job's log.
                 result |= dict.fromkeys(_FOR_THE_OPERATOR) | {
                     "doubts": [],
-                    "warnings": [_WITHHELD, *on_cluster],
+                    "warnings": [_WITHHELD],
                 }
         return cast(PrepareResult, result)
 

@@ -23,7 +23,8 @@ def run_job(address: str, arguments: Sequence[str], files: Mapping[str, str] | N
 
     If the same job is already running, this follows that one. If this process is asked to end, so is the job.
     """
-    client, files = JobSubmissionClient(address), files or {}
+    client = JobSubmissionClient(address)
+    files = files or {}
     command = shlex.join(["dp-sweeps", arguments[0], "--json", *arguments[1:]])
     mark = hashlib.sha256(json.dumps([command, files]).encode()).hexdigest()
     job = _running(client, mark) or _submit(client, command, files, mark)
@@ -36,7 +37,8 @@ def run_job(address: str, arguments: Sequence[str], files: Mapping[str, str] | N
         raise
     finally:
         signal.signal(signal.SIGTERM, earlier)
-    if (ended := client.get_job_info(job)).status != JobStatus.SUCCEEDED:
+    ended = client.get_job_info(job)
+    if ended.status != JobStatus.SUCCEEDED:
         code = "" if ended.driver_exit_code is None else f" with exit code {ended.driver_exit_code}"
         raise RunError(f"The Ray job {job} ({command}) is {ended.status}{code}. Its log is above.")
     # Ray joins stdout and stderr, so a library's output may follow the result.
@@ -50,7 +52,7 @@ def _running(client: JobSubmissionClient, mark: str) -> str | None:
 
 
 def _submit(client: JobSubmissionClient, command: str, files: Mapping[str, str], mark: str) -> str:
-    # Ray stops a job by listing its shell's children. One that the shell forked just then would run on.
+    # Ray stops a job by killing its shell's children, and would miss one that is just being forked.
     entrypoint = f"exec {command}"
     with TemporaryDirectory() as folder:
         for name, text in files.items():
@@ -81,5 +83,6 @@ def check(spec: str, name: str, data: str) -> None:
     source, files = spec_source(spec)
     with TemporaryDirectory() as folder:
         if files:
-            Path(source := f"{folder}/{source}").write_text(spec, encoding="utf-8")
+            source = f"{folder}/{source}"
+            Path(source).write_text(spec, encoding="utf-8")
         read_sweep(source, overrides(name, data))

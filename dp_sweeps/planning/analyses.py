@@ -1,4 +1,4 @@
-"""The analyses of arXiv 2501.18914, and the budget explorer's grid.
+"""The analyses of arXiv 2501.18914, and the table behind the report's budget explorer.
 
 Each takes a `BudgetGrid` and returns a DataFrame, or raises `Unavailable` with the reason. Analyses that are
 given the same `BudgetGrid` share its searches. Noise is estimated in all but `membership`, so `epsilon` is a
@@ -60,7 +60,8 @@ def saturation(grid: BudgetGrid) -> pd.DataFrame:
     Columns: individuals, epsilon, delta, flops, loss, model, params, batch_size, steps, tokens_per_param.
     """
     pairs = [(epsilon, count) for count in grid.individuals for epsilon in grid.epsilons]
-    table = grid.table([grid.budget(*pair, flops) for pair in pairs if (flops := grid.saturation(*pair))])
+    saturating = {pair: grid.saturation(*pair) for pair in pairs}
+    table = grid.table([grid.budget(*pair, flops) for pair, flops in saturating.items() if flops])
     return table[[*_BUDGET, "loss", "model", *_COUNTS, "tokens_per_param"]]
 
 
@@ -134,7 +135,8 @@ def noiseless(grid: BudgetGrid) -> pd.DataFrame:
     rows = []
     for flops in grid.given_flops or round_series(low, high) or [high]:
         steps = np.minimum(flops // step_flops, most)
-        if not (allowed := np.flatnonzero(steps >= fewest)).size:
+        allowed = np.flatnonzero(steps >= fewest)
+        if not allowed.size:
             continue
         loss = law.given(layers=ranker.layers[allowed]).loss(ranker.params[allowed], steps[allowed], 0.0)
         best = allowed[loss.argmin()]
@@ -171,7 +173,8 @@ def batch_effect(grid: BudgetGrid) -> pd.DataFrame:
     Columns: model, params, noise_batch_ratio, steps, batch_size, learning_rate, loss, excess (over the
     largest batch's loss) and seed_spread.
     """
-    if (table := losses_by_batch_size(grid.law)).empty:
+    table = losses_by_batch_size(grid.law)
+    if table.empty:
         raise _one_batch_size(grid)
     return table
 
@@ -290,7 +293,8 @@ def _baselines(grid: BudgetGrid, strictest: PlanBudget) -> tuple[dict[str, int],
         name in law.models and fewest <= steps <= most for name, steps in _PAPER_BASELINES.items()
     ):
         return _PAPER_BASELINES, given or _PAPER_FLOPS
-    if (flops := given or grid.saturation(strictest.epsilon, strictest.individuals)) is None:
+    flops = given or grid.saturation(strictest.epsilon, strictest.individuals)
+    if flops is None:
         raise Unavailable("Every baseline needs more noise than the law measured.")
     names = sorted(law.models, key=lambda name: law.models[name])
     shares = {names[-1]: 0.75, names[len(names) // 2]: 0.5, names[0]: 0.25}

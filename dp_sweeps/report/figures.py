@@ -1,5 +1,6 @@
 """One function for each figure of the report, and the look that they share."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from typing import Any
@@ -40,11 +41,24 @@ SETTINGS: dict[Any, Any] = {
     "axes.axisbelow": True,
     "legend.frameon": False,
 }
+_MOST_MODELS = 9
+_MOST_LEVELS = 10
+_MOST_TICKS = 4
+_LABELS = {
+    "params": "parameters",
+    "batch_size": "batch size",
+    "steps": "steps",
+    "individuals": "individuals",
+    "epsilon": "ε",
+    "bands": "bands of noise",
+    "rank": "rank of the adapter",
+}
+_GAINS = (2, 2.5, 3, 3.5, 4)
 
 
 def panels(count: int, most_across: int = 3, **shared: Any) -> tuple[Figure, list[Axes]]:
-    down = -(-count // most_across)
-    across = -(-count // down)
+    down = math.ceil(count / most_across)
+    across = math.ceil(count / down)
     width, height = across * _PANEL_WIDTH, down * _PANEL_HEIGHT
     figure = Figure(figsize=(width, height))
     figure.subplots_adjust(
@@ -69,8 +83,9 @@ def room_of(panel: Axes, figure: Figure) -> Bbox:
     return Bbox.from_bounds(left - _LEFT, bottom - _BOTTOM, _PANEL_WIDTH, _PANEL_HEIGHT)
 
 
-def ordered_colours(count: int) -> list[Any]:
-    return list(colormaps["viridis"](np.linspace(0.05, 0.8, count)))
+def coloured(values: Sequence[Any]) -> dict[Any, Any]:
+    """A colour for each of some ordered values, from dark to light."""
+    return dict(zip(values, colormaps["viridis"](np.linspace(0.05, 0.8, len(values))), strict=True))
 
 
 def show_scientific(value: float) -> str:
@@ -96,7 +111,7 @@ def log_scale(
         ticks = [tick for tick in np.outer(powers, between).flat if low <= tick <= high]
         if len(ticks) <= most:
             break
-    ticks = ticks[:: -(-len(ticks) // most)] if ticks else [np.sqrt(low * high)]
+    ticks = ticks[:: math.ceil(len(ticks) / most)] if ticks else [np.sqrt(low * high)]
     axis = getattr(axes, f"{which}axis")
     axis.set_ticks(ticks, [show(tick) for tick in ticks])
     axis.set_minor_locator(NullLocator())
@@ -115,21 +130,20 @@ def legend(figure: Figure, axes: Sequence[Axes], title: str | None = None) -> No
     )
 
 
-_MOST_MODELS, _MOST_LEVELS, _MOST_TICKS = 9, 10, 4
-
-
 def curves(table: pd.DataFrame, law: Law) -> Figure:
     table = table[table["best"] & (table["batch_size"] == law.batch_size)]
-    names, levels = _models(law), spread_over(list(law.coverage.ratios), _MOST_LEVELS)
+    names = _models(law)
+    levels = spread_over(list(law.coverage.ratios), _MOST_LEVELS)
+    sweep = law.provenance
     figure, axes = panels(len(names), sharey=True)
     for panel, name in zip(axes, names, strict=True):
         own = table[table["model"] == name]
-        for level, colour in zip(levels, ordered_colours(len(levels)), strict=True):
+        for level, colour in coloured(levels).items():
             rows = own[own["noise_batch_ratio"] == level].sort_values("steps")
             panel.plot(rows["steps"], rows["loss"], ".", color=colour, markersize=3, alpha=0.55)
             panel.plot(rows["steps"], rows["law"], color=colour, linewidth=1.2, label=show_power(level))
-        if (made := law.provenance) and made.plateau:
-            panel.axhline(made.plateau, color=MUTED, linestyle=":", label=f"{made.frequencies} alone")
+        if sweep and sweep.plateau:
+            panel.axhline(sweep.plateau, color=MUTED, linestyle=":", label=f"{sweep.frequencies} alone")
         panel.set(title=f"{name} ({show_count(law.models[name])} parameters)", ylabel=LOSS)
         log_scale(panel, "x", "steps", most=5)
     legend(figure, axes, "noise-batch ratio")
@@ -137,9 +151,8 @@ def curves(table: pd.DataFrame, law: Law) -> Figure:
 
 
 def noise_response(table: pd.DataFrame, law: Law) -> Figure:
-    names = _models(law)
     figure, [panel] = panels(1)
-    for name, colour in zip(names, ordered_colours(len(names)), strict=True):
+    for name, colour in coloured(_models(law)).items():
         rows = table[table["model"] == name]
         place = _ratio_axis(panel, law, rows["noise_batch_ratio"])
         panel.fill_between(place, rows["low"], rows["high"], color=colour, alpha=0.15, linewidth=0)
@@ -167,9 +180,8 @@ def held_out(table: pd.DataFrame, law: Law) -> Figure:
 
 
 def learning_rates(table: pd.DataFrame, law: Law) -> Figure:
-    names = _models(law)
     figure, [panel] = panels(1)
-    for name, colour in zip(names, ordered_colours(len(names)), strict=True):
+    for name, colour in coloured(_models(law)).items():
         rows = table[table["model"] == name]
         place = _ratio_axis(panel, law, rows["noise_batch_ratio"])
         rate, edge = rows["learning_rate"], rows["at_edge"]
@@ -184,8 +196,7 @@ def learning_rates(table: pd.DataFrame, law: Law) -> Figure:
 
 def batch_sizes(table: pd.DataFrame) -> Figure:
     settings = spread_over(list(table.groupby(["model", "noise_batch_ratio"])), 6)
-    sizes = sorted(set(table["batch_size"]))
-    colours = dict(zip(sizes, ordered_colours(len(sizes)), strict=True))
+    colours = coloured(sorted(set(table["batch_size"])))
     figure, axes = panels(len(settings))
     for panel, ((name, ratio), rows) in zip(axes, settings, strict=True):
         for size, run in rows.sort_values("steps").groupby("batch_size"):
@@ -198,10 +209,10 @@ def batch_sizes(table: pd.DataFrame) -> Figure:
 
 def batch_effect(table: pd.DataFrame) -> Figure:
     models = spread_over(list(table.groupby(["params", "model"])), 3)
-    levels = spread_over(sorted(set(table["noise_batch_ratio"])), 8)
+    levels = _some(table["noise_batch_ratio"], 8)
     figure, axes = panels(2 * len(models), 2)
     for ((_, name), rows), losses, excesses in zip(models, axes[::2], axes[1::2], strict=True):
-        for level, colour in zip(levels, ordered_colours(len(levels)), strict=True):
+        for level, colour in coloured(levels).items():
             line = rows[rows["noise_batch_ratio"] == level]
             style = {"color": colour, "markersize": 4, "label": show_power(level)}
             losses.plot(line["batch_size"], line["loss"], "o-", **style)
@@ -212,10 +223,14 @@ def batch_effect(table: pd.DataFrame) -> Figure:
         excesses.yaxis.set_major_formatter(PercentFormatter(1))
         for panel in (losses, excesses):
             log_scale(panel, "x", "batch size")
-            sizes = spread_over(sorted(set(rows["batch_size"])), _MOST_TICKS)
+            sizes = _some(rows["batch_size"], _MOST_TICKS)
             panel.set_xticks(sizes, [f"{size:,}" for size in sizes])
     legend(figure, axes, "noise-batch ratio")
     return figure
+
+
+def _some(column: pd.Series, most: int) -> list[Any]:
+    return spread_over(sorted(set(column)), most)
 
 
 def _models(law: Law) -> list[str]:
@@ -232,23 +247,10 @@ def _ratio_axis(panel: Axes, law: Law, ratios: pd.Series) -> np.ndarray:
     return np.log2(np.maximum(ratios.to_numpy(), zero))
 
 
-_LABELS = {
-    "params": "parameters",
-    "batch_size": "batch size",
-    "steps": "steps",
-    "individuals": "individuals",
-    "epsilon": "ε",
-    "bands": "bands of noise",
-    "rank": "rank of the adapter",
-}
-_GAINS = (2, 2.5, 3, 3.5, 4)
-
-
 def lengths(table: pd.DataFrame) -> Figure:
-    populations = spread_over(sorted(set(table["individuals"])), 3)
-    epsilons = spread_over(sorted(set(table["epsilon"])), 2)
-    sizes = sorted(set(table["seq_len"]))
-    colours = dict(zip(sizes, ordered_colours(len(sizes)), strict=True))
+    populations = _some(table["individuals"], 3)
+    epsilons = _some(table["epsilon"], 2)
+    colours = coloured(sorted(set(table["seq_len"])))
     shown = table[table["individuals"].isin(populations) & table["epsilon"].isin(epsilons)]
     budgets = list((table if shown.empty else shown).groupby(["epsilon", "individuals"]))[:6]
     figure, axes = panels(len(budgets), sharex=True)
@@ -259,8 +261,7 @@ def lengths(table: pd.DataFrame) -> Figure:
             panel.plot(line["flops"], line["loss"], color=colour, label=f"{length:,}")
             panel.plot(best["flops"], best["loss"], "o", color=colour, markersize=4)
         panel.set(title=f"ε = {epsilon:g}, {show_count(individuals)} individuals", ylabel=f"best {LOSS}")
-    for panel in axes:
-        _compute_axis(panel)
+    _compute_axis(*axes)
     legend(figure, axes, "tokens")
     return figure
 
@@ -284,8 +285,7 @@ def allocation(table: pd.DataFrame) -> Figure:
         else:
             log_scale(panel, "y", _LABELS[name])
         panel.set_title(f"{_LABELS[name].capitalize()}, {show_count(individuals)} individuals")
-    for panel in axes:
-        _compute_axis(panel)
+    _compute_axis(*axes)
     legend(figure, axes, "ε")
     return figure
 
@@ -298,8 +298,7 @@ def best_loss(table: pd.DataFrame) -> Figure:
             _band(panel, line, "low", "high", style["color"])
             panel.plot(line["flops"], line["loss"], **style)
         panel.set(title=f"{show_count(individuals)} individuals", ylabel=f"best {LOSS}")
-    for panel in axes:
-        _compute_axis(panel)
+    _compute_axis(*axes)
     legend(figure, axes, "ε")
     return figure
 
@@ -325,8 +324,8 @@ def tokens_per_param(table: pd.DataFrame) -> Figure:
             panel.plot(line["flops"], line["tokens_per_param"], **style)
         panel.axhline(20, color=MUTED, linestyle=":")
         panel.set_title(f"{show_count(individuals)} individuals")
+    _compute_axis(*axes)
     for panel in axes:
-        _compute_axis(panel)
         log_scale(panel, "y", "tokens per parameter")
     legend(figure, axes, "ε")
     return figure
@@ -412,8 +411,8 @@ def membership(table: pd.DataFrame) -> Figure:
 
 def _by_epsilon(rows: pd.DataFrame, whole: pd.DataFrame) -> Iterator[tuple[pd.DataFrame, dict[str, Any]]]:
     """Each ε's rows and line style. An ε keeps its colour in every panel."""
-    epsilons = spread_over(sorted(set(whole["epsilon"])), 8)
-    for epsilon, colour in zip(epsilons, ordered_colours(len(epsilons)), strict=True):
+    epsilons = _some(whole["epsilon"], 8)
+    for epsilon, colour in coloured(epsilons).items():
         style = {"color": colour, "label": f"{epsilon:g}", "marker": "o", "markersize": 2.5, "linewidth": 1.3}
         yield rows[rows["epsilon"] == epsilon], style
 
@@ -422,5 +421,6 @@ def _band(panel: Axes, line: pd.DataFrame, low: str, high: str, colour: Any, alp
     panel.fill_between(line["flops"], line[low], line[high], color=colour, alpha=alpha, linewidth=0)
 
 
-def _compute_axis(panel: Axes) -> None:
-    log_scale(panel, "x", "FLOPs", show_scientific, most=4)
+def _compute_axis(*axes: Axes) -> None:
+    for panel in axes:
+        log_scale(panel, "x", "FLOPs", show_scientific, most=4)

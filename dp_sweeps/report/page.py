@@ -21,7 +21,7 @@ from dp_sweeps.planning.plan import Plan
 from dp_sweeps.planning.planner import make_plan
 from dp_sweeps.privacy.mechanism import scheme_type
 from dp_sweeps.report.figures import show_scientific
-from dp_sweeps.report.sections import Section, csv_bytes
+from dp_sweeps.report.sections import Section, csv_bytes, naming_flags
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.numbers import show_count, show_power
 from dp_sweeps.spec.shape import ModelSpec
@@ -69,11 +69,13 @@ class Explorer:
     @classmethod
     def of(cls, table: pd.DataFrame, scope: BudgetGrid, plan: Plan | None) -> "Explorer":
         """It opens on the possible budget nearest the user's own, or the middle. `plan` is that budget's."""
-        law, rows = scope.law, table.to_dict("records")
+        law = scope.law
+        rows = table.to_dict("records")
         values = {name: sorted(set(table[name])) for name in _SLIDERS}
         places = pd.DataFrame({name: table[name].map(each.index) for name, each in values.items()})
+        own = dict(scope.aim)
         wanted = [
-            each.index(own) if (own := getattr(scope.aim, name)) in each else (len(each) - 1) / 2
+            each.index(own[name]) if own[name] in each else (len(each) - 1) / 2
             for name, each in values.items()
         ]
         start = int((places - wanted).abs().sum(axis=1)[table["possible"] | bool(plan)].idxmin())
@@ -98,7 +100,8 @@ class Explorer:
 
 
 def loss_unit(law: Law) -> str:
-    if not (made := law.provenance):
+    made = law.provenance
+    if made is None:
         return "nats per token"
     if made.classifies:
         return "nats per example"
@@ -142,9 +145,7 @@ def _fields(row: Row, shape: ModelSpec | None, law: Law | None) -> dict[str, tup
     )
     return {
         "model": (row["model"], f"{_described(shape, row['params'])}; {run}."),
-        "loss": _loss(row, law)
-        if law
-        else ("unknown", "This plan is from rules of thumb. A sweep would tell."),
+        "loss": _loss(row, law),
         "params": (show_count(row["params"]), near("params")),
         "batch_size": (batch_size, near("batch_size")),
         "steps": (steps, near("steps")),
@@ -167,13 +168,16 @@ def _described(shape: ModelSpec | None, params: int) -> str:
     return f"{'A decoder' if shape.causal else 'An encoder'} of {layers}, {shape.width:,} wide, with {size}"
 
 
-def _loss(row: Row, law: Law) -> tuple[str, str]:
+def _loss(row: Row, law: Law | None) -> tuple[str, str]:
+    if law is None:
+        return "unknown", "This plan is from rules of thumb. A sweep would tell."
     remark = f"In {loss_unit(law)}; 90% interval {row['low']:.3f} to {row['high']:.3f}."
     if (made := law.provenance) and made.plateau:
         remark += f" {made.frequencies.capitalize()} alone give {made.plateau:.2f}."
     return f"{row['loss']:.3f}", remark
 
 
+@naming_flags()
 def write_page(
     path: Location,
     sections: Sequence[Section],

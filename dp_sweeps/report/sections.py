@@ -1,10 +1,11 @@
-"""The report's sections: each analysis's table, figure and caption."""
+"""The report's sections: each analysis's table, figure and caption, and their export as files."""
 
 import hashlib
+import os
 import textwrap
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from io import BytesIO
@@ -24,6 +25,7 @@ from dp_sweeps.planning.analyses import ANALYSES
 from dp_sweeps.planning.budget_grid import BudgetGrid, Unavailable
 from dp_sweeps.report import figures
 from dp_sweeps.report.figures import SETTINGS, room_of
+from dp_sweeps.spec.errors import COMMAND_LINE_VARIABLE
 from dp_sweeps.store.files import Format, Location, names_in, write_bytes
 
 _DOTS_PER_INCH = 150
@@ -68,7 +70,7 @@ def render(draw: Callable[[], Figure]) -> Images:
 
 
 def _take_legend(figure: Figure) -> tuple[str, list[LegendEntry]]:
-    """The page sets it as text, which wraps."""
+    """Remove the figure's legend and return its content. The page shows that as text, which can wrap."""
     if not figure.legends:
         return "", []
     legend = figure.legends.pop()
@@ -105,7 +107,8 @@ def _add_fonts(figure: Figure) -> set[str]:
     missing = _missing(characters, font_manager.findfont(font_manager.FontProperties()))
     for file in sorted(font_manager.findSystemFonts()) if missing else ():
         with suppress(OSError, RuntimeError):  # It is a font of bitmaps, or damaged.
-            if (rest := _missing(missing, file)) != missing:
+            rest = _missing(missing, file)
+            if rest != missing:
                 font_manager.fontManager.addfont(file)
                 for text in texts:
                     text.set_fontfamily([*text.get_fontfamily(), font_manager.get_font(file).family_name])
@@ -224,7 +227,8 @@ def fit_sections(law: Law) -> list[Section]:
     """The sections that compare the law with its own curves."""
     sections = []
     for name in _OF_THE_FIT:
-        if (table := getattr(diagnostics, name)(law)).empty:
+        table = getattr(diagnostics, name)(law)
+        if table.empty:
             sections.append(Section(name, missing="There are too few runs for this."))
         else:
             sections.append(Section(name, table, render(partial(getattr(figures, name), table, law))))
@@ -238,6 +242,20 @@ def all_sections(law: Law | None, scope: BudgetGrid) -> list[Section]:
     return [made[name] for name in TEXTS if name in made]
 
 
+@contextmanager
+def naming_flags() -> Iterator[None]:
+    """Make messages name flags, even under Python, because the report shows them beside a shell command."""
+    if COMMAND_LINE_VARIABLE in os.environ:
+        yield
+        return
+    os.environ[COMMAND_LINE_VARIABLE] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[COMMAND_LINE_VARIABLE]
+
+
+@naming_flags()
 def _analysis(name: str, law: Law | None, scope: BudgetGrid) -> Section:
     if law and law.flat and name not in WITHOUT_A_LAW:
         return Section(name, missing="The curves are flat, so the law cannot rank settings.")
@@ -262,7 +280,7 @@ def csv_bytes(table: pd.DataFrame) -> bytes:
 
 
 _EXPORT = Format("export", 1)
-_RECORD = ".dp-sweeps-export.json"  # each written file's hash, which tells it from a user's of that name
+_RECORD = ".dp-sweeps-export.json"  # It holds each exported file's hash, to tell it from a user's file.
 
 
 class Exported(NamedTuple):

@@ -1,6 +1,7 @@
-"""Greedy integrated-variance design: how far more steps of each run would lower Σ weight × Var(log loss).
+"""What an adaptive sweep would learn from more steps of each run, and where in the grid that matters.
 
-`law.surface` models run r as y = m + Φw + sε, with w ~ N(0, I) and ε ~ N(0, LLᵀ). Its whitened innovations
+This is greedy integrated-variance design: a step's worth is how far it lowers Σ weight × Var(log loss).
+`law.pooling` models run r as y = m + Φw + sε, with w ~ N(0, I) and ε ~ N(0, LLᵀ). Its whitened innovations
 z = (sL)⁻¹(y − m) = Aw + N(0, I), with A = (sL)⁻¹Φ, are independent given w, and the first k of them tell as
 much as the first k steps. So the weights' posterior covariance is Σ = (I + AᵀA)⁻¹ over A's measured rows,
 and the variance of the remaining losses depends on where runs are measured, but not on what is found there.
@@ -22,7 +23,11 @@ from dp_sweeps.spec.numbers import show_power
 from dp_sweeps.spec.sweep import Adaptive
 
 _DRAWS = 200
-_STOPS_PER_DOUBLING, _MOST_STOPS = 1.3, 9
+_STOPS_PER_DOUBLING = 1.3
+_MOST_STOPS = 9
+Focus = Callable[[Floats], Floats]  # from cells × stops of expected log loss, to how much each matters
+_NEAR = 0.03  # in log loss: a plan this far behind the best matters 1/e as much
+_ELSEWHERE = 0.1  # the share left to the rest of the grid, in case the best plan is not where it seems
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,8 @@ class Posterior:
 
     @classmethod
     def of(cls, surface: Surface, known: Mask) -> Self:
-        cholesky, scale = np.linalg.cholesky(surface.grid.drift), surface.scale[:, None, None]
+        cholesky = np.linalg.cholesky(surface.grid.drift)
+        scale = surface.scale[:, None, None]
         innovations = np.linalg.inv(cholesky) @ surface.features / scale
         measured = innovations[known]
         covariance = np.asarray(np.linalg.inv(measured.T @ measured + np.eye(measured.shape[1])), dtype=float)
@@ -121,12 +127,8 @@ class VarianceReduction:
         return root.T @ root
 
 
-Focus = Callable[[Floats], Floats]  # from cells × stops of expected log loss, to how much each matters
-_NEAR = 0.03  # in log loss: a plan this far behind the best matters 1/e as much
-_ELSEWHERE = 0.1  # the share left to the rest of the grid, in case the best plan is not where it seems
-
-
 def focus_of(candidates: Candidates, settings: Adaptive) -> Focus:
+    """Where the law's error matters: everywhere, or near the best plans for the budget in `settings`."""
     # All cells weigh alike, and each stop in proportion to the steps that lie nearest to it.
     stops = candidates.stops
     edges = np.concatenate([stops[:1] / 1.3, np.sqrt(stops[1:] * stops[:-1]), stops[-1:]])

@@ -1,7 +1,8 @@
-"""A sweep from the budget: the settings that a spec leaves out, laid around the rule-of-thumb plan.
+"""Complete a sweep's spec. Given a budget, choose the settings that the spec leaves out.
 
-Loss follows the noise-batch ratio, so a run at a small batch stands for the private run at its large one. The
-grid's batch is whatever the sweep's share of compute pays for, and probes measure what a larger one changes.
+They are laid around the plan that the rules of thumb make for that budget. Loss depends mostly on the
+noise-batch ratio, so a run at a small batch stands for the private run at its large one. The grid's batch is
+whatever the sweep's share of compute pays for, and probes measure what a larger batch changes.
 """
 
 import math
@@ -62,10 +63,12 @@ def resolve(
     settings: Mapping[str, Any], amounts: Mapping[str, Any], source: str, dry_run: bool
 ) -> ResolvedSweep:
     """`amounts` holds ε, δ, the individuals and the FLOPs of the private run, or `None` for each."""
-    settings, amounts = dict(settings), {key: value for key, value in amounts.items() if value is not None}
+    settings = dict(settings)
+    amounts = {key: value for key, value in amounts.items() if value is not None}
     with as_input_error(source):
-        if isinstance(adaptive := settings.get("adaptive"), dict):
-            settings["adaptive"] = amounts = adaptive | amounts
+        if isinstance(settings.get("adaptive"), dict):
+            amounts = settings["adaptive"] | amounts
+            settings["adaptive"] = amounts
         aim = Aim.model_validate(
             {key: amounts[key] for key in Aim.model_fields if amounts.get(key) is not None}
         )
@@ -125,14 +128,14 @@ _LADDER = (
     "8x512", "12x768", "24x1024", "24x1536",
 )  # fmt: skip
 _ROWS = 20  # of each curve
-_LONGER = 1.5  # than the rule's run
+_LONGER = 1.5  # A sweep's runs are this many times as long as the rule of thumb's.
 _LEAST_BATCH = 8
-_PROBE_SHARE = 0.5
+_PROBE_SHARE = 0.5  # of the sweep's compute
 
 
 class _Effort(NamedTuple):
-    levels: int
-    fewer_rates: int
+    levels: int  # of noise
+    fewer_rates: int  # than a full search tries
     probes: bool
 
 
@@ -141,12 +144,15 @@ _EFFORTS = (_Effort(3, 0, True), _Effort(2, 0, True), _Effort(2, 0, False), _Eff
 
 
 def default_cost(flops: float) -> float:
-    """As a multiple of the private run's: 4 up to 5e11 FLOPs, then a power law through 1/4 at 1e18."""
+    """A sweep's cost as a multiple of the private run's. It is 4 up to 5e11 FLOPs, and 1/4 at 1e18."""
     return 4 * max(flops / 5e11, 1) ** -(math.log(16) / math.log(1e18 / 5e11))
 
 
 def sizes_for(flops: float, variant: str, vocab_size: int, seq_len: int) -> list[str]:
-    """Three neighbouring sizes. A power law joins `starter`'s best at 1e12 FLOPs to the paper's at 1e19."""
+    """Three neighbouring sizes around the likely best one.
+
+    That follows a power law from the `starter` law's best size at 1e12 FLOPs to the paper's at 1e19.
+    """
     aim = 4.5e4 * (flops / 1e12) ** 0.37
     params = np.array([shape_named(name, variant, vocab_size, seq_len).params for name in _LADDER])
     middle = int(np.clip(abs(np.log(params / aim)).argmin(), 1, len(_LADDER) - 2))
@@ -174,7 +180,8 @@ class _Run:
 
     def ratios(self, steps: ArrayLike, bands: int) -> Floats:
         """The noise-batch ratio at each number of steps, with the largest batch that the compute pays for."""
-        budget, counts = self.budget, np.maximum(np.asarray(steps).round(), 1)
+        budget = self.budget
+        counts = np.maximum(np.asarray(steps).round(), 1)
         batch_size = np.clip(budget.compute / self.example_flops // counts, 1, budget.individuals // bands)
         releases = scheme_type("cyclic-poisson").releases(budget.individuals, batch_size, counts, bands)
         return event_multiplier(*releases, budget.epsilon, budget.delta) / batch_size
@@ -227,10 +234,8 @@ def designed(
         )
     own = filled(own, batch_sizes=[batch_size])
     if probes:
-        probed, left = (
-            [each for each in shapes if each.name == middle.shape.name],
-            allowed - _flops(own, shapes),
-        )
+        probed = [each for each in shapes if each.name == middle.shape.name]
+        left = allowed - _flops(own, shapes)
         own = filled(own, probes=_probes(own, probed, levels[-1], left, largest))
     return own
 
@@ -247,8 +252,9 @@ def _affordable_runs(
 
 
 def _levels(spec: SweepSpec, runs: Sequence[_Run], middle: _Run) -> list[float]:
-    """The least noise of any plan, the most of any good plan, and the rule's own, at half-powers of two."""
-    bands, first = min(spec.bands), spec.full_schedule.warmup_steps + 1
+    """Three noise-batch ratios: the least of any plan, the most of any good plan, and the rule's own."""
+    bands = min(spec.bands)
+    first = spec.full_schedule.warmup_steps + 1
     least = min(run.ratios(np.geomspace(first, spec.steps, 8), bands).min() for run in runs)
     most = max(run.ratios([min(_LONGER * run.steps, spec.steps)], bands)[0] for run in runs)
     own = middle.ratios([min(middle.steps, spec.steps)], bands)[0]
@@ -260,7 +266,7 @@ def _levels(spec: SweepSpec, runs: Sequence[_Run], middle: _Run) -> list[float]:
 def _rates(
     spec: SweepSpec, runs: Sequence[_Run], ratio: float, batch_size: int, effort: _Effort
 ) -> RateSearch:
-    """A search that starts from the rule's rate. Pretrained weights, where that is less sure, get more."""
+    """A search that starts from the rule's rate. It tries one more for pretrained weights."""
     guesses = [_rate(spec, run, ratio, batch_size) for run in runs]
     low, high = (round(2 * math.log2(rate)) / 2 for rate in (min(guesses), max(guesses)))
     trials = 3 + any(run.shape.pretrained for run in runs) + int((high - low) / 2) - effort.fewer_rates
@@ -315,7 +321,8 @@ def gaps(spec: SweepSpec, shapes: Sequence[ModelSpec], budget: PlanBudget) -> It
             f"{show_power(2 ** math.floor(math.log2(least)))}. {remedy}",
             False,
         )
-    if spec.steps < (wanted := min(run.steps for run in runs)):
+    wanted = min(run.steps for run in runs)
+    if spec.steps < wanted:
         yield Gap(
             f"The spec's runs end at step {spec.steps:,}, and this budget is likely best spent on {wanted:,} "
             "or more. Raise `steps`, or leave the key out, and the budget fills it in.",

@@ -20,7 +20,7 @@ from dp_sweeps.store.outages import waiting_out_outages
 from dp_sweeps.store.workspace import STATUS_SECONDS, RunRecord, State, Workspace, exclusive_lock
 from dp_sweeps.sweep.grid import GridSearch
 from dp_sweeps.sweep.policy import Policy
-from dp_sweeps.sweep.search import AdaptiveSearch, Progress, Search, choices, progress_of, status_of
+from dp_sweeps.sweep.search import AdaptiveSearch, Progress, Search, choices
 from dp_sweeps.tasks import task_of
 from dp_sweeps.tracking.mirror import Mirror
 
@@ -38,7 +38,7 @@ class Outcome:
 
 
 def check_data(spec: SweepSpec, dataset: Dataset, allow_sensitive: bool) -> list[str]:
-    """Refuse data that this sweep cannot run on; return what is merely unwise."""
+    """Refuse data that this sweep cannot run on. Return warnings about data that it can."""
     if not dataset.manifest.public and not allow_sensitive:
         raise InputError(
             f"{dataset.path} was prepared as sensitive. A sweep gives no privacy: it has runs with "
@@ -50,13 +50,15 @@ def check_data(spec: SweepSpec, dataset: Dataset, allow_sensitive: bool) -> list
         task_of(dataset.manifest).check_suits(shape, dataset.manifest)
     train = dataset.manifest.train
     members, called = spec.batch_members(train.sequences, train.individuals)
-    if members < (largest := max(grid.batch_size for grid in spec.grids)):
+    largest = max(grid.batch_size for grid in spec.grids)
+    if members < largest:
         raise InputError(
             f"A batch of {largest:,} cannot be drawn from the {members:,} {called} "
             f"in {dataset.path}. Lower batch_size, or prepare more text."
         )
     examples = max(grid.batch_size * grid.steps for grid in spec.grids)
-    if (passes := examples * spec.sequences_per_step / train.sequences) > 4:
+    passes = examples * spec.sequences_per_step / train.sequences
+    if passes > 4:
         return [
             f"Each run makes {passes:,.0f} passes over the data, so its training loss may be lower than "
             "fresh text would give. Compare it with eval_loss, or prepare more text."
@@ -67,7 +69,7 @@ def check_data(spec: SweepSpec, dataset: Dataset, allow_sensitive: bool) -> list
 def ledgers_of_sweep(
     name: str, dataset: Dataset, workspace: Workspace, allow_sensitive: bool, other_people: bool
 ) -> list[Ledger]:
-    """The ledgers in which the sweep must be entered. Public text has none, unless it is not truly public."""
+    """The ledgers that must record this sweep. Public text has none, unless it overlaps sensitive text."""
     sketch = sketch_of(dataset)
     if not dataset.manifest.public:
         return ledgers_to_tell(name, sketch, workspace, ledger_of(workspace, dataset.path))
@@ -132,20 +134,20 @@ def run_sweep(
         mirror = Mirror(workspace, spec)
 
         def write_status(state: State, concurrent_runs: int = 1) -> None:
-            status_of(search, concurrent_runs, state, provenance.note).write(workspace, spec.name)
+            search.status(concurrent_runs, state, provenance.note).write(workspace, spec.name)
 
         def train() -> None:
             execution = cluster.place(spec.execution, cluster.nodes(spec.execution.device))
             concurrent_runs = execution.max_concurrent_runs or 1
-            from dp_sweeps.sweep.trials import run_trials  # it imports Ray, which `connected` has set up
+            from dp_sweeps.sweep.trials import run_trials  # It imports Ray, so `connected` comes first.
 
             with (
-                every(workspace.refresh_seconds, lambda: watch(progress_of(search, concurrent_runs))),
+                every(workspace.refresh_seconds, lambda: watch(search.progress(concurrent_runs))),
                 every(STATUS_SECONDS, lambda: write_status("running", concurrent_runs)),
                 every(MLFLOW_SECONDS, lambda: mirror.update(search.records())),
             ):
                 run_trials(search, dataset.path, workspace, execution, lost)
-            watch(progress_of(search, concurrent_runs))
+            watch(search.progress(concurrent_runs))
 
         def publish(state: State) -> list[RunRecord]:
             if records := sorted(search.records(), key=_table_order):
@@ -161,7 +163,7 @@ def run_sweep(
                     with cluster.connected():
                         train()
                 records = publish("failed" if search.failures else "finished")
-        except BaseException as error:  # what has been measured can still be fitted
+        except BaseException as error:  # Publish the runs so far, to which a law can still be fitted.
             if not lost():
                 with suppress(OSError):
                     publish("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")

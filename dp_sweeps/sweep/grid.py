@@ -133,7 +133,8 @@ class GridSearch(Search):
         del self.running[run]
 
     def outlook(self, records: list[RunRecord], fresh: list[RunRecord], concurrent_runs: int) -> Outlook:
-        running, unstarted = set(self.running.copy()), self._unstarted.copy()
+        running = set(self.running.copy())  # These are copied because another thread changes them.
+        unstarted = self._unstarted.copy()
         ended = {record.spec for record in records if record.status != "running"}
         runs = len(ended | running) + len(self.failures) + unstarted.total()
         steps_left = Counter({work: count * work[-1] for work, count in unstarted.items()})
@@ -174,7 +175,8 @@ class GridSearch(Search):
         """Once all its seeds have ended, tell Optuna how a rate did, and ask it for the next."""
         asked = self._trials.pop(run)
         own = asked.study
-        study, seeds = own.study, len(own.cell.grid.seeds)
+        study = own.study
+        seeds = len(own.cell.grid.seeds)
         asked.ended.append(record)
         if record:
             self._records[run] = record

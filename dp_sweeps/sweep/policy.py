@@ -14,7 +14,7 @@ from dp_sweeps.sweep.acquisition import Candidates, Posterior, VarianceReduction
 _OPENING = 5  # runs of the smallest model, before anything is known
 _STALE = 0.12  # refit when the FLOPs spent have grown by this share, or the measured stops by twice that
 _SHORTLIST = 32  # runs whose gains are recomputed at one time
-_HOPELESS = 0.02  # a run's chance of having its cell's best rate at some later step
+_HOPELESS = 0.02  # A run is dropped if its chance of ever having its cell's best rate is below this.
 _CAUTION = 1.5  # replays of real curves miss by up to this many times what the surface expects
 
 
@@ -41,9 +41,12 @@ class Policy:
     """`ask` for a continuation, run it, and `tell` its rows. Several may be in flight at once."""
 
     def __init__(self, candidates: Candidates, settings: Adaptive, grid_flops: float, seed: int = 0) -> None:
-        self.candidates, self._stops = candidates, candidates.stops
-        self.budget, self._target_error = settings.limit(grid_flops), settings.target_error
-        if self.budget < (least := candidates.step_flops.min() * candidates.stops[0]):
+        self.candidates = candidates
+        self._stops = candidates.stops
+        self.budget = settings.limit(grid_flops)
+        self._target_error = settings.target_error
+        least = candidates.step_flops.min() * candidates.stops[0]
+        if self.budget < least:
             raise InputError(
                 f"A budget of {self.budget:.3g} FLOPs pays for no run. The cheapest costs {least:.3g} to get "
                 f"past its warm-up, and the whole grid {grid_flops:.3g}."
@@ -117,7 +120,8 @@ class Policy:
         self._over[run] = over or diverged
         self._log_loss[run] = np.nan
         self._ends[run] = steps.max(initial=0) if diverged else np.inf
-        if (late := steps >= self.candidates.rows[0]).any():
+        late = steps >= self.candidates.rows[0]
+        if late.any():
             curve = log_curve(Curve(0, 0, 0, "", steps[late], loss[late], diverged), self._stops)
             self._log_loss[run] = np.where(self._stops <= reached, curve, np.nan)
 
@@ -152,7 +156,8 @@ class Policy:
 
     def _opening(self) -> Continuation | None:
         """The initial design: the smallest model near the middle rate, then lower rates if all diverge."""
-        candidates, costs = self.candidates, self._costs()
+        candidates = self.candidates
+        costs = self._costs()
         stop = min(1, len(candidates.stops) - 1)
         smallest = candidates.params == candidates.params.min()
         ratios = np.unique(candidates.ratio[smallest])
@@ -180,7 +185,8 @@ class Policy:
         current = np.zeros(len(costs), dtype=bool)
         while True:
             per_flop = (fit.gains / costs)[runs].max(axis=1)
-            if current[run := runs[per_flop.argmax()]]:
+            run = runs[per_flop.argmax()]
+            if current[run]:
                 break
             shortlist = runs[np.argsort(-np.where(current[runs], -np.inf, per_flop))[:_SHORTLIST]]
             fit.gains[shortlist], current[shortlist] = fit.reduction.gains(shortlist), True
@@ -197,7 +203,8 @@ class Policy:
         return bool((costlier and now > then + 2) or now > (1 + 2 * _STALE) * then)
 
     def _refit(self, start: Floats | None) -> _Fit:
-        candidates, known = self.candidates, np.isfinite(self._log_loss)
+        candidates = self.candidates
+        known = np.isfinite(self._log_loss)
         surface = Surface.fit(self._grid, self._log_loss, start)
         surface = surface.per_model(self._log_loss) if candidates.per_model else surface
         posterior = Posterior.of(surface, candidates.stops <= self.steps_done[:, None])
@@ -234,7 +241,8 @@ def _best_rates(candidates: Candidates, expected: Floats, errors: Floats) -> tup
         rates = [runs[candidates.rate[runs] == rate] for rate in np.unique(candidates.rate[runs])]
         centre = np.array([expected[seeds].mean(axis=0) for seeds in rates])
         drawn = centre[..., None] + np.array([errors[seeds].mean(axis=0) for seeds in rates])
-        best[cell], lowest = centre.min(axis=0), drawn.min(axis=0)
+        best[cell] = centre.min(axis=0)
+        lowest = drawn.min(axis=0)
         alive = np.isfinite(best[cell])
         error[cell, alive] = abs(lowest[alive] - best[cell, alive, None]).mean(axis=-1)
         for seeds, losses in zip(rates, drawn, strict=True):

@@ -22,15 +22,8 @@ from dp_sweeps.sweep.acquisition import Candidates
 from dp_sweeps.sweep.policy import Policy
 
 _MOST_BUDGETS = 100
-_SCORES = (
-    "compute_fraction",
-    "runs",
-    "mean_error",
-    "worst_error",
-    "inside_interval",
-    "regret",
-    "worst_regret",
-)
+_ERRORS = ("mean_error", "worst_error", "inside_interval", "regret", "worst_regret")
+_SCORES = ("compute_fraction", "runs", *_ERRORS)
 Scores = dict[str, Any]
 _MOST_STEPS = 200  # at which a law is compared with the full grid
 
@@ -109,7 +102,8 @@ class ReplayGrid:
         rows = self.candidates.rows
         steps = rows[:: -(1 + len(rows) // _MOST_STEPS)][::-1].astype(float)
         samples = sample(self._tidy.runs, steps, local_line)
-        model, level, step = np.nonzero(np.isfinite(best := samples.best()))
+        best = samples.best()
+        model, level, step = np.nonzero(np.isfinite(best))
         return (samples.params[model], samples.steps[step], samples.ratios[level]), best[model, level, step]
 
 
@@ -143,7 +137,8 @@ class _Judge:
     """Scores a design against the full grid, which the policy never sees."""
 
     def __init__(self, recorded: ReplayGrid, settings: Adaptive) -> None:
-        self._recorded, self._law = recorded, fit_law(recorded.curves)
+        self._recorded = recorded
+        self._law = fit_law(recorded.curves)
         self._point, self._truth = recorded.truth()
         self._rankings = _rankings(self._law, settings)
 
@@ -189,7 +184,8 @@ def _rankings(law: Law, settings: Adaptive) -> list[Ranking]:
         except Unavailable:
             return []
     chosen = np.random.default_rng(0).permutation(len(budgets))[:_MOST_BUDGETS]
-    return [ranking for place in chosen if (ranking := scope.ranker.rank(budgets[place])).loss.size]
+    rankings = (scope.ranker.rank(budgets[place]) for place in chosen)
+    return [ranking for ranking in rankings if ranking.loss.size]
 
 
 def _regret(law: Law, ranking: Ranking) -> float:

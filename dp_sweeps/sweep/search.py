@@ -19,6 +19,9 @@ from dp_sweeps.store.workspace import CurvePoint, RunRecord, State, SweepStatus,
 from dp_sweeps.sweep.acquisition import Candidates
 from dp_sweeps.sweep.policy import Continuation, Policy
 
+NO_RECORD = "it left no record in the workspace, which all nodes must share"
+Outlook = tuple[int, float, float | None]  # the `runs`, `fraction` and `seconds_left` of a `Progress`
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -33,17 +36,14 @@ class Progress:
     expected_error: float | None = None
 
 
-NO_RECORD = "it left no record in the workspace, which all nodes must share"
-Outlook = tuple[int, float, float | None]  # the `runs`, `fraction` and `seconds_left` of a `Progress`
-
-
 class Search(ABC):
     """Hands out runs. Its only state is their records, so a killed sweep carries on from the workspace."""
 
     policy: Policy | None = None  # of a search under a budget
 
     def __init__(self, spec: SweepSpec, workspace: Workspace) -> None:
-        self.spec, self._workspace = spec, workspace
+        self.spec = spec
+        self._workspace = workspace
         self.running: dict[RunSpec, int | None] = {}  # with the step at which each is to pause, if any
         self.failures: dict[str, str] = {}  # the cause, by the run's label
         self.reused: dict[RunSpec, RunRecord] = {}  # those that this command found, and has not continued
@@ -55,7 +55,7 @@ class Search(ABC):
 
     @abstractmethod
     def start(self) -> tuple[RunSpec, tuple[CurvePoint, ...]] | None:
-        """A run and the curve that it must keep up with, or `None` while none is ready."""
+        """The next run, and a rival's curve by which it may be pruned. `None` while no run is ready."""
 
     @abstractmethod
     def end(self, run: RunSpec, failure: str | None = None) -> None:
@@ -69,40 +69,40 @@ class Search(ABC):
         """The stopped runs, then the running ones as far as they have got. Another thread may call this."""
         running = self.running.copy()
         stopped = [record for run, record in self._records.copy().items() if run not in running]
-        return stopped + [record for run in running if (record := self._workspace.read_run(run.id))]
+        so_far = (self._workspace.read_run(run.id) for run in running)
+        return stopped + [record for record in so_far if record]
 
+    def progress(self, concurrent_runs: int) -> Progress:
+        records = self.records()
+        reused = self.reused.copy()
+        fresh = [record for record in records if record.spec not in reused]
+        return Progress(
+            tuple(record for record in fresh if record.status != "running"),
+            tuple(record for record in fresh if record.status == "running"),
+            len(reused),
+            *self.outlook(records, fresh, concurrent_runs),
+            label=self.spec.label,
+            budgeted=self.policy is not None,
+            expected_error=self.policy.expected_error if self.policy else None,
+        )
 
-def progress_of(search: Search, concurrent_runs: int) -> Progress:
-    records, reused = search.records(), search.reused.copy()
-    fresh = [record for record in records if record.spec not in reused]
-    return Progress(
-        tuple(record for record in fresh if record.status != "running"),
-        tuple(record for record in fresh if record.status == "running"),
-        len(reused),
-        *search.outlook(records, fresh, concurrent_runs),
-        label=search.spec.label,
-        budgeted=search.policy is not None,
-        expected_error=search.policy.expected_error if search.policy else None,
-    )
-
-
-def status_of(search: Search, concurrent_runs: int, state: State, note: str | None) -> SweepStatus:
-    progress = progress_of(search, concurrent_runs)
-    underway = (
-        Underway(run=run.spec.label, step=run.step, steps=run.spec.steps, loss=run.loss, nodes=run.nodes)
-        for run in progress.running
-    )
-    return SweepStatus(
-        state=state,
-        updated=time.time(),
-        runs=progress.runs,
-        ended=Counter(run.status for run in (*search.reused.copy().values(), *progress.ended)),
-        fraction=progress.fraction,
-        seconds_left=progress.seconds_left,
-        underway=tuple(underway),
-        failures=dict(search.failures),
-        note=note,
-    )
+    def status(self, concurrent_runs: int, state: State, note: str | None) -> SweepStatus:
+        progress = self.progress(concurrent_runs)
+        underway = (
+            Underway(run=run.spec.label, step=run.step, steps=run.spec.steps, loss=run.loss, nodes=run.nodes)
+            for run in progress.running
+        )
+        return SweepStatus(
+            state=state,
+            updated=time.time(),
+            runs=progress.runs,
+            ended=Counter(run.status for run in (*self.reused.copy().values(), *progress.ended)),
+            fraction=progress.fraction,
+            seconds_left=progress.seconds_left,
+            underway=tuple(underway),
+            failures=dict(self.failures),
+            note=note,
+        )
 
 
 def choices(
@@ -127,9 +127,8 @@ def choices(
         per_model=bool(keys),
         loss_slack=loss_slack,
     )
-    return runs, Policy(
-        candidates, settings, sum(run.flops for run in runs) * spec.rates_per_cell / len(rates)
-    )
+    grid_flops = sum(run.flops for run in runs) * spec.rates_per_cell / len(rates)
+    return runs, Policy(candidates, settings, grid_flops)
 
 
 class AdaptiveSearch(Search):
@@ -139,10 +138,11 @@ class AdaptiveSearch(Search):
 
     def __init__(self, spec: SweepSpec, runs: list[RunSpec], policy: Policy, workspace: Workspace) -> None:
         super().__init__(spec, workspace)
-        self._runs, self.policy = runs, policy
+        self._runs = runs
+        self.policy = policy
         self._index = {run: index for index, run in enumerate(runs)}
         self._ready: deque[Continuation] = deque()
-        self._waits = False  # the policy has nothing more until a run comes back
+        self._waits = False  # True while the policy needs a run to end before it chooses another.
         for run in runs:
             if record := workspace.read_run(run.id):
                 self._tell(run, record)
@@ -175,7 +175,8 @@ class AdaptiveSearch(Search):
         self._waits = False
 
     def outlook(self, records: list[RunRecord], fresh: list[RunRecord], concurrent_runs: int) -> Outlook:
-        spent, seconds_left = sum(record.flops for record in records), None
+        spent = sum(record.flops for record in records)
+        seconds_left = None
         if work := sum(record.flops for record in fresh):
             seconds = sum(
                 r.step * r.spec.batch_size / median(p.examples_per_s for p in r.points) for r in fresh

@@ -31,7 +31,9 @@ class _Searcher(tune.search.Searcher):
 
     def __init__(self, search: Search, assign: Callable[..., Assignment], workspace: Workspace) -> None:
         super().__init__()
-        self._search, self._assign, self._workspace = search, assign, workspace
+        self._search = search
+        self._assign = assign
+        self._workspace = workspace
         self._started: dict[str, Assignment] = {}
         self._again: deque[Assignment] = deque()
         self._crashes: Counter[tuple[str, ...]] = Counter()
@@ -50,9 +52,9 @@ class _Searcher(tune.search.Searcher):
 
     def on_trial_complete(self, trial_id: str, result: dict | None = None, error: bool = False) -> None:
         assignment = self._started.pop(trial_id)
-        said = result or {}
-        if said.get("outage"):
-            self.outage = ConnectionError(said["outage"])
+        reported = result or {}
+        if reported.get("outage"):
+            self.outage = ConnectionError(reported["outage"])
         if self.outage:
             return
         try:
@@ -62,7 +64,7 @@ class _Searcher(tune.search.Searcher):
                 return
             if error:
                 self.given_up[trial_id] = assignment.spec.label
-            self._search.end(assignment.spec, said.get("failure"))
+            self._search.end(assignment.spec, reported.get("failure"))
         except OSError as outage:
             self.outage = outage
 
@@ -86,7 +88,7 @@ class _Halt(tune.Stopper):
         return bool(self._reason())
 
     def __getstate__(self) -> dict[str, Any]:
-        """Tune pickles its settings, for a restore that is never asked of it."""
+        """Tune pickles its stopper, but we never restore it, so leave out what cannot be pickled."""
         return {}
 
 
@@ -139,9 +141,9 @@ def _trial(config: dict[str, str]) -> dict[str, str | None]:
     try:
         with waiting_out_outages():
             over = Workspace(assignment.workspace).is_over(assignment.spec.id)
-        if over:  # by a worker that died before it could say so, or by another sweep
-            pass
-        elif assignment.execution.workers == 1:
+        if over:  # Another sweep ended it, or a worker that died before it could report.
+            return {"failure": None}
+        if assignment.execution.workers == 1:
             _execute(assignment)
         else:
             run_together(partial(_execute, assignment), assignment.execution)

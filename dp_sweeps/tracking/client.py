@@ -22,15 +22,26 @@ if TYPE_CHECKING:
 # MLflow reads these when it is imported; without them it calls out unasked.
 QUIET_ENVIRONMENT = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
 _DEFAULTS = {
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",  # its default waits minutes for a server that is down
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",  # By default, MLflow waits minutes for a server that is down
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
+_CONTENT = ("experiments", "runs", "registered_models")
+_ADDRESSES = (
+    ("experiments", "artifact_location"),
+    ("runs", "artifact_uri"),
+    ("model_versions", "source"),
+    ("model_versions", "storage_location"),
+)
+_WAIT_SECONDS = 60  # for another process's write
+_OWN_SERVER = "http://127.0.0.1:5000"
+_BY_LOSS = "orderByKey=metrics.%60loss%60&orderByAsc=true"  # By date, runs hide under their parent.
+_RUNS = "workflowType=machine_learning"  # Without it, a fresh browser shows traces, and no way to the runs.
 
 
 def database(workspace: Workspace) -> Path:
-    """MLflow's store when there is no server. SQLite cannot lie on S3, so there it is this machine's own."""
+    """MLflow's SQLite file, used when there is no server. For a workspace on S3, it is in the local cache."""
     if isinstance(workspace.root, Path):
         return workspace.root / "mlflow.db"
     return cache_folder() / f"mlflow-{hashlib.sha256(str(workspace.root).encode()).hexdigest()[:16]}.db"
@@ -51,7 +62,7 @@ def connect(workspace: Workspace) -> "MlflowClient":
 
     for chatty in ("mlflow", "alembic"):
         logging.getLogger(chatty).setLevel(logging.WARNING)
-    logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)  # it raises what it logs, too
+    logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)  # It also raises what it logs.
     client = partial(MlflowClient, tracking_uri(workspace), tracking_uri(workspace))
     if not server():
         ensure_created(database(workspace), client)
@@ -99,18 +110,8 @@ def log_metrics(client: "MlflowClient", run_id: str, rows: Iterable[tuple[str, A
     client.log_batch(run_id, [Metric(*row) for row in rows if row[1] is not None])
 
 
-_CONTENT = ("experiments", "runs", "registered_models")
-_ADDRESSES = (
-    ("experiments", "artifact_location"),
-    ("runs", "artifact_uri"),
-    ("model_versions", "source"),
-    ("model_versions", "storage_location"),
-)
-_WAIT_SECONDS = 60  # for another process's write
-
-
 def ensure_created(file: Path, create: Callable[[], object]) -> None:
-    """MLflow cannot go on with migrations that a kill cut short, so a file with no content starts again."""
+    """Create MLflow's SQLite file. One with no rows is made again, as a kill may have cut it short."""
     if _has_content(file):
         return
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -122,7 +123,7 @@ def ensure_created(file: Path, create: Callable[[], object]) -> None:
 
 
 def point_artifacts_at(file: Path, folder_uri: str) -> None:
-    """MLflow stores absolute addresses. Those under an earlier place of this folder are rewritten."""
+    """Rewrite the absolute addresses that MLflow stores, if the workspace has moved."""
     name = folder_uri.rpartition("/")[2]
     with closing(sqlite3.connect(file, _WAIT_SECONDS)) as database, database:
         earlier = database.execute(
@@ -149,11 +150,6 @@ def _has_content(file: Path) -> bool:
         return any(database.execute(f"SELECT 1 FROM {t}").fetchone() for t in _CONTENT if t in tables)
 
 
-_OWN_SERVER = "http://127.0.0.1:5000"
-_BY_LOSS = "orderByKey=metrics.%60loss%60&orderByAsc=true"  # By date, runs hide under their parent.
-_RUNS = "workflowType=machine_learning"  # Without it, a fresh browser shows traces, and no way to the runs.
-
-
 def ui_command(workspace: Workspace, program: str = "mlflow") -> str:
     """What to type to browse this workspace's runs."""
     quiet = " ".join(f"{name}={value}" for name, value in QUIET_ENVIRONMENT.items())
@@ -169,5 +165,5 @@ def sweep_page(experiment: str) -> str:
 
 
 def artifact_link(run: Any, path: str) -> str:
-    """For a description, which the UI shows at any host."""
+    """A relative link to an artifact, which works wherever MLflow's UI is served."""
     return f"#/experiments/{run.experiment_id}/runs/{run.run_id}/artifacts/{path}?{_RUNS}"

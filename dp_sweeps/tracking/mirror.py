@@ -20,7 +20,12 @@ from dp_sweeps.store.workspace import RunRecord, Workspace
 from dp_sweeps.tracking.client import connect, experiment_id, log_metrics, log_params, runs_of, sweep_page
 from dp_sweeps.tracking.registry import reaching_mlflow
 
-_SWEEP, _RUN_ID, _STATUS = "dp_sweeps.sweep", "dp_sweeps.run_id", "dp_sweeps.status"
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+_SWEEP = "dp_sweeps.sweep"  # This tag marks a sweep's parent run, and the next two are on its children.
+_RUN_ID = "dp_sweeps.run_id"
+_STATUS = "dp_sweeps.status"
 _METRICS = {
     "loss": "loss",
     "eval_loss": "eval_loss",
@@ -36,6 +41,13 @@ _RUN_STATES = {
     "pruned": "KILLED",
     "paused": "SCHEDULED",
 }
+_CURVES_FILE = "curves.parquet"
+_NEEDED = tuple(column for column in REQUIRED_COLUMNS if column not in ("seed", "step", "loss"))
+_EVALUATIONS = "evaluations"
+_EVALUATION_PARAMETERS = (
+    "model", "objective", "params", "data", "seq_len", "mask_rate", "sequences", "tokens",
+    "examples", "classes",
+)  # fmt: skip
 
 
 @dataclass
@@ -44,17 +56,18 @@ class _Child:
     started: int  # Unix time, in milliseconds
     status: str | None  # None until this mirror has set it
     step: int | None  # the last that MLflow has; None until looked up
-    has_params: bool = (
-        False  # MLflow refuses to change one, and another release may have spelled it otherwise.
-    )
-    ended: int | None = None  # the time of that step
+    has_params: bool = False  # They are logged once, because MLflow refuses to change one.
+    ended: int | None = None  # the time of the last step
 
 
 class Mirror:
+    """Copies a sweep's records to MLflow. A failure becomes a warning, and the next call tries again."""
+
     def __init__(self, workspace: Workspace, spec: SweepSpec) -> None:
         self.warnings: list[str] = []
         self.page: str | None = None  # in the UI, once MLflow has been reached
-        self._workspace, self._spec = workspace, spec
+        self._workspace = workspace
+        self._spec = spec
         self._client: Any = None
         self._children: dict[str, _Child] = {}
         self._experiment = self._parent = ""
@@ -76,7 +89,7 @@ class Mirror:
             if parent_state:
                 self._finish(parent_state)
             self.warnings = []
-        except Exception as error:  # whatever a server, database or artifact store raises must stop no run
+        except Exception as error:  # No error of a server, database or artifact store may stop the sweep.
             self._client = None
             self.warnings = [
                 f"MLflow is not up to date ({str(error)[:200]}). The workspace has every run: "
@@ -94,14 +107,18 @@ class Mirror:
         self.page = sweep_page(self._experiment)
         self._children = {}
         for run in runs:
-            if _RUN_ID in (tags := run.data.tags):
+            tags = run.data.tags
+            if _RUN_ID in tags:
                 status = None if tags.get(_STATUS) == "running" else tags.get(_STATUS)
                 child = _Child(run.info.run_id, run.info.start_time, status, None, bool(run.data.params))
                 self._children[tags[_RUN_ID]] = child
-        self._client, self._parent = client, parent.info.run_id
+        self._client = client
+        self._parent = parent.info.run_id
 
     def _mirror(self, record: RunRecord) -> None:
-        client, run_id, elapsed = self._client, record.spec.id, _elapsed(record)
+        client = self._client
+        run_id = record.spec.id
+        elapsed = _elapsed(record)
         duration = elapsed.get(record.step, 0)
         if run_id not in self._children:
             tags = {"mlflow.parentRunId": self._parent, _RUN_ID: run_id, "dp_sweeps.device": record.device}
@@ -148,7 +165,7 @@ class Mirror:
 
 
 def _without_twins(client: Any, runs: list[Any]) -> list[Any]:
-    """Delete the empty runs that repeated requests made beside one of ours."""
+    """Delete the empty duplicates of our runs, which MLflow makes when it retries a request."""
     parents = {run.data.tags.get("mlflow.parentRunId") for run in runs}
 
     def is_used(run: Any) -> bool:
@@ -168,7 +185,9 @@ def _now() -> int:
 
 def _elapsed(record: RunRecord) -> dict[int, int]:
     """The milliseconds of work up to each step. MLflow drops a repeated row only if its time is the same."""
-    times, before, seconds = {}, 0, 0.0
+    times = {}
+    before = 0
+    seconds = 0.0
     for point in record.points:
         seconds += (point.step - before) * record.spec.batch_size / point.examples_per_s
         times[point.step] = round(1000 * seconds)
@@ -192,13 +211,6 @@ def _parameters(record: RunRecord) -> dict[str, Any]:
     }
 
 
-if TYPE_CHECKING:
-    from mlflow import MlflowClient
-
-_CURVES_FILE = "curves.parquet"
-_NEEDED = tuple(column for column in REQUIRED_COLUMNS if column not in ("seed", "step", "loss"))
-
-
 def read_experiment(workspace: Workspace, name: str) -> Curves | None:
     """The table that the experiment's latest sweep logged, or else its runs' `loss` metrics.
 
@@ -209,7 +221,7 @@ def read_experiment(workspace: Workspace, name: str) -> Curves | None:
         if experiment is None or experiment.lifecycle_stage == "deleted":
             return None
         runs = runs_of(client, experiment.experiment_id)
-        sweep = next((run.info.run_id for run in runs if "dp_sweeps.sweep" in run.data.tags), None)
+        sweep = next((run.info.run_id for run in runs if _SWEEP in run.data.tags), None)
         if sweep and any(file.path == _CURVES_FILE for file in client.list_artifacts(sweep)):
             with TemporaryDirectory() as scratch:
                 curves = read_curves(Path(client.download_artifacts(sweep, _CURVES_FILE, scratch)))
@@ -221,7 +233,8 @@ def read_experiment(workspace: Workspace, name: str) -> Curves | None:
 
 
 def _curve(client: "MlflowClient", run: Any) -> pd.DataFrame:
-    given, run_name = run.data.params, run.info.run_name
+    given = run.data.params
+    run_name = run.info.run_name
     if missing := [key for key in _NEEDED if key not in given]:
         raise InputError(f"The MLflow run {run_name!r} has a loss, but no parameter {', '.join(missing)}.")
     try:
@@ -235,24 +248,17 @@ def _curve(client: "MlflowClient", run: Any) -> pd.DataFrame:
     loss = {point.step: point.value for point in history}
     settings = {"model": given["model"], "seed": given.get("seed", "0"), "bands": 1, **numbers}
     settings["optimizer"] = given.get("optimizer", "")
-    status = run.data.tags.get("dp_sweeps.status", "")
+    status = run.data.tags.get(_STATUS, "")
     return pd.DataFrame(
         {**settings, "status": status, "step": list(loss), "loss": list(loss.values())},
         index=pd.Index(np.full(len(loss), run_name), name="run"),
     )
 
 
-_EXPERIMENT = "evaluations"
-_EVALUATION_PARAMETERS = (
-    "model", "objective", "params", "data", "seq_len", "mask_rate", "sequences", "tokens",
-    "examples", "classes",
-)  # fmt: skip
-
-
 def log_evaluation(workspace: Workspace, result: Mapping[str, Any], started: float) -> str:
     """`started` is a Unix time. Returns the run's id."""
     with reaching_mlflow(workspace, "log the evaluation") as client:
-        experiment = experiment_id(client, workspace, _EXPERIMENT)
+        experiment = experiment_id(client, workspace, _EVALUATIONS)
         run_id = client.create_run(
             experiment, int(1000 * started), run_name=result["model"][-200:]
         ).info.run_id

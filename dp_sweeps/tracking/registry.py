@@ -30,6 +30,10 @@ if TYPE_CHECKING:
 ALIAS = "current"  # MLflow reserves `latest`
 BASE_FOLDER = "starting-weights"  # among a registered adapter's artifacts
 _LAW_FILE = "law.json"
+SHIPPED = {
+    name: Path(__file__).parents[1] / "law" / f"{name}.json"
+    for name in ("starter", "starter-v1", "banking77")
+}
 
 
 def name_and_alias(typed: str) -> tuple[str, str]:
@@ -49,7 +53,7 @@ def reaching_mlflow(workspace: Workspace, to: str) -> Iterator["MlflowClient"]:
         yield connect(workspace)
     except InputError:
         raise
-    except Exception as error:  # its stores raise whatever their drivers do
+    except Exception as error:  # MLflow's stores raise whatever their drivers do.
         reason = str(error).strip().partition("\n")[0][:300] or type(error).__name__
         raise RunError(f"MLflow failed to {to}: {reason}") from error
 
@@ -176,12 +180,12 @@ def _known(client: "MlflowClient", kind: str) -> str:
 
 
 def has_mlflow_store(workspace: Workspace) -> bool:
-    """Looking something up must not create an empty database."""
+    """Check this before a look-up, which would otherwise create an empty database."""
     return bool(server()) or database(workspace).exists()
 
 
 def save_pyfunc(folder: Path, code: Path, artifacts: dict[str, str], requirements: list[str]) -> None:
-    """MLflow would also record this machine's paths, and the time to the microsecond. Those are taken out."""
+    """Save a pyfunc model, without the local paths and the exact time that MLflow would record."""
     import mlflow
 
     mlflow.pyfunc.save_model(
@@ -212,12 +216,6 @@ def _log_scores(client: "MlflowClient", run_id: str, law: Law) -> None:
     log_metrics(client, run_id, scores)
 
 
-SHIPPED = {
-    name: Path(__file__).parents[1] / "law" / f"{name}.json"
-    for name in ("starter", "starter-v1", "banking77")
-}
-
-
 def read_law(address: StrPath, workspace: StrPath | None) -> Law:
     """The law, with its `address` in a form that holds from any folder."""
     if str(address).startswith("models:"):
@@ -231,7 +229,7 @@ def read_law(address: StrPath, workspace: StrPath | None) -> Law:
 
 
 def law_arguments(law: Law, workspace: StrPath | None) -> list[str]:
-    """What names this very law on a command line: a refit replaces a file, and moves an alias."""
+    """What names this law in a command. It prefers its version, since a refit moves an alias."""
     if not law.version:
         return [law.address or "LAW"]
     return [law.version] if server() else [law.version, "--workspace", str(Workspace.at(workspace).root)]

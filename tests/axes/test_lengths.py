@@ -144,7 +144,7 @@ def test_a_training_spec_may_name_a_shorter_length(train_spec, messages, fitted,
         ).learner.shape.seq_len
 
     assert (length(train_spec), length(train_spec, seq_len=6)) == (12, 6)
-    with pytest.raises(api.InputError, match="Prepare it again with --seq-len 13"):
+    with pytest.raises(api.InputError, match="Prepare it again with `seq_len=13`"):
         length(train_spec, seq_len=13)
     api.plan(fitted["law"], **PRIVACY, flops=3e7, seq_len=8, out=tmp_path / "plan.json")
     with pytest.raises(api.InputError, match="Plan again with --seq-len 4"):

@@ -1,6 +1,7 @@
 """`prepare` with a real Ray cluster to tokenise on. The batches are tiny, so that a little text is large."""
 
 import itertools
+import os
 import pickle
 from pathlib import Path
 
@@ -34,7 +35,6 @@ def here(monkeypatch):
 def spread(ray, prepare, tmp_path, monkeypatch, here):
     """Prepares with the cluster, and checks the result against one without it."""
     monkeypatch.setattr(shards, "_BATCH_RECORDS", 4)
-    monkeypatch.setattr(cluster, "_WAIT_SECONDS", 600)
     rows = [(f"Quincy-{n % 7}", f"w{n} [MASK] Zanzibar w{n % 3}") for n in range(4 * BATCHES)]
     text = write_jsonl(tmp_path / "a.jsonl", rows)
 
@@ -44,9 +44,8 @@ def spread(ray, prepare, tmp_path, monkeypatch, here):
         monkeypatch.setattr(cluster, "LOCAL_BATCHES", local_batches)
         with monkeypatch.context() as patch:
             patch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
-            result, dataset = prepare(text, user_column="author", **options)
+            _, dataset = prepare(text, user_column="author", **options)
         assert dataset.manifest.model_copy(update={"name": alone.name}) == alone
-        return [warning for warning in result["warnings"] if "Ray" in warning]
 
     return spread
 
@@ -59,34 +58,44 @@ def logged(ray, *words):
 
 
 def test_workers_give_the_same_dataset_and_log_no_text(spread, here, ray):
-    assert not spread()
+    spread()
     assert len(here) == 2
     assert not logged(ray, b"zanzibar", b"quincy")
 
 
 def test_a_small_input_stays_here(spread, here):
-    assert not spread(local_batches=BATCHES)
+    spread(local_batches=BATCHES)
     assert len(here) == BATCHES
 
 
-def test_max_tokens_stops_at_the_same_record(spread):
-    assert not spread(public=True, max_tokens=100)
+def test_max_tokens_stops_at_the_same_record(spread, here):
+    spread(public=True, max_tokens=100)
+    assert len(here) == 2
 
 
-def test_a_busy_cluster_is_not_waited_for(spread, here, ray, monkeypatch):
-    busy = ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"]}])
-    try:
-        assert busy.wait(600)
-        monkeypatch.setattr(cluster, "_WAIT_SECONDS", 0.1)
-        assert "this machine did all the work" in spread()[0]
-        assert len(here) == BATCHES
-    finally:
-        ray.util.remove_placement_group(busy)
+def test_a_cluster_that_can_have_no_cpu_is_not_waited_for(spread, here, monkeypatch):
+    monkeypatch.setattr(cluster, "nodes", lambda: [{"memory": 1e9}])
+    spread()
+    assert len(here) == BATCHES
+
+
+def test_the_driver_encodes_what_a_worker_loses(ray, monkeypatch):
+    monkeypatch.setattr(cluster, "LOCAL_BATCHES", 0)
+    driver = os.getpid()
+
+    class Crashing:
+        fingerprint = "crashing"
+
+        def encode(self, texts):
+            if os.getpid() != driver:
+                os._exit(1)
+            return tuple(texts)
+
+    assert list(cluster.encode_on_cluster(Crashing(), iter([["a"], ["b"]]))) == [("a",), ("b",)]
 
 
 def test_reading_stays_a_fixed_way_ahead_and_an_error_stays_out_of_ray(ray, vocabulary, monkeypatch):
     monkeypatch.setattr(cluster, "LOCAL_BATCHES", 0)
-    monkeypatch.setattr(cluster, "_WAIT_SECONDS", 600)
 
     class Quoting:
         fingerprint = "quoting"
@@ -96,11 +105,11 @@ def test_reading_stays_a_fixed_way_ahead_and_an_error_stays_out_of_ray(ray, voca
 
     read = itertools.count()
     endless = (["w1"] for _ in read)
-    encoded = cluster.encode_on_cluster(load_tokenizer(vocabulary), endless, [])
+    encoded = cluster.encode_on_cluster(load_tokenizer(vocabulary), endless)
     assert len(list(itertools.islice(encoded, 10))) == 10
     assert next(read) < 10 + 40
     with pytest.raises(ValueError, match="Timbuktu"):
-        list(cluster.encode_on_cluster(Quoting(), iter([["Timbuktu"]]), []))
+        list(cluster.encode_on_cluster(Quoting(), iter([["Timbuktu"]])))
     assert not logged(ray, b"timbuktu")
 
 

@@ -106,7 +106,7 @@ def test_a_plan_made_before_the_data_is_trained_or_says_how_to_plan_again(labell
     assert run.learner.shape.labels == ("a", "b")
     with pytest.raises(api.InputError, match=r"for a language model, .* would train a classifier"):
         as_trained(api.plan(model=weights, **before), labelled)
-    with pytest.raises(api.InputError, match=r"vocabulary of 77, .* Plan again with it as --data"):
+    with pytest.raises(api.InputError, match=r"vocabulary of 77, .* Plan again with it as `data`"):
         as_trained(api.plan(model="1x16", vocab_size=77, **before), labelled)
 
 
