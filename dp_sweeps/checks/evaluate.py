@@ -23,7 +23,7 @@ from dp_sweeps.data.split import Split
 from dp_sweeps.ledger.ledger import Ledger
 from dp_sweeps.ledger.overlap import ledgers_to_tell, refuse_as_public
 from dp_sweeps.ledger.pointer import ledger_of, ledger_of_files
-from dp_sweeps.models.exported import Fetched
+from dp_sweeps.models.pretrained import Fetched
 from dp_sweeps.privacy.statement import JSON_FILE
 from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.run import Execution

@@ -19,8 +19,7 @@ from torch import Tensor
 from dp_sweeps.checks.sample import SEQ_LEN, Sampled, split_of, texts_of
 from dp_sweeps.data.split import NO_LABEL, Rows, Split
 from dp_sweeps.data.tokenizer import TextTokenizer, load_tokenizer
-from dp_sweeps.models.exported import Fetched, classes_of
-from dp_sweeps.models.pretrained import is_causal, load_export, longest_input
+from dp_sweeps.models.pretrained import Fetched, classes_of, is_causal, load_export, longest_input
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.tasks import head_in, text
 from dp_sweeps.tasks.base import Head

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from dp_sweeps.models.exported import ADAPTER_CONFIG, Base, Fetched
+from dp_sweeps.models.pretrained import ADAPTER_CONFIG, Base, Fetched
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.store.files import local_copy, locate
 from dp_sweeps.store.state import base_file

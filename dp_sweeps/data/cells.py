@@ -73,6 +73,8 @@ def as_text(value: Any) -> str:
 
 
 def as_string(value: Any, role: str) -> str:
+    if isinstance(value, str) and value.isascii():
+        return value
     text = value.decode() if isinstance(value, bytes) else _spelled(value, role)
     text.encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes
     return text

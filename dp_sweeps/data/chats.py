@@ -169,7 +169,8 @@ class Template:
         parts = _MARK.split(marked)
         text = "".join(parts[::2])
         rendered = Rendered(text, [], [])
-        place, closed, opened = 0, 0, None
+        place = closed = 0
+        opened = None
         for before, mark in zip(parts[::2], parts[1::2], strict=False):
             place += len(before)
             if mark == _SPELLED:
@@ -181,7 +182,8 @@ class Template:
                     rendered.contents.append((opened, place))
                 if mark == _CLOSE_REPLY:
                     rendered.replies.append(self._reply(text, closed, opened, place))
-                closed, opened = place, None
+                closed = place
+                opened = None
         if len(rendered.replies) != sum(message.learned for message in messages):
             raise TemplateError("it does not write each of the assistant's messages once")
         return rendered
@@ -215,8 +217,8 @@ def _broken(token: re.Match[str]) -> str:
 
 def _marked(message: Message) -> Message:
     """The marks go inside any whitespace at the ends, so that a template can still trim it."""
-    content, core = message.content, message.content.strip()
+    core = message.content.strip()
     if not core and not message.learned:
         return message
     left, right = (_OPEN_REPLY, _CLOSE_REPLY) if message.learned else (_OPEN, _CLOSE)
-    return message._replace(content=content.replace(core, left + core + right, 1))
+    return message._replace(content=message.content.replace(core, left + core + right, 1))

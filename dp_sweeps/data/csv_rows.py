@@ -39,10 +39,15 @@ def _form(cell: str) -> str:
 
 
 class RowCheck:
+    """Watches a CSV file's rows for signs that one person's text is being read as another's."""
+
     def __init__(self, path: Location, table: Table, text_at: int, user_at: int, sensitive: bool) -> None:
         """`user_at` is `text_at` where there is no user column."""
-        self._path, self._table, self._sensitive = path, table, sensitive
-        self._text_at, self._user_at = text_at, user_at
+        self._path = path
+        self._table = table
+        self._sensitive = sensitive
+        self._text_at = text_at
+        self._user_at = user_at
         self._names = set(table.columns) - {""}
         self._known = self._names | _USUAL_NAMES
         words = {word for name in self._known for word in name.split("_") if len(word) > 2 or word == name}
@@ -61,7 +66,8 @@ class RowCheck:
 
     def is_header(self, number: int, cells: list[str]) -> bool:
         """Whether the header comes again, where files were joined. One with other columns is refused."""
-        is_first, self._is_first = self._is_first, False
+        is_first = self._is_first
+        self._is_first = False
         if not is_first and (len(cells[self._text_at]) > _LONGEST_NAME or not self._may_be_header(cells)):
             return False
         keys = [_name(cell) for cell in cells]
@@ -69,7 +75,8 @@ class RowCheck:
             return True
         named = {(place, key) for place, key in enumerate(keys) if key in self._names}
         found = {key for _, key in named}
-        if len(filled := list(filter(None, cells))) == 1:  # It may have another separator.
+        filled = list(filter(None, cells))
+        if len(filled) == 1:  # It may have another separator.
             found = set(map(_name, re.split(r"[,;\t|]", filled[0])))
         taken = {keys[self._text_at], keys[self._user_at]}
         new = set() if is_first else {key for _, key in named - self._values}
@@ -131,10 +138,10 @@ class RowCheck:
         held_by = Counter(key for keys in self._suspects.values() for key in set(keys))
 
         def form_as_key(key: str | None) -> str | None:
-            if key is None or (form := _form(key)) not in self._forms:
+            if key is None or _form(key) not in self._forms:
                 return None
             is_stock = key.isalpha() and held_by[key] >= _STOCK_WORD and key not in self._keys
-            return None if is_stock else form
+            return None if is_stock else _form(key)
 
         judged = {number: list(map(form_as_key, keys)) for number, keys in self._suspects.items()}
         suspects = {number: forms for number, forms in judged.items() if self._are_rows(forms)}

@@ -70,7 +70,7 @@ class Dataset:
     def open(cls, path: StrPath) -> "Dataset":
         folder = locate(path)
         dataset = cls(folder, read_manifest(folder))
-        if isinstance(folder, Path):  # here it costs nothing to find a cut or missing file at once
+        if isinstance(folder, Path):  # On a local disk, a cut or missing file can be found at once.
             _ = dataset.train, dataset.eval, dataset.tokenizer_path
         return dataset
 
@@ -95,7 +95,8 @@ class Dataset:
             if self._is_unnamed(name):
                 self._unnamed_copy(name)  # checked as it is fetched
                 continue
-            if sha256_of(file := self._file(name)) == sha256:
+            file = self._file(name)
+            if sha256_of(file) == sha256:
                 continue
             if not isinstance(self.path, Path):
                 raise InputError(f"{file}, this machine's copy of {self.path / name}, is damaged. Delete it.")
@@ -130,10 +131,12 @@ class Dataset:
 
     def _mapped(self, name: str, dtype: np.dtype, count: int) -> NDArray:
         if self._is_unnamed(name):
-            if len(content := self._unnamed_copy(name)) != count * dtype.itemsize:
+            content = self._unnamed_copy(name)
+            if len(content) != count * dtype.itemsize:
                 raise self._damaged(f"{name} has the wrong size")
             return np.frombuffer(content, dtype)
-        if (file := self._file(name)).stat().st_size != count * dtype.itemsize:
+        file = self._file(name)
+        if file.stat().st_size != count * dtype.itemsize:
             if not isinstance(self.path, Path):
                 raise InputError(f"{file}, this machine's copy of {self.path / name}, is cut. Delete it.")
             raise self._damaged(f"{name} has the wrong size")
@@ -151,7 +154,8 @@ class Dataset:
         return self._unnamed_copies[name]
 
     def _file(self, name: str) -> Path:
-        if isinstance(source := self.path / name, Path):
+        source = self.path / name
+        if isinstance(source, Path):
             if not source.is_file():
                 raise self._damaged(f"{name} is missing")
             return source

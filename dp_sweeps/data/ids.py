@@ -28,12 +28,16 @@ _SCIENTIFIC = re.compile(r"-?\d(?:[.,](\d+))?e\+?(\d{1,2})")
 _NO_VALUE = re.compile(r"nan|null|none|n/?a|<na>|#n/a|#[a-z/0]+[!?]|\\n|[-?.]+")
 _MOST_SPACES = 6
 _MOST_SENTENCES = 0.1  # as a share of the ids. A few long ones may be titles or names.
-_LONG_IDS_JUDGED, _LONG_IDS_NEEDED, _LONG_IDS_PAIRED = 64, 4, 4096
+_LONG_IDS_JUDGED = 64  # of each file
+_LONG_IDS_NEEDED = 4  # that look rounded, before that is taken as evidence
+_LONG_IDS_PAIRED = 4096  # that are remembered, to find their rounded twins
 
 
 def as_user(value: Any) -> str:
     """Empty for no id. A `TypeError` says what is wrong with one, and does not quote it."""
     if isinstance(value, str):
+        if value.isascii() and value.isalnum() and not value.startswith("0"):  # Most ids are this simple.
+            return value.lower()
         value = _unwrapped(value.strip())
     elif isinstance(value, float) and abs(value) >= _EXACT_FLOATS:
         raise TypeError(ROUNDED)
@@ -59,7 +63,8 @@ def _unwrapped(text: str) -> str | bytes:
         return base64.urlsafe_b64decode(text)
     if text.startswith(("b'", 'b"')) and text.count(text[1]) - text.count(f"\\{text[1]}") <= 2:
         with suppress(SyntaxError, ValueError):
-            if isinstance(content := ast.literal_eval(text), bytes):
+            content = ast.literal_eval(text)
+            if isinstance(content, bytes):
                 return content
     return text
 
@@ -79,18 +84,19 @@ def _whole_number(user: str, by_spreadsheet: bool) -> str:
     if _GROUPED.fullmatch(user):
         return re.sub(r"[^\d-]", "", user)
     if whole := _WHOLE.fullmatch(user):
-        if abs(Decimal(digits := re.sub(r"[^\d-]", "", whole[1]))) >= _EXACT_FLOATS:
+        digits = re.sub(r"[^\d-]", "", whole[1])
+        if abs(Decimal(digits)) >= _EXACT_FLOATS:
             raise TypeError(ROUNDED)
         return digits
     if scientific := _SCIENTIFIC.fullmatch(user):
-        number, exponent = Decimal(user.replace(",", ".")), int(scientific[2])
+        number = Decimal(user.replace(",", "."))
+        exponent = int(scientific[2])
         # Java and Spark write no plus sign, and leave out only zeros.
-        every_digit = (len(scientific[1] or "") >= exponent or "+" not in user) and abs(
-            number
-        ) < _EXACT_FLOATS
+        has_every_digit = len(scientific[1] or "") >= exponent or "+" not in user
+        exact = has_every_digit and abs(number) < _EXACT_FLOATS
         # R writes an exact number with an exponent wherever that is shorter.
         shortened = not by_spreadsheet and len(user) <= exponent and abs(number) < _SCIENTIFIC_FROM
-        if not (every_digit or shortened):
+        if not (exact or shortened):
             raise TypeError(ROUNDED)
         return str(int(number)) if number == int(number) else user
     return user
@@ -124,19 +130,23 @@ class IdCheck:
             self._see_long(user, file, position)
 
     def _see_long(self, user: str, file: InputFile, position: Position) -> None:
-        if len(long := self._long[file]) < _LONG_IDS_JUDGED:
+        long = self._long[file]
+        if len(long) < _LONG_IDS_JUDGED:
             long.setdefault(int(user), place_of(file, position))
+        head = user[:_SPREADSHEET_DIGITS]
         if len(self._by_head) < _LONG_IDS_PAIRED:
-            self._by_head.setdefault(user[:_SPREADSHEET_DIGITS], user)
-        if (first := self._by_head.get(head := user[:_SPREADSHEET_DIGITS], user)) != user:
+            self._by_head.setdefault(head, user)
+        first = self._by_head.get(head, user)
+        if first != user:
             if _may_be_rounded(int(first)) or _may_be_rounded(int(user)):
                 self._twins.setdefault(head, place_of(file, position))
             else:
                 self._dense = True
 
     def doubts(self) -> list[str]:
-        """Refuses files of which one has rounded its long ids, and another has not."""
-        places, doubts = self._places, []
+        """What looks wrong about the ids. If only some of the files have rounded long ids, it raises."""
+        places = self._places
+        doubts = []
         if "no value" in places:
             doubts.append(
                 f"{places['no value']} has an id such as NULL or NaN, which tools write for no value. All "
@@ -148,7 +158,8 @@ class IdCheck:
                 f"{place} has an id that reads like a text. Check {flag('user_column')}, and that every part "
                 "of the file has its columns in the same order."
             )
-        rounded, exact = [], []
+        rounded = []
+        exact = []
         for long in self._long.values():
             if intact := [place for number, place in long.items() if not _may_be_rounded(number)]:
                 exact.append(intact[0])

@@ -85,8 +85,12 @@ def _without_bookkeeping(files: list[Location], warnings: list[str]) -> list[Loc
             kept += shards[file.parent] if file.name == "state.json" else []
         elif file.name != "dataset_dict.json":
             kept.append(file)
-        elif len(splits := [folder for folder in shards if folder.parent == file.parent]) > 1:
-            warnings.append(f"Read every split of {file.parent}: {_some(splits)}. For one, give its folder.")
+        else:
+            splits = [folder for folder in shards if folder.parent == file.parent]
+            if len(splits) > 1:
+                warnings.append(
+                    f"Read every split of {file.parent}: {_some(splits)}. For one, give its folder."
+                )
     if lost := [shard for listed in shards.values() for shard in listed if not shard.is_file()]:
         raise InputError(f"{lost[0]} is missing from its dataset. Save or copy the dataset again.")
     return kept

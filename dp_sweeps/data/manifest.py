@@ -133,7 +133,8 @@ def read_manifest(folder: Location) -> Manifest:
     path = folder / MANIFEST_FILE
     if not path.is_file():
         raise InputError(f"There is no prepared dataset at {folder}. Make one with `dp-sweeps prepare`.")
-    if UNFINISHED in (body := DATASET.read(path)):
+    body = DATASET.read(path)
+    if UNFINISHED in body:
         raise InputError(
             f"The dataset at {folder} is not whole: its upload is going on, or was cut off. "
             "If `dp-sweeps prepare` is no longer running, repeat it."

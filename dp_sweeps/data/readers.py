@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, repeat
+from operator import itemgetter
 from typing import Any
 
 import pyarrow as pa
@@ -116,11 +117,12 @@ def read_csv(path: Location, reading: Reading) -> Rows:
             raise InputError(f"Cannot tell which line of {path} is the header. Give {flag('text_column')}.")
         reading.warnings.append(f"Line {table.header_line} of {path} is its header. Skipped what is above.")
     *places, user_at = map(table.columns.index, keys)
+    wanted = itemgetter(*places, user_at)
     check = RowCheck(path, table, places[0], user_at, sensitive=not reading.public)
     for number, cells in table.rows:
         if not check.is_header(number, cells):
             check.see_quotes(number, cells)
-            yield number, tuple(cells[place] for place in places), cells[user_at]
+            yield number, wanted(cells)[:-1], cells[user_at]
     reading.doubts.extend(check.doubts())
 
 
@@ -132,13 +134,13 @@ def read_jsonl(path: Location, reading: Reading) -> Rows:
     keys: list[str] = []
     for number, row in json_objects(path):
         objects += 1
-        unseen = [name for name in unseen if _field(row, name) is _ABSENT]
         if unseen:
+            unseen = [name for name in unseen if _field(row, name) is _ABSENT]
             keys = keys or list(row)
-            if objects == FIELD_WITHIN:
+            if unseen and objects == FIELD_WITHIN:
                 break
         user = _value(row, user_name) if reading.user_column else None
-        yield number, tuple(_value(row, name) for name in names), user
+        yield number, tuple(map(_value, repeat(row), names)), user
     if objects and unseen:
         raise _no_column(path, unseen[0], keys, reading, reading.public)
 
@@ -249,7 +251,7 @@ def _matching(name: str, names: Iterable[str]) -> list[str]:
 
 
 def _value(row: dict[str, Any], name: str) -> Any:
-    value = _field(row, name)
+    value = row[name] if name in row else _field(row, name)
     return None if value is _ABSENT else value
 
 
@@ -307,7 +309,8 @@ def _array_items(path: Location) -> Iterator[tuple[Position, dict[str, Any]]]:
     with opened_text(path) as text:
         while True:
             if len(buffer) - at <= MAX_RECORD_CHARS and (more := text.read(2 * MAX_RECORD_CHARS)):
-                buffer, at = buffer[at:] + more, 0
+                buffer = buffer[at:] + more
+                at = 0
             if at == len(buffer):
                 break
             end = _GAP.match(buffer, at).end()  # type: ignore[union-attr]

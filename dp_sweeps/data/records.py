@@ -82,7 +82,7 @@ def read_records(
                     f"{row.place} has text but no label in {reading.names[-2]!r}. "
                     "Fill it in, or remove the record."
                 )
-            target = stored_target(example, row, classes)
+            target = 0 if example.target is None else stored_target(example, row, classes)
             if len(text) > MAX_RECORD_CHARS:
                 raise too_long(row.place)
             if user == "" and text:
@@ -120,17 +120,18 @@ class RepeatCheck:
     def __init__(self) -> None:
         self._limit = 2**32
         self._files: list[InputFile] = []
-        self._copies: Counter[tuple[int, int, int, str | None]] = Counter()  # by hash, length, file and user
+        self._copies: dict[tuple[int, int, int, str | None], int] = {}  # by hash, length, file and user
 
     def see(self, text: str, user: str | None, file: InputFile) -> None:
         if not self._files or file is not self._files[-1]:
             self._files.append(file)
         hashed = zlib.crc32(text.encode())
         if hashed < self._limit:
-            self._copies[hashed, len(text), len(self._files) - 1, user] += 1
+            key = (hashed, len(text), len(self._files) - 1, user)
+            self._copies[key] = self._copies.get(key, 0) + 1
             if len(self._copies) > _MOST_SAMPLED:
                 self._limit //= 2
-                self._copies = Counter({key: n for key, n in self._copies.items() if key[0] < self._limit})
+                self._copies = {key: n for key, n in self._copies.items() if key[0] < self._limit}
 
     def found(self, within_a_file: bool) -> Repeated | None:
         first: dict[tuple[int, int], int] = {}  # the first file that has each text

@@ -205,7 +205,8 @@ def sketch_of(dataset: Dataset) -> Sketch:
     kept = state_folder() / "sketches" / f"{manifest.fingerprint}.json"
     for file in (dataset.path / SKETCH_FILE, kept):
         with suppress(InputError):
-            if (sketch := Sketch.read(file)).text_hash == manifest.text_hash:
+            sketch = Sketch.read(file)
+            if sketch.text_hash == manifest.text_hash:
                 return sketch
     sketch = _from_tokens(dataset)
     machine_key()  # It makes the state folder, which only its owner can open.

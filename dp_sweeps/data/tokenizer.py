@@ -183,7 +183,8 @@ def _load(address: str, name: str) -> TextTokenizer:
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"Cannot load the tokenizer {address}: {reason}") from None
     settings = {key: value for key, value in kept.items() if value is not None}
-    if isinstance(templates := settings.get("chat_template"), list | dict):  # several, each with its name
+    templates = settings.get("chat_template")
+    if isinstance(templates, list | dict):  # There are several, each with its name.
         named = templates if isinstance(templates, dict) else {t["name"]: t["template"] for t in templates}
         settings["chat_template"] = named.get("default")
     # A role that `_used` fills in or leaves out is saved as it was, since a chat template may write it.
@@ -196,7 +197,8 @@ def _load(address: str, name: str) -> TextTokenizer:
 
 def _used(roles: dict[str, str], address: str) -> dict[str, str]:
     """An encoder's roles if it has them all. Else a decoder's, whose end token fills in for any other."""
-    if not (lacking := [role for role in _NEEDED if role not in roles]):
+    lacking = [role for role in _NEEDED if role not in roles]
+    if not lacking:
         return {role: token for role, token in roles.items() if role in _USUAL}
     if "eos" not in roles:
         raise InputError(

@@ -30,8 +30,7 @@ from dp_sweeps.generation.prompts import (
     shares_of,
 )
 from dp_sweeps.ledger.overlap import refuse_as_public
-from dp_sweeps.models.exported import Fetched, classes_of
-from dp_sweeps.models.pretrained import is_causal, load_export, longest_input
+from dp_sweeps.models.pretrained import Fetched, classes_of, is_causal, load_export, longest_input
 from dp_sweeps.privacy.statement import JSON_FILE, TEXT_FILE, Statement
 from dp_sweeps.privacy.verification import compare_files, listing, read_statement, verify_statement
 from dp_sweeps.spec.errors import InputError, RunError, flag

@@ -69,7 +69,8 @@ def merged(adapted: Any) -> Any:
             base = layer.get_base_layer()
             base.weight = nn.Parameter(base.weight.detach().clone())
     model = adapted.merge_and_unload()
-    table, head = model.get_input_embeddings(), model.get_output_embeddings()
+    table = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     if head is not None and head.weight is not table.weight:
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
         if getattr(head, "bias", None) is not None:  # BERT's head holds this bias twice.

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -20,13 +20,13 @@ from transformers import (
 from transformers.utils import logging as transformers_logging
 
 from dp_sweeps.data.manifest import Manifest
-from dp_sweeps.models.exported import ADAPTER_CONFIG, Base, classes_of
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.shape import CLASSIFIER, ModelSpec, WeightsInfo, WeightsRef
 from dp_sweeps.tasks import TASKS, head_in, head_of, task_of
 from dp_sweeps.tasks.base import Head
 from dp_sweeps.tasks.text import CAUSAL, MASKED
 
+ADAPTER_CONFIG = "adapter_config.json"
 _NOT_CONTENT = ("transformers_version", "_name_or_path", "_commit_hash")
 _PEFT_TASKS = {
     "CausalLM": "CAUSAL_LM",
@@ -35,6 +35,24 @@ _PEFT_TASKS = {
 }
 _TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh")
 _last_read: dict[tuple, tuple[Any, list[str]]] = {}  # one model, with the names of its new weights
+
+
+class Base(NamedTuple):
+    """The starting weights of a private adapter."""
+
+    sha256: str
+    folder: str | None  # if they are not where the adapter's own configuration says
+
+
+class Fetched(NamedTuple):
+    address: str  # a folder on this machine, or a name on the hub
+    name: str  # to show: of a version, and not an alias
+    base: Base | None = None
+
+
+def classes_of(config: Any) -> tuple[str, ...]:
+    """The outputs of a task's head in order, such as a classifier's labels. A language model has none."""
+    return tuple(config.id2label[number] for number in sorted(config.id2label)) if head_in(config) else ()
 
 
 def load(
@@ -273,7 +291,8 @@ def _blocks(model: Any) -> tuple[str, nn.ModuleList]:
 
 def _as_ours(model: Any) -> tuple[Any, dict[str, Any]] | None:
     """The variant and settings under which our own transformer computes just what `model` does, if any."""
-    config, architecture = model.config, type(model).__name__
+    config = model.config
+    architecture = type(model).__name__
     if architecture == "BertForMaskedLM":
         variant = "bert"
         activation = config.hidden_act

@@ -131,7 +131,7 @@ def test_the_datas_tokenizer_must_be_the_models(write, data, bert, tmp_path):
     vocabulary = tokenizer["model"]["vocab"]
     vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
     BertTokenizer(vocab=vocabulary).save_pretrained(folder)
-    with pytest.raises(api.InputError, match=f"not the tokenizer of bert.*`tokenizer` {folder}"):
+    with pytest.raises(api.InputError, match=f"not the tokenizer of bert.*tokenizer.*{folder}"):
         api.sweep(spec, dry_run=True)
 
     for file in [*folder.glob("tokenizer*"), *folder.glob("vocab*")]:
