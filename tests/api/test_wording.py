@@ -64,7 +64,7 @@ def test_an_error_carries_its_field():
 
 def test_no_module_below_the_command_line_writes_a_flag_by_hand():
     """It would reach Python's users as it is. The modules left out write commands for a shell."""
-    shell = {"cli", "kubeflow", "report", "tracking", "card.py", "errors.py", "sweep.py"}
+    shell = {"cli", "kubeflow", "report", "tracking", "export.py", "errors.py", "sweep.py"}
     left, seen = set(), 0
     for file in Path(dp_sweeps.__file__).parent.rglob("*.py"):
         tree = ast.parse(file.read_text(encoding="utf-8"))
