@@ -43,6 +43,8 @@ class AccountResult(CertifiedKeys, total=False):
     composed_epsilon: float | None
     clip_norm: float | None
     trained: Row | None
+    held_out: int
+    score: Row | None
     generator: str | None
     files: dict[str, str]
     other_people: bool

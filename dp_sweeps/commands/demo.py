@@ -86,7 +86,7 @@ class DemoCommand(InWorkspace):
         return {
             "law": results["fit"]["law"],
             "model_uri": results["fit"]["model_uri"],
-            "report": trained["report"],
+            "report": str(trained["report"]),
             "curves": swept["curves"],
             "cells": swept["cells"],
             "unigram_loss": swept["unigram_loss"],

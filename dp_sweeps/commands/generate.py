@@ -30,6 +30,7 @@ class GenerateResult(Warned):
     statement_text: str
     headline: Row
     composed_epsilon: float | None
+    score: Row | None  # the model's
     epsilon: float
     delta: float
 

@@ -29,6 +29,7 @@ class TrainResult(MechanismKeys):
     updates: int
     predicted_loss: float | None
     eval_loss: float | None
+    score: Row | None  # `metric`, `value`, `low`, `high` and `baseline`, if people were held out
 
 
 class TrainDryRun(MechanismKeys):
@@ -156,6 +157,7 @@ def watcher() -> Callable[[TrainProgress], None]:
 
 
 def _show_trained(result: TrainResult) -> None:
+    from dp_sweeps.privacy.score import Score
     from dp_sweeps.privacy.statement import protected
 
     figures, basis = headline_of(result)
@@ -167,6 +169,7 @@ def _show_trained(result: TrainResult) -> None:
     rows = {
         "Guarantee": basis,
         "Result": _losses(result),
+        "Score": result["score"] and Score.model_validate(result["score"]).sentence,
         "Model": result["model"],
         "In MLflow": result["model_uri"],
         "Statement": result["statement_text"],

@@ -53,6 +53,10 @@ class Split:
         place = _remainder(np.asarray(draws)[..., None], owned)
         return np.where(steps < owned, first + (place + steps) % owned, -1)
 
+    def counts(self, individuals: NDArray[np.int64]) -> NDArray[np.int64]:
+        """How many sequences each of them owns."""
+        return self._firsts[individuals + 1] - self._firsts[individuals]
+
     def owners(self) -> NDArray[np.int64]:
         """For each sequence, the number of the individual who owns it."""
         return np.repeat(np.arange(self.individuals), np.diff(self._firsts))

@@ -1,11 +1,13 @@
 """What a private run can train. A new learner is one file in this package, and one line in `LEARNERS`."""
 
+from dp_sweeps.learners.head import HeadLearner
 from dp_sweeps.learners.learner import Learner
 from dp_sweeps.learners.transformer import TransformerLearner
 from dp_sweeps.spec.errors import InputError
 
 LEARNERS: list[type[Learner]] = [
     TransformerLearner,
+    HeadLearner,
 ]
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers.utils import logging as transformers_logging
 
 from dp_sweeps.data.dataset import Dataset
@@ -22,7 +23,7 @@ from dp_sweeps.privacy.verification import ADAPTER_FILE, WEIGHTS_FILE
 from dp_sweeps.spec.declarations import Declarations
 from dp_sweeps.spec.numbers import show_count
 from dp_sweeps.spec.run import Recipe
-from dp_sweeps.spec.shape import show_frozen
+from dp_sweeps.spec.shape import ModelSpec, show_frozen
 from dp_sweeps.tasks import head_of
 from dp_sweeps.tasks.objectives import mean_losses, predictions
 from dp_sweeps.training.engines import model_of
@@ -50,14 +51,18 @@ class TransformerExport(Export):
         manifest = self._dataset.manifest
         transformers_logging.disable_progress_bar()
         weights = _save_weights(self._model, manifest, folder, self._merge)
-        for file in filter(Path.is_file, self._dataset.tokenizer_path.iterdir()):
-            shutil.copyfile(file, folder / file.name)
+        copy_tokenizer(self._dataset, folder)
         if check:
             _check_loads_as_trained(self._model, manifest, folder, weights == ADAPTER_FILE)
         return weights
 
     def card(self, statement: Statement, last: PublicPoint) -> str:
-        return _card(self._recipe, statement, last, self._dataset.manifest, ADAPTER_FILE in statement.files)
+        return _card(self._recipe, statement, last, self._dataset.manifest)
+
+
+def copy_tokenizer(dataset: Dataset, folder: Path) -> None:
+    for file in filter(Path.is_file, dataset.tokenizer_path.iterdir()):
+        shutil.copyfile(file, folder / file.name)
 
 
 def _save_weights(model: FlatModel, manifest: Manifest, folder: Path, merge: bool) -> str:
@@ -83,21 +88,28 @@ def _save_weights(model: FlatModel, manifest: Manifest, folder: Path, merge: boo
 @torch.no_grad()
 def _check_loads_as_trained(model: FlatModel, manifest: Manifest, folder: Path, is_adapter: bool) -> None:
     """Run the card's own code on the folder, and compare the two models' losses on made-up tokens."""
-    shape = model.shape
-    start = shape.pretrained
-    head = head_of(shape)
+    batch = single_predictions(model.shape, manifest.special)
+    logits = logits_as_card_says(model.shape, folder, is_adapter, batch.ids_BS, batch.attend_BS)
+    exported = mean_losses(predictions(logits, batch.where_BK), batch.labels_BK, head_of(model.shape))
+    check_same(exported, model(batch))
+
+
+def logits_as_card_says(
+    shape: ModelSpec, folder: Path, is_adapter: bool, ids_BS: Tensor, attend_BS: Tensor
+) -> Tensor:
     names: dict[str, Any] = {"folder": str(folder)}
-    batch = single_predictions(shape, manifest.special)
+    base = shape.pretrained.address if shape.pretrained else ""
     try:
-        exec(head.loading_code(shape, is_adapter, start.address if start else ""), names)
+        exec(head_of(shape).loading_code(shape, is_adapter, base), names)
         loaded = names["model"]
-        given = {"input_ids": batch.ids_BS, "attention_mask": batch.attend_BS.long()}
-        logits = loaded(**{name: part.to(loaded.device) for name, part in given.items()}).logits.cpu()
+        given = {"input_ids": ids_BS, "attention_mask": attend_BS.long()}
+        return loaded(**{name: part.to(loaded.device) for name, part in given.items()}).logits.cpu()
     except Exception as error:  # Each library has its own errors.
         reason = str(error).strip().partition("\n")[0][:300]
         raise WrongExport(f"The export does not load as its card says: {reason}") from error
-    exported = mean_losses(predictions(logits, batch.where_BK), batch.labels_BK, head)
-    trained = model(batch)
+
+
+def check_same(exported: Tensor, trained: Tensor) -> None:
     if not torch.allclose(exported, trained, **_TOLERANCE):
         raise WrongExport(
             "The export is not the model that was trained: on made-up tokens, their losses differ by up to "
@@ -105,22 +117,9 @@ def _check_loads_as_trained(model: FlatModel, manifest: Manifest, folder: Path, 
         )
 
 
-def _card(recipe: Recipe, statement: Statement, last: PublicPoint, manifest: Manifest, adapter: bool) -> str:
+def _card(recipe: Recipe, statement: Statement, last: PublicPoint, manifest: Manifest) -> str:
     shape = recipe.shape
     start = shape.pretrained
-    mechanism = statement.mechanism
-    head = head_of(shape)
-    loading = head.loading_code(shape, adapter, start.public_name if start else "")
-    base = f"base_model: {json.dumps(start.address)}\n" if start and start.revision else ""
-    origin = (
-        f"fine-tuned from {code_span(start.address if start.revision else start.name)}"
-        if start
-        else "trained from scratch"
-    )
-    caveat = "The guarantee does not cover what the starting weights were trained on.\n" if start else ""
-    declared = "".join(
-        f"{sentence}\n" for sentence in Declarations(**statement.fields_of(Declarations)).sentences
-    )
     size = f"{show_count(shape.params)} parameters"
     if start and start.lora:
         model = f"A `{start.architecture}` of {size}; trained: {show_count(shape.trained_params)}, by LoRA"
@@ -132,8 +131,40 @@ def _card(recipe: Recipe, statement: Statement, last: PublicPoint, manifest: Man
         model = f"{shape.name}, {size}: a {_FAMILIES[shape.variant]}"
     warmup = recipe.schedule.warmup_steps
     peak = f"at its peak, after {warmup:,} steps" if warmup > 1 else "at the start"
-    optimizer = f"DP-{recipe.optimizer.title}"
+    batches = f"in batches of {statement.mechanism.batch_size:,}"
+    facts = {
+        "Model": model,
+        "Training": f"{last.updates:,} steps of DP-{recipe.optimizer.title}, {batches}",
+        "Learning rate": f"{recipe.learning_rate:g} {peak}",
+    }
+    return model_card(shape, statement, last, manifest, facts)
+
+
+def model_card(
+    shape: ModelSpec, statement: Statement, last: PublicPoint, manifest: Manifest, facts: dict[str, str]
+) -> str:
+    """The README of a Hugging Face folder. `facts` are rows for its table."""
+    start = shape.pretrained
+    head = head_of(shape)
+    adapter = ADAPTER_FILE in statement.files
+    loading = head.loading_code(shape, adapter, start.public_name if start else "")
+    base = f"base_model: {json.dumps(start.address)}\n" if start and start.revision else ""
+    origin = "trained from scratch"
+    notes = Declarations(**statement.fields_of(Declarations)).sentences
+    if start:
+        origin = f"fine-tuned from {code_span(start.address if start.revision else start.name)}"
+        notes.append("The guarantee does not cover what the starting weights were trained on.")
     loss = "not measured" if last.eval_loss is None else f"{last.eval_loss:.3f} {head.loss_unit}"
+    facts = facts | {
+        "This run alone": f"ε = {statement.epsilon:g}, δ = {statement.delta:g}",
+        "Longest input in training": f"{shape.positions} tokens",
+        "Loss on public text": loss,
+    }
+    table = "".join(f"| {name} | {fact} |\n" for name, fact in facts.items())
+    remarks = "".join(f"{note}\n" for note in notes)
+    quality = "It has not been evaluated on any task, nor on the text that it was trained on."
+    if last.score:
+        quality = f"{last.score.sentence} The guarantee covers these figures."
     return f"""\
 ---
 library_name: {"peft" if adapter else "transformers"}
@@ -145,24 +176,17 @@ pipeline_tag: {head.pipeline}
 
 {_DIVERGED if last.diverged else ""}\
 A {shape.task}, {origin} with differential privacy at
-**{statement.headline.figures}** for each of {mechanism.individuals:,} {protected(statement.unit)}.
+**{statement.headline.figures}** for each of {statement.mechanism.individuals:,} {protected(statement.unit)}.
 {statement.headline.basis}
-{declared}\
-{caveat}\
+{remarks}\
 The privacy statement, `{TEXT_FILE}` beside this card, says what that covers and what it leaves out.
 To recompute it and check these files, run `dp-sweeps account --statement` on this folder.
+
+{quality}
 
 ```python
 {loading}{head.usage_code(manifest, adapter)}```
 
 | | |
 |---|---|
-| Model | {model} |
-| This run alone | ε = {statement.epsilon:g}, δ = {statement.delta:g} |
-| Longest input in training | {shape.positions} tokens |
-| Training | {last.updates:,} steps of {optimizer}, in batches of {mechanism.batch_size:,} |
-| Learning rate | {recipe.learning_rate:g} {peak} |
-| Loss on public text | {loss} |
-
-It has not been evaluated on any task, nor on the text that it was trained on.
-"""
+{table}"""

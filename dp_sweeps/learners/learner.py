@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.manifest import Manifest
 from dp_sweeps.privacy.mechanism import Mechanism
+from dp_sweeps.privacy.score import Score
 from dp_sweeps.privacy.statement import Statement, Trained
 from dp_sweeps.spec.run import PAPER_OPTIMIZER, ClipNorm, OptimizerSpec, PrivateSpec
 from dp_sweeps.spec.settings import Count, Positive, Settings
@@ -32,6 +33,7 @@ class PublicPoint(Settings):
     updates: int  # fewer than `step` if a kill lost some steps that were charged
     eval_loss: float | None  # on public text
     diverged: bool = False  # judged by that loss, or by the weights
+    score: Score | None = None  # after the last step, if people were held out
 
 
 class Export(ABC):

@@ -23,6 +23,7 @@ from dp_sweeps.privacy.accountant import (
     true_positive_rates,
 )
 from dp_sweeps.privacy.mechanism import Mechanism, truncation_chance
+from dp_sweeps.privacy.score import Score, summed_noise
 from dp_sweeps.privacy.summary import UNSEEN, Headline, Summary
 from dp_sweeps.spec.declarations import Declarations
 from dp_sweeps.spec.errors import InputError
@@ -50,7 +51,8 @@ NOT_COVERED = (
 # Every other field of a statement is derived from these and from the ledger.
 GIVEN = (
     "run", "dataset", "unit", "mechanism", "delta", "updates", "released", "software", "weights_sha256",
-    "starting_weights", "clip_norm", "trained", "generator", "files", *Declarations.model_fields,
+    "starting_weights", "clip_norm", "trained", "generator", "files", "held_out", "score",
+    *Declarations.model_fields,
 )  # fmt: skip
 _METHODS = {"gaussian": "Gaussian formula", "pld": "privacy-loss distribution", "renyi": "Rényi bound"}
 _PRETRAINING = (
@@ -127,6 +129,8 @@ class Statement(Declarations, Guarantee):
     clip_norm: float | None = None
     trained: Trained | None = None
     generator: GeneratorName | None = None
+    held_out: Whole = 0  # individuals who were kept out of training
+    score: Score | None = None  # on them, unless a kill lost the last step
     files: dict[str, str] = {}  # noqa: RUF012  The SHA-256 of each other file in the model's folder.
 
     @field_validator("files")
@@ -140,7 +144,7 @@ class Statement(Declarations, Guarantee):
     @property
     def reported(self) -> dict[str, Any]:
         """The guarantee, as `train` and `generate` return it."""
-        return self.model_dump(include={"epsilon", "delta", "composed_epsilon", "headline"})
+        return self.model_dump(include={"epsilon", "delta", "composed_epsilon", "headline", "score"})
 
     def text(self) -> str:
         return _markdown(self)
@@ -252,6 +256,7 @@ def _markdown(s: Statement) -> str:
         "## What was released",
         _list(*map(_prose, s.released), f"SHA-256 of the weights: {code_span(s.weights_sha256)}"),
         *_files(s),
+        *_score(s),
         "## This dataset's ledger, when the statement was made",
         _list(*_ledger(s.ledger, s.run)),
         *_declarations(Declarations(**s.fields_of(Declarations))),
@@ -320,6 +325,20 @@ def _training(s: Statement) -> list[str]:
     if s.generator:
         lines.append(f"Generator of samples and noise: {s.generator}, under a secret that was never stored.")
     return lines
+
+
+def _score(s: Statement) -> list[str]:
+    if not s.held_out:
+        return []
+    return [
+        "## The score",
+        s.score.sentence if s.score else "The score was lost to a restart.",
+        f"A secret uniform draw held {s.held_out:,} of the N individuals out of every training step. For the "
+        "score, they alone went through the mechanism above, with fresh samples and noise. Each gave a "
+        "vector of norm at most 1, and only the sum over all T steps was released, with Gaussian noise of "
+        f"standard deviation {summed_noise(s.mechanism):.5g}. No individual is in both releases, so ε covers "
+        "both (parallel composition).",
+    ]
 
 
 def _files(s: Statement) -> list[str]:

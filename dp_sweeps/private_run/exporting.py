@@ -114,6 +114,8 @@ def _write_model(job: Resolved, ledger: Summary, model: Export, last: PublicPoin
         clip_norm=run.learner.clip_norm,
         trained=run.learner.trained,
         generator=run.generator,
+        held_out=run.held_out,
+        score=last.score,
         **dict(run.declared),
     )
     card = folder / "README.md"

@@ -28,6 +28,7 @@ class PrivateRun(Settings):
     learner: Learner
     mechanism: Mechanism
     delta: float
+    held_out: int = 0  # how many individuals are kept out of training, to score the model on
     points: tuple[PublicPoint, ...] = ()
     exported: str | None = None  # the model's folder, once the run is over
     declared: Declarations = Declarations()  # at any start, for the statement
@@ -36,7 +37,9 @@ class PrivateRun(Settings):
     generator: GeneratorName = "cryptographic"
 
     @classmethod
-    def new(cls, manifest: Manifest, learner: Learner, mechanism: Mechanism, delta: float) -> Self:
+    def new(
+        cls, manifest: Manifest, learner: Learner, mechanism: Mechanism, delta: float, held_out: int = 0
+    ) -> Self:
         name = f"private-{secrets.token_hex(6)}"
         return cls(
             name=name,
@@ -45,6 +48,7 @@ class PrivateRun(Settings):
             learner=learner,
             mechanism=mechanism,
             delta=delta,
+            held_out=held_out,
         )
 
     @classmethod

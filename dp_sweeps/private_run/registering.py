@@ -66,11 +66,14 @@ def register_model(
             about = (
                 f"A {run.learner.trained.task} trained by dp-sweeps on {code_span(statement.dataset)} at "
                 f"{statement.headline.figures}. {statement.headline.basis}\n\n"
-                f"[The privacy statement]({artifact_link(logged, TEXT_FILE)}) says what that covers."
+                + (f"{statement.score.sentence}\n\n" if statement.score else "")
+                + f"[The privacy statement]({artifact_link(logged, TEXT_FILE)}) says what that covers."
             )
             tags = {"dataset": statement.dataset, "model": run.learner.title}
             number = register_version(client, logged, name, _ABOUT, about, tags)
         client.set_terminated(logged.run_id, end_time=logged.start_time)
+        if statement.score and statement.score.is_useless:
+            return f"models:/{name}/{number}", [f"{statement.score.sentence} It gets no alias in MLflow."]
         holder = _holder(client, name, alias)
         in_this_ledger = [each.run for each in statement.ledger.runs]
         is_unrelated = holder is not None and _run_of(client, holder) not in in_this_ledger
@@ -164,5 +167,8 @@ def _logged(
     # MLflow stores a value once if its step and time repeat too.
     losses = [("public_eval_loss", point.eval_loss, point.step) for point in run.points]
     losses += [("predicted_loss", predict(point.updates), point.step) for point in run.points]
+    for point in run.points:
+        figures = point.score.model_dump(exclude={"metric"}) if point.score else {}
+        losses += [(f"score_{name}", figure, point.step) for name, figure in figures.items()]
     log_metrics(client, logged.run_id, [(key, loss, logged.start_time, step) for key, loss, step in losses])
     return logged

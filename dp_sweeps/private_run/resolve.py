@@ -20,6 +20,7 @@ from dp_sweeps.ledger.overlap import refuse_as_public
 from dp_sweeps.ledger.pointer import TextLedger, ledger_of
 from dp_sweeps.planning.plan import Plan
 from dp_sweeps.privacy.accountant import certify
+from dp_sweeps.privacy.score import held_out_count
 from dp_sweeps.private_run.record import PrivateRun
 from dp_sweeps.private_run.registering import Prediction
 from dp_sweeps.private_run.request import ResolvedTraining, other_measure, resolve_training
@@ -78,7 +79,8 @@ def resolve(
     earlier_runs = ledger.runs()
     run = _earlier_run(workspace, ledger, manifest, request, again)
     if run is None:
-        run = PrivateRun.new(manifest, request.learner, request.mechanism, request.spec.delta)
+        held_out = held_out_count(request.mechanism) if request.spec.score else 0
+        run = PrivateRun.new(manifest, request.learner, request.mechanism, request.spec.delta, held_out)
     run = run.model_copy(update={"declared": run.declared | manifest.declared | declared})
     law = law_of(request, workspace, warnings)
     return Resolved(

@@ -25,6 +25,7 @@ from dp_sweeps.ledger.overlap import refuse_overlap
 from dp_sweeps.ledger.pointer import TextLedger, ledger_in
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.randomness import Key
+from dp_sweeps.privacy.score import Score, held_out_people, private_score
 from dp_sweeps.private_run.record import PrivateAssignment, PrivateRun
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.spec.run import Execution
@@ -34,7 +35,7 @@ from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.training import checkpoints
 from dp_sweeps.training.direct_checks import check_directly
 from dp_sweeps.training.placement import USE_LESS_MEMORY, Placement, is_out_of_memory
-from dp_sweeps.training.steps import BaseTrainer, TrainingJob, scripted, throwaway_job
+from dp_sweeps.training.steps import BaseTrainer, Members, Rows, TrainingJob, scripted, throwaway_job
 
 _SECRET_BYTES = 32
 _MADE_UP_ROWS = 64  # A larger batch repeats them.
@@ -69,7 +70,10 @@ def execute_private(assignment: PrivateAssignment) -> None:
     charged, updates, *secret = told.tolist()
     key = Key(bytes(secret))
     groups_key = Key(bytes.fromhex(run.groups_key), legacy_shuffle=run.legacy_shuffle)
-    job = TrainingJob(run.learner, mechanism, key, trainer.rows_of(dataset, key), groups_key)
+    held_out = held_out_people(mechanism.individuals, run.held_out, groups_key)
+    job = TrainingJob(
+        run.learner, mechanism, key, trainer.rows_of(dataset, key), groups_key, held_out=held_out
+    )
 
     while charged < mechanism.steps:
         upto = min((charged // assignment.log_every + 1) * assignment.log_every, mechanism.steps)
@@ -79,6 +83,12 @@ def execute_private(assignment: PrivateAssignment) -> None:
         point = _point(trainer, evaluate, dataset.manifest, upto, updates)
         beyond_repair = not trainer.weights_are_finite()
         if leads:
+            if (
+                upto == mechanism.steps and run.held_out
+            ):  # It is released with the last step, and so only once.
+                point = point.model_copy(
+                    update={"score": _score(trainer, partial(job.tokens, 0), held_out, mechanism)}
+                )
             # The ledger comes first, so that nothing stored depends on a step that it lacks.
             ledger.record(run.name, after=charged, upto=upto)
             points.append(point.model_copy(update={"diverged": point.diverged or beyond_repair}))
@@ -122,9 +132,10 @@ def _restore(
 
 
 def _groups_check(run: PrivateRun) -> str:
-    """A hash of all that decides the sampler's fixed groups. Each checkpoint keeps it."""
+    """A hash of all that decides the sampler's groups and who is held out. Each checkpoint keeps it."""
     shuffle = b"" if run.legacy_shuffle else b"SHAKE256"
-    return hashlib.sha256(bytes.fromhex(run.groups_key) + shuffle).hexdigest()
+    held_out = str(run.held_out or "").encode()
+    return hashlib.sha256(bytes.fromhex(run.groups_key) + shuffle + held_out).hexdigest()
 
 
 def _evaluation(
@@ -147,6 +158,13 @@ def _point(
         diverged = trainer.has_diverged(loss, manifest)
     shown = loss if loss is not None and math.isfinite(loss) else None
     return PublicPoint(step=step, updates=updates, eval_loss=shown, diverged=diverged)
+
+
+def _score(trainer: BaseTrainer, rows: Rows, people: Members, mechanism: Mechanism) -> Score | None:
+    with trainer.optimizer.averaged():
+        measure = trainer.measure(rows)
+        key = Key(secrets.token_bytes(_SECRET_BYTES))
+        return private_score(measure, people, mechanism, key) if measure else None
 
 
 def preflight(learner: Learner, mechanism: Mechanism, dataset: Dataset, execution: Execution) -> BaseTrainer:
@@ -183,6 +201,8 @@ def _rehearse(trainer: BaseTrainer, job: TrainingJob) -> None:
         trainer.step(job, step)
     with trainer.optimizer.averaged():
         trainer.evaluate(rows.__getitem__, np.arange(1))
+        if measure := trainer.measure(partial(job.tokens, 1)):
+            measure.vectors(np.arange(1))
     # No worker gets past this sum unless all have come so far. `item` waits for a GPU to finish it.
     arrived = torch.ones(1, device=trainer.placement.device)
     trainer.workers.sum(arrived)

@@ -12,8 +12,8 @@ from dp_sweeps.spec.numbers import show_power
 from dp_sweeps.spec.settings import AnyCase, Count, NonNegative, Positive, Settings, Whole
 from dp_sweeps.spec.shape import ModelSpec, NameOrWeights, Variant, shape_named, training_flops
 
-OptimizerName = Literal["adam", "adamw"]
-_TITLES = {"adam": "Adam", "adamw": "AdamW"}
+OptimizerName = Literal["adam", "adamw", "momentum"]
+_TITLES = {"adam": "Adam", "adamw": "AdamW", "momentum": "SGD with momentum"}
 Share = Annotated[NonNegative, Field(lt=1)]
 # Each optimizer's defaults, where they differ from the paper's Adam. Stored runs spell these values out.
 _TUNED: dict[str, dict[str, Any]] = {"adamw": {"betas": (0.8, 0.999), "weight_decay": 0.03, "average": 0.1}}
@@ -40,8 +40,8 @@ class OptimizerSpec(Settings):
 
     @model_validator(mode="after")
     def _decays_only_as_adamw(self) -> Self:
-        if self.weight_decay and self.name == "adam":
-            raise InputError("adam has no weight decay. Use adamw.")
+        if self.weight_decay and self.name != "adamw":
+            raise InputError(f"{self.name} has no weight decay. Use adamw.")
         return self
 
     @property
@@ -65,7 +65,9 @@ class OptimizerSpec(Settings):
     def title(self) -> str:
         """The name for display, with all that differs from the paper's Adam."""
         details = []
-        if self.betas != PAPER_OPTIMIZER.betas:
+        if self.name == "momentum":
+            details.append(f"β {self.betas[0]:g}")
+        elif self.betas != PAPER_OPTIMIZER.betas:
             details.append("β₁ {:g}, β₂ {:g}".format(*self.betas))
         if self.weight_decay:
             details.append(f"weight decay {self.weight_decay:g}")
@@ -251,6 +253,7 @@ class PrivateSpec(SamplerSettings):
     batch_size: Count | None = None  # Without it, every individual is in every step.
     steps: Count
     log_every: Count | None = None
+    score: bool = False  # whether a new run holds out a few people, and releases a noisy score on them
     merge: bool = False  # whether an adapter is exported inside its base model
     generator: Annotated[Literal["cryptographic"], AnyCase] = "cryptographic"  # There is no other.
     execution: Execution = Execution()

@@ -68,9 +68,21 @@ class Adam(Optimizer):
         )  # fmt: skip
 
 
+class Momentum(Optimizer):
+    """It steps along a moving average of the gradients, which decays by the first of `betas`."""
+
+    state_names = ("mean",)
+
+    def _update(self, gradient: Tensor, learning_rate: float, update: int, part: slice) -> None:
+        mean = self.state["mean"][part].lerp_(gradient[part], 1 - self.settings.betas[0])
+        self.values[part].sub_(mean, alpha=learning_rate)
+
+
 def optimizer_for(values: Tensor, settings: OptimizerSpec) -> Optimizer:
     match settings.name:
         case "adam" | "adamw":
             return Adam(values, settings)
+        case "momentum":
+            return Momentum(values, settings)
         case _:
             assert_never(settings.name)

@@ -22,6 +22,7 @@ from dp_sweeps.data.manifest import Manifest
 from dp_sweeps.data.split import Split
 from dp_sweeps.privacy.mechanism import BandedNoise, Mechanism
 from dp_sweeps.privacy.randomness import Key, Sampler
+from dp_sweeps.privacy.score import Measure
 from dp_sweeps.spec.run import OptimizerSpec
 from dp_sweeps.training.noise import NoisyMean, WorkerGroup
 from dp_sweeps.training.optimizers import optimizer_for
@@ -53,6 +54,7 @@ class TrainingJob:
     tokens: StepRows
     groups_key: Key | None = None  # draws the scheme's fixed groups, where `key` must not
     noise: BandedNoise | None = None  # replaces the scheme's noise in a public run
+    held_out: Members | None = None  # They add nothing to a step, even when they are sampled.
 
     @cached_property
     def sampler(self) -> Sampler:
@@ -107,6 +109,10 @@ class BaseTrainer(ABC):
     def evaluation(self, split: Split, trained_on: int) -> Callable[[], float]:
         """The function that measures the loss on public text, once for every `trained_on` examples."""
 
+    def measure(self, rows: Rows) -> Measure | None:
+        """What a private score measures, if this model can have one. It runs on the first worker alone."""
+        return None
+
     @property
     def microbatch(self) -> int | None:
         """How many individuals it takes at a time, if it splits a batch."""
@@ -131,6 +137,8 @@ class BaseTrainer(ABC):
         """The step's noisy mean gradient, the same on every worker. The next call overwrites it."""
         job.noisy_mean.begin(self.total, step, self.workers)
         members = job.sampler.members(step)
+        if job.held_out is not None and len(job.held_out):
+            members = members[~np.isin(members, job.held_out)]
         mine = members[self.workers.share(len(members))]
         mask_seed = job.key.bits("masks", step, 63)
         self.accumulate(mine, partial(job.tokens, step), mask_seed, job.recipe.clip_norm)

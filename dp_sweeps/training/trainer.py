@@ -14,6 +14,7 @@ from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.manifest import Manifest, Special
 from dp_sweeps.data.split import Split
 from dp_sweeps.privacy.randomness import Key
+from dp_sweeps.privacy.score import Loss
 from dp_sweeps.spec.run import Recipe
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.store.workspace import CurvePoint
@@ -109,6 +110,22 @@ class Trainer(BaseTrainer):
         sums = self.microbatches.evaluate(members[self.workers.share(len(members))], rows, mask_seed=0)
         self.workers.sum(sums)
         return float(sums[0] / sums[1])
+
+    def measure(self, rows: Rows) -> Loss:
+        def loss_of(person: int) -> float:
+            own = rows(np.array([person]))
+            total, labels = self.microbatches.evaluate(np.arange(len(own)), own.__getitem__, mask_seed=person)
+            return float(total / labels.clamp(min=1))
+
+        def losses(people: Members) -> NDArray:
+            tuned = [loss_of(person) for person in people.tolist()]
+            trained = self.model.values.clone()
+            self.initialise(0)
+            untuned = [loss_of(person) for person in people.tolist()]
+            self.model.values.copy_(trained)
+            return np.column_stack([tuned, untuned])
+
+        return Loss(losses, most=1 + head_of(self.model.shape).blind_loss(self.model.shape))
 
     def evaluation(self, split: Split, trained_on: int) -> Callable[[], float]:
         """It takes a tenth as many sequences as are trained on between calls, which adds 3% to the time."""

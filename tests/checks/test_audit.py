@@ -11,10 +11,10 @@ import torch
 from typer.testing import CliRunner
 
 from dp_sweeps import api
-from dp_sweeps.api import checks
 from dp_sweeps.checks import audit
 from dp_sweeps.cli.main import app
 from dp_sweeps.clipping import summing
+from dp_sweeps.commands import audit as checks
 from dp_sweeps.training import noise as release
 from tests import tiny
 

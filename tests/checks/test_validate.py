@@ -20,6 +20,7 @@ from dp_sweeps.spec.shape import shape_named
 from dp_sweeps.store.curves import Provenance, write_curves
 from dp_sweeps.store.workspace import Assignment, Workspace
 from dp_sweeps.training import public_run as sweep_run
+from dp_sweeps.training.steps import BaseTrainer
 
 BUDGET = {"epsilon": 8, "delta": 1e-7, "individuals": 10**6}
 
@@ -125,7 +126,7 @@ def test_the_verdict_follows_the_stored_runs(result, plan, data, home, tmp_path,
 
 
 def test_a_second_call_trains_nothing(result, plan, data, home, monkeypatch):
-    monkeypatch.delattr(sweep_run.Trainer, "step")
+    monkeypatch.delattr(BaseTrainer, "step")
     options = ["--data", data, "--workspace", str(home), "--seeds", "2", "--json"]
     again = json.loads(CliRunner().invoke(app, ["validate", plan, plan, *options]).stdout)
     assert (result["reused"], again["reused"], again["runs"]) == (0, 6, 6)

@@ -58,7 +58,7 @@ def test_holes_short_runs_and_diverged_runs(tmp_path):
         ({"compute_fraction": None}, "say when the sweep ends"),
         ({"budget": 1e15}, "not both"),
         ({"epsilon": 1}, "also give `individuals` and `flops`"),
-        ({"seeds": 0}, "between 1 and 100"),
+        ({"seeds": 0}, "`seeds`: .* 1"),
     ],
 )
 def test_bad_settings_are_refused(settings, message, tmp_path):

@@ -20,6 +20,7 @@ from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.files import overridden
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.spec.settings import Count, Positive, as_input_error
+from dp_sweeps.spec.shape import WeightsRef
 from dp_sweeps.store.files import Location, locate, refuse_job_tempdir, remove_folder
 from dp_sweeps.store.workspace import exclusive_lock
 
@@ -33,8 +34,8 @@ _ONLY_OF_SENSITIVE = ("user_column", "format", "one_record_each", "accept_doubts
 
 class AutoResult(TrainResult):
     law: str | None  # its file, as are the other two
-    plan: str
-    report: str
+    plan: str  # For a head, this is its training spec, and there is no report.
+    report: str | None
 
 
 class AutoDesign(Warned):
@@ -48,7 +49,8 @@ class AutoDesign(Warned):
     seq_len: int
     tokenizer: str
     sweep: SweepResult | None  # its dry run, if there is one to make
-    plan: PlanResult
+    plan: PlanResult | None  # A head has none.
+    model: str
     provisional: bool  # whether the law's plan will replace that one
     train: TrainDryRun
     seconds: float
@@ -68,6 +70,8 @@ class AutoCommand(TextOptions, Tuning, PlanningHints, RunOptions):
     It prepares, sweeps, fits, plans and trains, and returns the result of `train` with the law, plan and
     report. Privacy is spent only with `yes`, or if `confirm` accepts the design. A `dry_run` returns that
     design. Once `name` has spent privacy, other settings or text need `again`.
+
+    Labelled text with no compute budget gets a head on a frozen encoder. Every model gets a private `score`.
     """
 
     positional = ("sensitive",)
@@ -75,7 +79,9 @@ class AutoCommand(TextOptions, Tuning, PlanningHints, RunOptions):
 
     sensitive: DataPaths = argument("SENSITIVE", "The text to protect: files, or a prepared dataset.")
     epsilon: Positive = option(EPSILON_HELP)
-    flops: Positive | None = option("The private run's compute. A sweep is extra.", None)
+    flops: Positive | None = option(
+        "The private run's compute. A sweep is extra. A classifier needs none.", None
+    )
     hours: Positive | None = option("Or the time for the sweep and the run together.", None)
     delta: Positive | None = option("δ. Default: a power of ten, at most 1/(10·N).", None)
     public_text: DataPaths = option(
@@ -109,6 +115,8 @@ class AutoCommand(TextOptions, Tuning, PlanningHints, RunOptions):
         with exclusive_lock(folder, f"auto for {name}"), ExitStack() as afterwards:
             afterwards.callback(remove_folder, folder / CHANGED)
             self.progress({"stage": "prepare"})
+            if question.wants_head:
+                self.progress({"stage": "prepare", "update": {"encoder": question.encoder}})
             job = self._new_job(question, sensitive_text, public_text, folder)
             sensitive, public, prepared = prepare_both(
                 job, sensitive_text, public_text, self.tokenizer, folder, name, self.other_people
@@ -118,7 +126,7 @@ class AutoCommand(TextOptions, Tuning, PlanningHints, RunOptions):
                 self.progress({"stage": "prepare", "result": prepared})
 
             training = self.given(Vouched) | self.model_dump(include={"workers", "other_people", "out"})
-            training["overrides"] = self.overrides
+            training["overrides"] = self.overrides | {"score": True}
             training["eval_data"] = self.eval_data or (public and public.path)
             training["register"] = self.register_ or f"{name}-model"
             calls = Calls(
@@ -144,9 +152,13 @@ class AutoCommand(TextOptions, Tuning, PlanningHints, RunOptions):
 
     def _question(self) -> "Question":
         from dp_sweeps.commands.auto.job import Question
+        from dp_sweeps.learners.head import ENCODER
 
-        asked = self.fields_of(Question)
+        asked = {name: getattr(self, name) for name in Question.model_fields if name != "wants_head"}
         asked["models"] = [self.tuned(model) for model in self.models]
+        if self.flops is None and self.hours is None and self._can_have_a_head(asked["models"]):
+            asked["models"] = asked["models"] or [WeightsRef(pretrained=ENCODER)]
+            asked["wants_head"] = True
         asked["sweep_overrides"] = {  # How a sweep is executed does not change the plan.
             key: str(value)
             for key, value in self.sweep_overrides.items()
@@ -154,6 +166,18 @@ class AutoCommand(TextOptions, Tuning, PlanningHints, RunOptions):
         }
         with as_input_error("auto"):
             return Question.model_validate(asked)
+
+    def _can_have_a_head(self, models: list[str | WeightsRef]) -> bool:
+        """Whether the text has labels, and nothing asks for a sweep or for more than a head to be trained."""
+        from dp_sweeps.data.manifest import is_dataset, read_manifest
+
+        labelled = "label_column" in self.model_fields_set
+        if len(self.sensitive) == 1 and is_dataset(locate(self.sensitive[0])):
+            labelled = read_manifest(locate(self.sensitive[0])).kind == "labelled"
+        plain = all(
+            isinstance(each, WeightsRef) and each == WeightsRef(pretrained=each.pretrained) for each in models
+        )
+        return labelled and plain and not (self.public_text or self.lora or self.freeze or self.variant)
 
     def _texts(self, question: "Question") -> tuple["Text", "Text"]:
         from dp_sweeps.commands.auto.texts import Text
@@ -276,16 +300,17 @@ class AutoCommand(TextOptions, Tuning, PlanningHints, RunOptions):
         def updates(name: str) -> Callable[[Any], None]:
             return lambda update: self.progress({"stage": name, "update": update})
 
-        fitted = None
+        fitted = planned = None
         if calls.public:
             swept = stage("sweep", lambda: calls.sweep(flops, progress=updates("sweep")))
             fitted = stage("fit", lambda: calls.fit(swept, law))
             planned = stage("plan", lambda: law_plan(calls, job, agreed, law, plan))
-        else:
+        elif not calls.question.wants_head:
             planned = stage("plan", lambda: calls.plan_by_rule(flops, calls.question.models[0], out=plan))
-        stage("report", lambda: calls.report(planned, fitted, page))
+        if planned:
+            stage("report", lambda: calls.report(planned, fitted, page))
 
-        real = with_plan(calls, job, planned) if agreed["provisional"] else agreed
+        real = with_plan(calls, job, planned) if planned and agreed["provisional"] else agreed
         is_new = real["train"]["status"] == "new"
         if is_new and exceeds(real, agreed):
             self.progress({"stage": "design", "result": real})
@@ -294,6 +319,8 @@ class AutoCommand(TextOptions, Tuning, PlanningHints, RunOptions):
         again = is_new and len(agreed["train"]["ledger"]["runs"]) == len(real["train"]["ledger"]["runs"]) > 1
         trained = stage("train", lambda: calls.train(planned, again=again, progress=updates("train")))
         files = {"law": str(law) if calls.public else None, "plan": str(plan), "report": str(page)}
+        if not planned:
+            files |= {"plan": str(calls.head_spec), "report": None}
         return cast(AutoResult, trained | files | {"warnings": warnings})
 
     def run_in_terminal(self) -> AutoResult | AutoDesign:

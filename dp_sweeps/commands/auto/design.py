@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
+import yaml
+
 from dp_sweeps.cluster import joins
 from dp_sweeps.commands.auto import AutoDesign
 from dp_sweeps.commands.auto.job import Job, Question
@@ -23,7 +25,7 @@ from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.numbers import show_duration
 from dp_sweeps.spec.run import Optimization
 from dp_sweeps.spec.shape import WeightsRef
-from dp_sweeps.store.files import Location
+from dp_sweeps.store.files import Location, write_bytes
 
 _RETIMINGS = 3
 _CLOSE = 0.7, 1.05  # the share of the hours at which the search for the compute ends
@@ -34,11 +36,11 @@ _LEAST_EXAMPLES = 64  # in the first run that is timed
 
 def first_flops(question: Question) -> float:
     """The private run's compute. For a budget in hours, it is a guess from before anything is timed."""
-    if question.flops:
-        return question.flops
+    if not question.hours:
+        return question.flops or 0.0
     import torch
 
-    return 3600 * (question.hours or 0) * (1e13 if joins() or torch.cuda.is_available() else 1e10)
+    return 3600 * question.hours * (1e13 if joins() or torch.cuda.is_available() else 1e10)
 
 
 @dataclass(frozen=True)
@@ -88,18 +90,32 @@ class Calls:
         shaped = {"model": _as_written(model), "variant": variant, "seq_len": self.question.seq_len}
         return self.plan(flops, **shaped, **options)
 
-    def train(self, planned: PlanResult, **options: Any) -> Any:
+    @property
+    def head_spec(self) -> Location:
+        return self.workspace / "auto" / self.name / "head.yaml"
+
+    def train(self, planned: PlanResult | None, **options: Any) -> Any:
+        """With no plan, it trains a head."""
         options |= self.training
+        if planned is None:
+            budget = self.budget(0)
+            spec = {
+                "learner": "head",
+                "model": self.question.encoder,
+                "epsilon": budget["epsilon"],
+                "delta": budget["delta"],
+            }
+            write_bytes(self.head_spec, yaml.safe_dump(spec, sort_keys=False).encode())
         return TrainCommand.of(
-            plan=planned, data=self.sensitive.path, **options, workspace=self.workspace
+            plan=planned or self.head_spec, data=self.sensitive.path, **options, workspace=self.workspace
         ).run()
 
 
 def design(calls: Calls, job: Job) -> AutoDesign:
     """For a budget in hours, the compute is scaled until the dry runs' times add up to them."""
     question = calls.question
-    if flops := job.flops or question.flops:
-        return _at(calls, job, flops)
+    if job.flops or not question.hours:
+        return _at(calls, job, job.flops or first_flops(question))
     flops = first_flops(question)
     for model in question.models[-1:]:
         shape = shape_of(
@@ -108,7 +124,9 @@ def design(calls: Calls, job: Job) -> AutoDesign:
         flops = max(flops, _LEAST_EXAMPLES * Optimization().example_flops(shape))
     found, allowed = _at(calls, job, float(f"{flops:.2g}")), 3600 * (question.hours or 0)
     for _ in range(_RETIMINGS):
-        share, spent = found["seconds"] / allowed, found["plan"]["flops"]
+        assert found["plan"]
+        share = found["seconds"] / allowed
+        spent = found["plan"]["flops"]
         saturated = spent < 0.5 * found["flops"]
         if share <= _CLOSE[1] and (share >= _CLOSE[0] or saturated):
             break
@@ -171,7 +189,7 @@ def _worth_training(planned: PlanResult, law_file: Location) -> PlanResult:
 
 def _at(calls: Calls, job: Job, flops: float) -> AutoDesign:
     swept, planned = None, cast(PlanResult | None, job.results.get("plan"))
-    if not planned:
+    if not (planned or calls.question.wants_head):
         swept = calls.sweep(flops, dry_run=True) if calls.public else None
         models = calls.question.models or [row["model"] for row in (swept["models"] if swept else ())]
         planned = calls.plan_by_rule(flops, models[len(models) // 2])
@@ -180,7 +198,9 @@ def _at(calls: Calls, job: Job, flops: float) -> AutoDesign:
     run: TrainDryRun = calls.train(planned, dry_run=True, again=provisional)
     if "sweep" in job.results:
         swept = None
-    if swept and swept["seconds"] is None:  # It would run on a cluster, so it is taken at the run's pace.
+    if (
+        swept and planned and swept["seconds"] is None
+    ):  # It would run on a cluster, so it is taken at the run's pace.
         swept["seconds"] = run["seconds"] * swept["flops"] / planned["flops"]
     budget = calls.budget(flops)
     return {
@@ -191,7 +211,8 @@ def _at(calls: Calls, job: Job, flops: float) -> AutoDesign:
         "individuals": budget["individuals"],
         "flops": flops,
         "unit": run["unit"],
-        "seq_len": planned["seq_len"],
+        "seq_len": planned["seq_len"] if planned else job.seq_len,
+        "model": planned["model"] if planned else f"a head on {calls.question.encoder}",
         "tokenizer": calls.sensitive.manifest.tokenizer,
         "sweep": swept,
         "plan": planned,

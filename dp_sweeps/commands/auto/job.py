@@ -12,7 +12,7 @@ from dp_sweeps.planning.plan import parse_plan
 from dp_sweeps.privacy import limits
 from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.settings import Count, Positive, Settings, as_input_error
-from dp_sweeps.spec.shape import NameOrWeights, Variant
+from dp_sweeps.spec.shape import NameOrWeights, Variant, WeightsRef
 from dp_sweeps.store.files import Format, Location
 
 AUTO = Format("auto", 1)
@@ -31,11 +31,17 @@ class Question(Settings):
     seq_len: Count | None
     vocab_size: Count | None
     sweep_overrides: dict[str, str]
+    wants_head: bool = False  # A head on a frozen encoder takes one pass over the text, and needs no budget.
+
+    @property
+    def encoder(self) -> str | None:
+        """The address of the first pretrained model."""
+        return next((model.pretrained for model in self.models if isinstance(model, WeightsRef)), None)
 
     @model_validator(mode="after")
     def _is_one_budget(self) -> Self:
         limits.check_budget(self.epsilon, self.delta or 1e-9, 1)
-        if (self.flops is None) == (self.hours is None):
+        if (self.flops is None) == (self.hours is None) and not self.wants_head:
             raise InputError(
                 f"give one of {flag('flops')}, for the private run, and {flag('hours')}, for all the work."
             )

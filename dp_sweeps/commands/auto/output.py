@@ -33,17 +33,19 @@ def _show_design(design: "AutoDesign") -> None:
             ("Sweep", f"at most {swept['runs']:,} runs of {models}: {cost}"),
             ("", _grid(swept["design"])),
         ]
-    setting = "{model}, batch {batch_size:,}, {steps:,} steps, {bands} band(s)".format(**plan)
-    source = "by rules of thumb" if plan["loss"] is None else "by the law"
-    rows.append(
-        ("Private run", f"{setting}, {source}{'; the law may differ' if design['provisional'] else ''}")
-    )
+    setting = f"{design['model']}, batch {run['batch_size']:,}, {run['steps']:,} steps"
+    if plan:
+        source = "by rules of thumb" if plan["loss"] is None else "by the law"
+        setting += (
+            f", {plan['bands']} band(s), {source}{'; the law may differ' if design['provisional'] else ''}"
+        )
+    rows.append(("Private run", setting))
+    paid = run["status"] == "unfinished" and not design["provisional"]
+    resumed = ", to be resumed at no new cost in ε" if paid else ""
     if run["status"] == "finished":
         rows.append(("", "It is finished, and nothing more is spent."))
-    else:
+    elif plan:
         where = f"{run['workers']} × {run['device']}, with {(run['memory_bytes'] or 0) / 1e9:,.1f} GB each"
-        paid = run["status"] == "unfinished" and not design["provisional"]
-        resumed = ", to be resumed at no new cost in ε" if paid else ""
         rows += [
             ("", f"{plan['flops']:.2g} FLOPs, about {show_duration(run['seconds'])} on {where}{resumed}"),
             (
@@ -51,6 +53,11 @@ def _show_design(design: "AutoDesign") -> None:
                 f"about {show_duration(design['seconds'])} of training, timed on made-up rows of full length",
             ),
         ]
+    else:
+        rows.append(
+            ("Time", f"one pass of the encoder over the text, on {run['workers']} × {run['device']}{resumed}")
+        )
+    rows.append(("Score", "on a few percent of the individuals, who are held out of training"))
     show_rows(rows)
     show_future_ledger(run)
     say("The sensitive text's counts are left out. `dp-sweeps prepare` shows them.", style="dim")
@@ -88,5 +95,11 @@ def narrating() -> Iterator[Callable[["AutoProgress"], None]]:
             say(f"\n{title}", style="bold cyan")
 
     with watching() as watch_sweep:
-        watchers: dict[str, Callable[[Any], None]] = {"sweep": watch_sweep, "train": watcher()}
+        watchers: dict[str, Callable[[Any], None]] = {
+            "prepare": lambda update: say(
+                f"The encoder is {update['encoder']}. It is downloaded if need be."
+            ),
+            "sweep": watch_sweep,
+            "train": watcher(),
+        }
         yield watch

@@ -12,7 +12,7 @@ from dp_sweeps.data.dataset import Dataset, described, replacing_folder
 from dp_sweeps.data.manifest import is_dataset
 from dp_sweeps.data.sketch import share_text
 from dp_sweeps.spec.errors import InputError, flag
-from dp_sweeps.spec.shape import BERT_VOCAB_SIZE, WeightsRef
+from dp_sweeps.spec.shape import BERT_VOCAB_SIZE
 from dp_sweeps.store.files import Location, local_copy, locate, names_under, remove_folder
 from dp_sweeps.tasks import task_with
 
@@ -52,10 +52,10 @@ class Text:
 def new_job(question: Question, sensitive: Text, public: Text, flops: float) -> Job:
     """From scratch, the length and the vocabulary grow with compute: from `starter`'s to the paper's."""
     ready = sensitive.ready or public.ready
-    scale = 2 ** min(max(round(math.log2(flops / 1e12) / 4), 0), 5)
+    scale = 2 ** min(max(round(math.log2(max(flops, 1) / 1e12) / 4), 0), 5)
     seq_len = task_with(sensitive.options).usual_seq_len
     if seq_len is None:
-        seq_len = _TUNING_SEQ_LEN if _weights(question) else 16 * scale
+        seq_len = _TUNING_SEQ_LEN if question.encoder else 16 * scale
     return Job(
         question=question,
         seq_len=question.seq_len or (ready.manifest.seq_len if ready else seq_len),
@@ -71,7 +71,7 @@ def prepare_both(
     stand_in = public.ready
     prepared = None
     ready = own or stand_in
-    tokenizer = tokenizer or (ready and ready.path) or _weights(job.question)
+    tokenizer = tokenizer or (ready and ready.path) or job.question.encoder
     if not (tokenizer or public.inputs):
         raise InputError(
             "A vocabulary learned from the sensitive text would reveal its words. Give public text as "
@@ -135,7 +135,3 @@ def _check_alike(sensitive: Dataset, public: Dataset, seq_len: int, other_people
             f"The two datasets differ in {' and '.join(unlike)}, so one cannot stand in for the other. "
             "Prepare both alike, or give the files of text."
         )
-
-
-def _weights(question: Question) -> str | None:
-    return next((model.pretrained for model in question.models if isinstance(model, WeightsRef)), None)
