@@ -7,7 +7,7 @@ far closer to the accuracy without privacy than fine-tuning does at the same ε.
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.manifest import Manifest
@@ -15,8 +15,8 @@ from dp_sweeps.learners.learner import Export, FindWeights, Learner
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.statement import Trained
 from dp_sweeps.spec.errors import InputError, flag
-from dp_sweeps.spec.run import ClipNorm, OptimizerSpec, PrivateSpec
-from dp_sweeps.spec.settings import Count, Positive
+from dp_sweeps.spec.run import ClipNorm, OptimizerSpec, PrivateSpec, Sampling
+from dp_sweeps.spec.settings import AnyCase, Count, Positive
 from dp_sweeps.spec.shape import CLASSIFIER, ModelSpec, WeightsInfo, WeightsRef
 
 if TYPE_CHECKING:
@@ -31,10 +31,11 @@ _POOLING_FILE = "1_Pooling/config.json"  # where Sentence Transformers records h
 
 class HeadSpec(PrivateSpec):
     model: str = ENCODER
+    sampling: Annotated[Sampling, AnyCase] = "deterministic"  # Each worker then keeps the same people.
     steps: Count = 40
     log_every: Count | None = 20
     learning_rate: Positive = 1.25  # about how far the noise of the whole run moves each weight
-    clip_norm: ClipNorm = 0.5
+    clip_norm: ClipNorm = 0.35
 
 
 class HeadLearner(Learner):
@@ -44,7 +45,7 @@ class HeadLearner(Learner):
     shape: ModelSpec  # of the encoder, with the labels
     pooling: Literal["mean", "first"]  # which of the tokens' states make a text's features
     records_per_step: Count = 64  # An individual with more gives another draw of them to each step.
-    optimizer: OptimizerSpec = OptimizerSpec(name="momentum", betas=(0.8, 0.999), average=0.25)
+    optimizer: OptimizerSpec = OptimizerSpec(name="momentum", betas=(0.7, 0.999), average=0.15)
 
     @classmethod
     def of(cls, spec: HeadSpec, manifest: Manifest, find: FindWeights) -> Self:

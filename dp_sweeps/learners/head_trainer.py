@@ -32,8 +32,8 @@ from dp_sweeps.training.placement import Placement
 from dp_sweeps.training.steps import BaseTrainer, Members, Rows, StepRows, TrainingJob
 
 CONSTANT = 0.25  # the last input of the head, whose weights are the classes' biases
-_NAMES_WEIGHT = 8.0  # The head starts as this multiple of the features of the labels' names.
-_MOST_RATE = 8.0  # for each class. With little noise, a higher learning rate makes the weights oscillate.
+_NAMES_WEIGHT = 6.0  # The head starts as this multiple of the features of the labels' names.
+_MOST_RATE = 600.0  # With little noise, a higher learning rate makes the weights oscillate.
 _MARGIN = 1 + 1e-4  # Clipped gradients are this much shorter than 1, which covers float32's rounding.
 _RECORDS_AT_ONCE = 16_384
 _TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 32_768}
@@ -105,7 +105,7 @@ class HeadTrainer(BaseTrainer):
             self._centre_D.copy_(gradient[: self._width] / taking_part)
             return
         rate = self._learner.learning_rate / (math.sqrt(mechanism.steps) * mechanism.noise_batch_ratio)
-        self.optimizer.step(gradient, min(rate, _MOST_RATE * self._classes), update - 1)
+        self.optimizer.step(gradient, min(rate, _MOST_RATE), update - 1)
 
     def accumulate(self, members: Members, rows: Rows, seed: int, clip_norm: float) -> None:
         """A person's gradient sums error × input over their records. Its norm needs only dot products."""

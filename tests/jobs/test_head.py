@@ -1,0 +1,149 @@
+"""The shortest command on labelled text: a head on a frozen encoder, and its private score."""
+
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from mlflow import MlflowClient
+from transformers import pipeline
+
+from dp_sweeps import api
+from dp_sweeps.api import results
+from dp_sweeps.data.dataset import Dataset
+from dp_sweeps.learners.head_trainer import HeadTrainer, head_inputs
+from dp_sweeps.privacy.randomness import Key
+from dp_sweeps.private_run.record import PrivateRun
+from dp_sweeps.spec.run import Execution
+from dp_sweeps.store.workspace import Workspace
+from dp_sweeps.training.placement import Placement
+from tests.api.shapes import check
+from tests.jobs.conftest import TOPICS, write_records
+
+ASKED = {"user_column": "person", "label_column": "label", "labels": list(TOPICS), "epsilon": 8, "seq_len": 8}
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture
+def auto(weights, tmp_path, mlflow_uri, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_uri)
+    file = write_records(Path(f"{tmp_path.name}.jsonl"), 2000)
+
+    def auto(model=None, **options):
+        return api.auto(file, **ASKED | {"yes": True} | options, models=model or weights("bert"))
+
+    auto.file = file
+    return auto
+
+
+@pytest.fixture
+def trainers(monkeypatch):
+    """Each trainer that reads the text, with the members that it was asked for in each call."""
+    seen = []
+
+    def rows_of(trainer, dataset, key, real=HeadTrainer.rows_of):
+        trainer.asked, trainer.rows = [], real(trainer, dataset, key)
+        seen.append(trainer)
+        return lambda step, members: trainer.asked.append((step, members)) or trainer.rows(step, members)
+
+    monkeypatch.setattr(HeadTrainer, "rows_of", rows_of)
+    return seen
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta", "first token"])
+def test_the_pipeline_gives_the_trainers_predictions(auto, weights, trainers, kind):
+    model = weights("untied-bert" if kind == "first token" else kind)
+    if kind == "first token":
+        Path(model, "1_Pooling").mkdir(exist_ok=True)
+        Path(model, "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
+    result = check(auto(model), results.AutoResult)
+    assert api.account(statement=result["model"])["score"] == result["score"]
+    learner = PrivateRun.read(Workspace.at(None), result["run"]).learner
+    assert learner.pooling == ("first" if kind == "first token" else "mean")
+
+    (trainer,) = trainers
+    texts = [json.loads(line)["text"] for line in auto.file.read_text().splitlines()[:40:10]]
+    features = torch.as_tensor(trainer.rows(1, np.arange(0, 16, 4)))[
+        :, 0, :-1
+    ]  # These people have one record.
+    averaged = trainer.state["average"].view(3, -1)
+    expected = (head_inputs(features, trainer.state["centre"]) @ averaged.T).softmax(1)
+    answers = pipeline("text-classification", result["model"], top_k=None)(texts, batch_size=4)
+    got = [
+        [{each["label"]: each["score"] for each in answer}[label] for label in TOPICS] for answer in answers
+    ]
+    assert np.array(got) == pytest.approx(expected.numpy(), abs=2e-3)
+
+
+def test_the_score_comes_from_people_who_are_never_trained_on_and_a_kill_changes_nothing(
+    auto, trainers, monkeypatch
+):
+    def killed_once(trainer, job, step, update=None, real=HeadTrainer.step):
+        if update == 30 and len(trainers) == 1:
+            raise Killed
+        real(trainer, job, step, update)
+
+    monkeypatch.setattr(HeadTrainer, "step", killed_once)
+    with pytest.raises(Killed):
+        auto()
+    result = auto(yes=False)
+    asked = [call for trainer in trainers for call in trainer.asked]
+    trained = {person for step, members in asked if step for person in members.tolist()}
+    scored = {person for step, members in asked if not step for person in members.tolist()}
+    assert (len(trained), len(scored), trained & scored) == (1900, 100, set())
+
+    (run,) = api.ledger(f"workspace/auto/{auto.file.stem}/sensitive")["runs"]
+    assert (run["recorded"], result["updates"], result["epsilon"]) == (40, 40, pytest.approx(8, abs=0.01))
+    score = result["score"]
+    assert score["low"] > 0.85 > 0.55 > score["baseline"]
+    assert auto(yes=False)["score"] == score
+    assert f"{score['value']:.1%}" in Path(result["model"], "README.md").read_text()
+    client = MlflowClient()
+    version = client.get_model_version_by_alias(*result["model_uri"].removeprefix("models:/").split("@"))
+    assert client.get_run(version.run_id).data.metrics["score_value"] == pytest.approx(score["value"])
+
+
+def test_a_model_that_learned_nothing_is_called_so_and_takes_no_alias(auto):
+    draws = random.Random(0)
+    records = ({"person": n, "text": "my card", "label": draws.choice(list(TOPICS))} for n in range(30_000))
+    auto.file.write_text("".join(f"{json.dumps(record)}\n" for record in records))
+    result = auto()
+    assert "@" not in result["model_uri"]
+    assert any("no better than the commonest class" in warning for warning in result["warnings"])
+
+
+def test_all_of_a_persons_records_are_clipped_as_one_gradient(auto):
+    result = auto()
+    learner = PrivateRun.read(Workspace.at(None), result["run"]).learner
+    dataset = Dataset.open(f"workspace/auto/{auto.file.stem}/sensitive")
+    trainer = HeadTrainer(learner, dataset.manifest, Placement.of(Execution(device="cpu")))
+    trainer.reset(0)
+    rows = trainer.rows_of(dataset, Key.seeded(0))
+    members = np.arange(12)
+    expected = 0
+    for person in members:
+        own = torch.as_tensor(rows(1, np.array([person])))[0]
+        own = own[own[:, -1] >= 0]
+        assert len(own) == person % 4 + 1
+        weights = trainer.state["values"].view(3, -1).clone().requires_grad_()
+        logits = head_inputs(own[:, :-1], trainer.state["centre"]) @ weights.T
+        torch.nn.functional.cross_entropy(logits, own[:, -1].long(), reduction="sum").backward()
+        expected += weights.grad / weights.grad.norm().clamp(min=0.35)
+    trainer.accumulate(members, lambda some: rows(1, some), 0, 0.35)
+    assert trainer.total.numpy() == pytest.approx(expected.flatten().numpy(), rel=1e-3, abs=1e-4)
+
+    trainer._centring = True
+    trainer.accumulate(np.array([3]), lambda some: 1e6 * rows(1, some).clip(0), 0, 0.35)
+    assert 0.999 < trainer.total.norm() <= 1
+
+
+def test_a_model_that_cannot_take_a_head_is_refused_before_anything_is_spent(auto, weights):
+    with pytest.raises(api.InputError, match="BERT, RoBERTa or XLM-R"):
+        auto(weights("llama"))
+    assert not Path("workspace/private").exists()
