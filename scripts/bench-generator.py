@@ -23,7 +23,6 @@ def serve(checkout, setting, connection):
     from dp_sweeps.privacy.randomness import Key
     from dp_sweeps.spec.run import Execution, Recipe, Schedule
     from dp_sweeps.spec.shape import WeightsRef, shape_named
-    from dp_sweeps.training.made_up import random_rows
     from dp_sweeps.training.placement import Placement
     from dp_sweeps.training.trainer import Trainer
     from dp_sweeps.training.weights import resolve_weights

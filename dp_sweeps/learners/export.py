@@ -27,7 +27,7 @@ from dp_sweeps.spec.shape import ModelSpec, show_frozen
 from dp_sweeps.tasks import head_of
 from dp_sweeps.tasks.objectives import mean_losses, predictions
 from dp_sweeps.training.engines import model_of
-from dp_sweeps.training.made_up import single_predictions
+from dp_sweeps.training.trainer import single_predictions
 
 _TOLERANCE: Any = {"atol": 2e-3, "rtol": 1e-3}  # in nats. Merging an adapter rounds its weights.
 _FAMILIES = {

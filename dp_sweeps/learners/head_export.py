@@ -22,7 +22,7 @@ from dp_sweeps.models.pretrained import reload
 from dp_sweeps.privacy.statement import Statement
 from dp_sweeps.privacy.verification import WEIGHTS_FILE
 from dp_sweeps.spec.numbers import show_count
-from dp_sweeps.training.made_up import single_predictions
+from dp_sweeps.training.trainer import single_predictions
 
 _MEAN_WEIGHT = 1e6  # The block adds the mean to the first token's own state, which this drowns.
 _SHRINK = 2**-11

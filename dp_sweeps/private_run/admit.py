@@ -12,9 +12,9 @@ from dp_sweeps.ledger.ledger import Past
 from dp_sweeps.ledger.overlap import refuse_overlap
 from dp_sweeps.privacy.statement import Statement
 from dp_sweeps.privacy.summary import Reservation, Summary
-from dp_sweeps.private_run import model_folder
+from dp_sweeps.private_run.exporting import check_out, rehearse
+from dp_sweeps.private_run.publish import logged_steps
 from dp_sweeps.private_run.record import PrivateRun
-from dp_sweeps.private_run.registering import logged_steps
 from dp_sweeps.private_run.resolve import Resolved
 from dp_sweeps.spec.errors import InputError, RunError, flag
 from dp_sweeps.store.files import Location, names_in, refuse_job_tempdir
@@ -34,7 +34,7 @@ def admit(job: Resolved, out: Location, again: bool, dry_run: bool) -> Admitted:
     ledger = job.ledger
     refuse_job_tempdir(job.workspace.root, "The workspace")
     _refuse_rollback(job, out)
-    model_folder.check(refuse_job_tempdir(out, "The model"), run.name, job.workspace)
+    check_out(refuse_job_tempdir(out, "The model"), run.name, job.workspace)
     _check_reach(job)
     start = run.learner.starting_weights
     parent = statement_of_weights(start.address, start.revision) if start else None
@@ -62,10 +62,7 @@ def admit(job: Resolved, out: Location, again: bool, dry_run: bool) -> Admitted:
         if not dry_run:
             raise InputError(needs_again(job, summary))
         warnings.append(needs_again(job, summary))
-
-    from dp_sweeps.private_run.exporting import rehearse  # It loads torch, so it comes last.
-
-    rehearse(job, out, summary)
+    rehearse(job, out, summary)  # It loads torch, so it comes last.
     return Admitted(past, summary, warnings)
 
 

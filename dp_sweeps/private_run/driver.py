@@ -1,19 +1,25 @@
-"""A private run from top to bottom. Each stage is in the module of its name.
+"""A private run from top to bottom, with the starting and watching of its workers, here or on Ray."""
 
-1. `resolve` finds which run the settings and the data stand for: a new, an unfinished or a finished one.
-2. `admit` raises every reason not to start or resume it.
-3. `execute` starts the workers. They reserve the run's cost in the ledger, and then train (`worker.py`).
-4. `publish` registers the exported model, and returns the result.
-"""
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, TypeVar
 
-from collections.abc import Callable
-from typing import Any
-
-from dp_sweeps.private_run.admit import admit
-from dp_sweeps.private_run.execute import executed, measured
-from dp_sweeps.private_run.publish import find_finished, foreseen, publish
+from dp_sweeps import cluster
+from dp_sweeps.cluster import MLFLOW_SECONDS, RETRIES, every, run_together
+from dp_sweeps.private_run.admit import Admitted, admit
+from dp_sweeps.private_run.publish import find_finished, foreseen, log_progress, publish
+from dp_sweeps.private_run.record import PrivateAssignment, PrivateRun
 from dp_sweeps.private_run.resolve import Resolved
-from dp_sweeps.store.files import Location
+from dp_sweeps.spec.errors import InputError, RunError
+from dp_sweeps.spec.run import Execution
+from dp_sweeps.store.files import Location, remove_folder
+from dp_sweeps.store.outages import waiting_out_outages
+from dp_sweeps.store.state import machine_id
+from dp_sweeps.store.workspace import exclusive_lock
+
+T = TypeVar("T")
 
 
 def train_privately(
@@ -38,8 +44,121 @@ def train_privately(
     if dry_run:
         return foreseen(job, admitted.summary, measured(job))
 
-    from dp_sweeps.private_run.exporting import export  # It loads torch.
-
     with executed(job, admitted, progress):
-        run = export(job, out)
+        run = exporting.export(job, out)
     return publish(job, run, registered_as)
+
+
+@contextmanager
+def executed(job: Resolved, admitted: Admitted, progress: Callable[[Any], None]) -> Iterator[None]:
+    """Train the run to its last step. It stays locked during the block, in which it is exported."""
+    run = job.run
+    workspace = job.workspace
+    ledger = job.ledger
+    about = {"run": run.name, "resumed": job.is_reserved, "epsilon": job.epsilon, "delta": run.delta}
+    about |= run.mechanism.reported | {"warnings": [*job.warnings, *admitted.summary.notices]}
+
+    def report() -> None:
+        points = PrivateRun.read(workspace, run.name).points
+        rows = [point.model_dump() | {"predicted_loss": job.predict(point.updates)} for point in points]
+        progress(about | {"points": rows})
+
+    def mirror() -> None:
+        with suppress(RunError):  # Registering tries again, and warns.
+            if ledger.holds(run.name):
+                log_progress(workspace, PrivateRun.read(workspace, run.name), job.epsilon, job.predict)
+
+    with _placed(job.request.spec.execution) as execution, _locked(job):
+        report()  # The warnings come before anything is reserved.
+        ledger.enter(admitted.past)
+        assignment = PrivateAssignment(
+            run=run.name,
+            data=job.dataset.path,
+            eval_data=job.eval_data,
+            workspace=workspace.root,
+            charged_in=ledger.workspace.root,
+            earlier_runs=(*job.earlier_runs, *admitted.past.runs),
+            machine=machine_id(),
+            log_every=job.request.spec.steps_per_point,
+            execution=execution,
+        )
+        with every(workspace.refresh_seconds, report), every(MLFLOW_SECONDS, mirror):
+            failed = f"{run.name} failed. The same command resumes it."
+            _on_workers(partial(_execute, assignment), execution, RETRIES, failed)
+        with waiting_out_outages():
+            ledger.update_pointers()
+            report()
+            yield
+
+
+def measured(job: Resolved) -> dict[str, Any]:
+    """The time and memory of a step on made-up rows."""
+    with _placed(job.request.spec.execution) as execution:
+        work = partial(_measure, job.run.learner, job.run.mechanism, job.dataset, execution)
+        return _on_workers(work, execution, 0, "The dry run failed.")
+
+
+@contextmanager
+def _locked(job: Resolved) -> Iterator[None]:
+    """Write the run's record and lock it. Its first worker reserves its cost, once all have taken a step."""
+    run = job.run
+    workspace = job.workspace
+    ledger = job.ledger
+    folder = workspace.private(run.name)
+    is_new = not folder.exists()
+    ledger.update_pointers()  # Workers may only be able to read the dataset's folder.
+    if is_new:
+        run.write(workspace)
+    with exclusive_lock(folder, f"The run {run.name}"):
+        stored = PrivateRun.read(workspace, run.name)
+        if stored.exported is not None:
+            raise InputError(f"Another command has just finished {run.name}. Repeat this one for its result.")
+        stored.model_copy(update={"learner": run.learner, "declared": run.declared}).write(workspace)
+        try:
+            yield
+        except (InputError, RunError) as error:
+            if is_new and not ledger.holds(run.name):
+                remove_folder(folder)
+                error.args = (f"{error} No privacy budget was spent.",)
+            raise
+
+
+@contextmanager
+def _placed(execution: Execution) -> Iterator[Execution]:
+    """Check that the run fits, before anything is reserved. One worker on this machine needs no Ray."""
+    if _on_ray(execution):
+        with cluster.connected():
+            yield cluster.place(execution, cluster.nodes(execution.device))
+    else:
+        from dp_sweeps.training.placement import Placement
+
+        Placement.of(execution)
+        yield execution
+
+
+def _on_workers(work: Callable[[], T], execution: Execution, retries: int, failed: str) -> T:
+    if not _on_ray(execution):
+        return work()
+    from ray.train import TrainingFailedError
+
+    try:
+        return run_together(work, execution, retries)
+    except TrainingFailedError as error:
+        raise RunError(f"{failed} {error}") from None
+
+
+def _on_ray(execution: Execution) -> bool:
+    return execution.workers > 1 or bool(os.environ.get("RAY_ADDRESS"))
+
+
+def _execute(assignment: PrivateAssignment) -> None:
+    from dp_sweeps.private_run.worker import execute_private
+
+    with waiting_out_outages():
+        execute_private(assignment)
+
+
+def _measure(*arguments: Any) -> dict[str, Any]:
+    from dp_sweeps.private_run.worker import measure
+
+    return measure(*arguments)

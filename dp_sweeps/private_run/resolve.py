@@ -22,7 +22,6 @@ from dp_sweeps.planning.plan import Plan
 from dp_sweeps.privacy.accountant import certify
 from dp_sweeps.privacy.score import held_out_count
 from dp_sweeps.private_run.record import PrivateRun
-from dp_sweeps.private_run.registering import Prediction
 from dp_sweeps.private_run.request import ResolvedTraining, other_measure, resolve_training
 from dp_sweeps.spec.declarations import Declarations
 from dp_sweeps.spec.errors import InputError, RunError, flag
@@ -45,7 +44,7 @@ class Resolved:
     earlier_runs: list[str]  # on this data, as the ledger had them before the run was looked for
     epsilon: float  # of this run alone
     law: Law | None
-    predict: Prediction
+    predict: Callable[[int], float | None]  # the law's loss after so many updates
     eval_data: Location | None
     warnings: list[str]
 

@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor
 
 from dp_sweeps.store.files import Format, Location, local_copy, names_in, replacing
 from dp_sweeps.store.outages import retry_outages
@@ -20,7 +18,9 @@ KEPT = 2  # the older one serves if the newest is damaged
 _log = logging.getLogger(__name__)
 
 
-def save(folder: Location, step: int, state: dict[str, Tensor], notes: dict[str, Any]) -> None:
+def save(folder: Location, step: int, state: dict[str, Any], notes: dict[str, Any]) -> None:
+    from safetensors.torch import save_file  # It loads torch.
+
     name = f"{step:012}.safetensors"
 
     def write() -> None:
@@ -45,7 +45,7 @@ def full_disk_as_os_error(place: Path) -> Iterator[None]:
         raise
 
 
-def restore(folder: Location, state: dict[str, Tensor]) -> dict[str, Any] | None:
+def restore(folder: Location, state: dict[str, Any]) -> dict[str, Any] | None:
     """Fill `state` from the newest whole checkpoint and return its notes; `None` if there is none."""
     for name in _newest_first(names_in(folder)):
         try:

@@ -68,7 +68,7 @@ def test_it_asks_first_and_a_rerun_resumes_the_plan_that_was_timed(asked, monkey
         designs.append(check(design, results.AutoDesign))
         return True
 
-    monkeypatch.setattr("dp_sweeps.private_run.execute.every", lambda *_: pytest.MonkeyPatch.context())
+    monkeypatch.setattr("dp_sweeps.private_run.driver.every", lambda *_: pytest.MonkeyPatch.context())
     with pytest.raises(Killed):
         api.auto("messages.csv", **asked, confirm=confirm, progress=kill_while_training)
     (design,), (run,) = designs, spent()

@@ -104,7 +104,7 @@ def test_the_statement_and_the_card_record_the_declarations(
 ):
     # A new MLflow store takes many seconds.
     monkeypatch.setattr("dp_sweeps.private_run.publish.register_model", lambda *_: (None, []))
-    monkeypatch.setattr("dp_sweeps.private_run.execute.log_progress", lambda *_: None)
+    monkeypatch.setattr("dp_sweeps.private_run.driver.log_progress", lambda *_: None)
     with_all = dict.fromkeys(DECLARATIONS, True) | {"tokenizer": bare_tokenizer}
     data, _ = prepare(messages, **with_all if declared else {"user_column": "author"})
     trained = api.train(write(Path("spec.yaml"), SPEC), data)

@@ -150,7 +150,7 @@ def test_a_run_that_is_paid_for_resumes_whatever_came_since(made, monkeypatch):
     old, new, spec = made("old", OLD), made("new", NEW), write(Path("spec.yaml"), SPEC)
     # A new MLflow store takes many seconds.
     monkeypatch.setattr("dp_sweeps.private_run.publish.register_model", lambda *_: (None, []))
-    monkeypatch.setattr("dp_sweeps.private_run.execute.log_progress", lambda *_: None)
+    monkeypatch.setattr("dp_sweeps.private_run.driver.log_progress", lambda *_: None)
     monkeypatch.setattr("dp_sweeps.private_run.admit.logged_steps", lambda *_: 0)
     with monkeypatch.context() as patch:
         patch.setattr("dp_sweeps.private_run.exporting.export", interrupt)

@@ -87,7 +87,7 @@ def trained(home):
             declared = {"public": False, "one_record_each": True, "accept_doubts": True}
             sensitive = api.prepare(file, home / f"{name}-data", seq_len=48, **declared, **columns)
             # A new MLflow store takes many seconds.
-            for slow in ("publish.register_model", "execute.log_progress"):
+            for slow in ("publish.register_model", "driver.log_progress"):
                 patch.setattr(f"dp_sweeps.private_run.{slow}", lambda *_: (None, []))
             draws = random.Random(0)
             seeded = SimpleNamespace(token_bytes=draws.randbytes, randbits=draws.getrandbits)

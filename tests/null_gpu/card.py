@@ -15,10 +15,9 @@ from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.spec.run import Execution, Recipe, Schedule
 from dp_sweeps.spec.shape import WeightsRef
 from dp_sweeps.training import engines
-from dp_sweeps.training.made_up import random_rows
 from dp_sweeps.training.placement import Placement
 from dp_sweeps.training.steps import scripted, throwaway_job
-from dp_sweeps.training.trainer import Trainer
+from dp_sweeps.training.trainer import Trainer, random_rows
 from tests.tiny import SPECIAL
 
 _driver = ctypes.CDLL(os.environ["LD_PRELOAD"])

@@ -17,7 +17,7 @@ from dp_sweeps.ledger.ledger import Ledger
 from dp_sweeps.privacy import summary
 from dp_sweeps.privacy.accountant import certify_together
 from dp_sweeps.privacy.mechanism import Mechanism
-from dp_sweeps.private_run import model_folder
+from dp_sweeps.private_run import exporting
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.tracking.client import ensure_created
 from dp_sweeps.tracking.registry import fetched_model
@@ -138,12 +138,12 @@ def test_a_model_goes_into_a_link_or_the_current_folder_with_the_umasks_mode(kin
     if kind == "current folder":
         monkeypatch.chdir(out := real)
     with pytest.raises(api.InputError, match="would hold the workspace"):
-        model_folder.check(out, "ours", Workspace(real / "workspace"))
+        exporting.check_out(out, "ours", Workspace(real / "workspace"))
     before = os.umask(0o027)
     try:
         for weights in ("adapter_model.safetensors", "model.safetensors"):
-            model_folder.check(out, "ours", Workspace(tmp_path / "workspace"))
-            with model_folder.building(out, "ours") as built:
+            exporting.check_out(out, "ours", Workspace(tmp_path / "workspace"))
+            with exporting.building(out, "ours") as built:
                 (built / weights).touch(0o600)
                 (built / "privacy-statement.json").write_text('{"run": "ours", "dataset": 0, "run": "other"}')
     finally:
@@ -152,7 +152,7 @@ def test_a_model_goes_into_a_link_or_the_current_folder_with_the_umasks_mode(kin
     assert sorted(seen) == ["model.safetensors", "privacy-statement.json"]
     assert (real / weights).stat().st_mode & 0o777 == 0o640
     with pytest.raises(api.InputError, match="not empty"):
-        model_folder.check(out, "other", Workspace(tmp_path / "workspace"))
+        exporting.check_out(out, "other", Workspace(tmp_path / "workspace"))
 
 
 def test_a_ledger_computes_each_figure_once_and_trusts_no_damaged_one(tmp_path, monkeypatch):

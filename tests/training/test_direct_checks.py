@@ -13,9 +13,9 @@ from dp_sweeps.models.transformer import Embedding
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.training import direct_checks, noise
 from dp_sweeps.training.direct_checks import check_directly
-from dp_sweeps.training.made_up import random_rows
 from dp_sweeps.training.microbatches import Microbatches
 from dp_sweeps.training.steps import scripted
+from dp_sweeps.training.trainer import random_rows
 from tests import tiny
 
 BANDED = {"sampling": "cyclic-poisson", "bands": 3, "coefficients": (0.8, 0.5, 0.3)}
