@@ -45,14 +45,14 @@ def serve(checkout, setting, connection):
     mechanism = mechanism.model_copy(update={"noise_multiplier": 1.0})
     schedule = Schedule.for_run_of(mechanism.steps)
     recipe = Recipe(shape=shape, learning_rate=1e-3, schedule=schedule, clip_norm=1, mask_rate=0.15)
-    rows = random_rows(64, shape, special)
+    placement = Placement.of(Execution(device="cpu"))
+    trainer = Trainer(recipe, special, mechanism.scheme.large_batch_size, placement, bands=mechanism.bands)
+    rows = trainer.made_up_rows(64)
     job = TrainingJob(
         recipe, mechanism, Key(secrets.token_bytes(32)), lambda _, members: rows[members % len(rows)]
     )
     if setting == "adapter":  # A few Poisson batches would differ in size by more than the effect.
         job = scripted(job, rows, [mechanism.batch_size])
-    placement = Placement.of(Execution(device="cpu"))
-    trainer = Trainer(recipe, special, mechanism.scheme.large_batch_size, placement, bands=mechanism.bands)
     trainer.reset(0)
     total, noisy_mean = trainer.total, replace(job).noisy_mean
     work = {

@@ -1,7 +1,7 @@
 """`validate`: a plan's prediction, tried against real training."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated, Any
 
 from dp_sweeps.commands.audit import open_public
 from dp_sweeps.commands.command import InWorkspace, Row, Warned
@@ -11,7 +11,9 @@ from dp_sweeps.commands.terminal import narrate, say, show_table
 from dp_sweeps.options import DatasetPath, Device, Form, Seeds, argument, callback, option, several
 from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.numbers import show_count
+from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.files import locate
+from dp_sweeps.store.workspace import Assignment
 
 if TYPE_CHECKING:
     from dp_sweeps.data.dataset import Dataset
@@ -56,11 +58,41 @@ class ValidateCommand(InWorkspace):
         remedy = "Validation gives no privacy, so use other text."
         refuse_as_public(sketch_of(dataset), self.home, str(dataset.path), remedy)
         checks = [self._validation(plan, number, dataset) for number, plan in enumerate(self.plans, 1)]
+        return self._verdicts(checks, dataset)
 
-        from dp_sweeps.checks.validate import run_validations
+    def _verdicts(self, checks: list[tuple[str, "Validation"]], dataset: "Dataset") -> ValidateResult:
+        """Train the runs that the workspace lacks. A run that several plans share is trained once."""
+        import torch
 
-        result = run_validations(checks, self.seeds, dataset, self.home, self.device, self.progress)
-        return cast(ValidateResult, result)
+        from dp_sweeps.training.public_run import execute
+
+        execution = Execution(device=self.device, cpus_per_worker=torch.get_num_threads())
+        trials = [(check, each) for _, check in checks for each in check.settings]
+        roles = {run: each.role for check, each in trials for run in check.runs(each, self.seeds)}
+        stored = {run: self.home.read_run(run.id) for run in roles}
+        done = {run: kept for run, kept in stored.items() if kept and kept.status in ("finished", "diverged")}
+        missing = [run for run in roles if run not in done]
+        for number, run in enumerate(missing, 1):
+            self.progress(
+                f"Run {number} of {len(missing)}: the {roles[run]} model, {run.recipe.shape.name}, "
+                f"for {run.steps:,} steps of {run.batch_size:,} ({run.flops:.2g} FLOPs)"
+            )
+            task = Assignment(spec=run, data=dataset.path, workspace=self.home.root, execution=execution)
+            done[run] = execute(task)
+        verdicts, warnings = [], []
+        for name, check in checks:
+            records = [[done[run] for run in check.runs(each, self.seeds)] for each in check.settings]
+            verdict = check.verdict(records)
+            verdicts.append({"plan": name} | verdict)
+            warnings += [f"{name}: {each}" if len(checks) > 1 else each for each in verdict["warnings"]]
+        return {
+            "plans": verdicts,
+            "seeds": self.seeds,
+            "runs": len(roles),
+            "reused": len(roles) - len(missing),
+            "devices": sorted({record.device for record in done.values()}),
+            "warnings": warnings,
+        }
 
     def _validation(self, given: Any, number: int, dataset: "Dataset") -> tuple[str, "Validation"]:
         """A plan's name, which is its path if it has one, and its validation."""

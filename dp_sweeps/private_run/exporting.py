@@ -7,39 +7,35 @@ may be a link, a mount or the current folder.
 import os
 import shutil
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
 from dp_sweeps.learners.learner import Export, PublicPoint, WrongExport
 from dp_sweeps.privacy.statement import JSON_FILE, StartingWeights, make_statement
 from dp_sweeps.privacy.summary import Summary
-from dp_sweeps.privacy.verification import hashes_of, read_statement
+from dp_sweeps.privacy.verification import ADAPTER_FILE, WEIGHTS_FILE, hashes_of, read_statement
 from dp_sweeps.private_run.record import PrivateRun
 from dp_sweeps.private_run.resolve import Resolved
 from dp_sweeps.spec.errors import InputError, RunError, flag
 from dp_sweeps.store.files import (
     Location,
     cache_folder,
+    locate,
+    names_in,
+    names_under,
+    publish_folder,
     remove_folder,
     scratch_folder,
     sha256_of,
+    staging_folder,
     write_bytes,
 )
-from dp_sweeps.store.state import base_file
-from dp_sweeps.training import checkpoints
-
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-
-from dp_sweeps.privacy.statement import JSON_FILE
-from dp_sweeps.privacy.verification import ADAPTER_FILE, WEIGHTS_FILE
-from dp_sweeps.private_run.record import PrivateRun
-from dp_sweeps.spec.errors import InputError, flag
-from dp_sweeps.store.files import Location, locate, names_in, names_under, publish_folder, staging_folder
 from dp_sweeps.store.s3 import S3Path
+from dp_sweeps.store.state import base_file
 from dp_sweeps.store.workspace import Workspace
+from dp_sweeps.training import checkpoints
 
 _RELEASED = (
     "The model's weights. The guarantee also covers every noisy gradient, and so every checkpoint.",
