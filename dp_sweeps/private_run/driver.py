@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from dp_sweeps import cluster
 from dp_sweeps.cluster import MLFLOW_SECONDS, RETRIES, every, run_together
+from dp_sweeps.private_run import exporting
 from dp_sweeps.private_run.admit import Admitted, admit
 from dp_sweeps.private_run.publish import find_finished, foreseen, log_progress, publish
 from dp_sweeps.private_run.record import PrivateAssignment, PrivateRun
