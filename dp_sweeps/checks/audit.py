@@ -21,7 +21,7 @@ from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.manifest import Manifest, Special
 from dp_sweeps.learners.learner import Learner
 from dp_sweeps.learners.transformer import TransformerLearner
-from dp_sweeps.models.flat import FlatModel
+from dp_sweeps.models import FlatModel
 from dp_sweeps.models.transformer import TOKENS
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.randomness import Key

@@ -10,8 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dp_sweeps.data.cells import Example, InputFile, Row, class_numbers
-from dp_sweeps.data.readers import FIELD_WITHIN, NoColumn, Reading
-from dp_sweeps.data.records import read_rows, stored_target
+from dp_sweeps.data.readers import FIELD_WITHIN, NoColumn, Reading, read_rows, stored_target
 from dp_sweeps.data.sketch import Sketch, Sketcher
 from dp_sweeps.data.split import Split
 from dp_sweeps.preparation.index import split_in_memory

@@ -61,8 +61,7 @@ class PrepareCommand(Options, Command):
         from dp_sweeps.data.dataset import Dataset
         from dp_sweeps.data.sketch import sketch_of
         from dp_sweeps.ledger.pointer import remember
-        from dp_sweeps.preparation.prepare import prepare_dataset
-        from dp_sweeps.preparation.shards import encode_here
+        from dp_sweeps.preparation.prepare import encode_here, prepare_dataset
 
         path = refuse_job_tempdir(locate(self.out).resolve(), "The dataset")
         with as_input_error("prepare"):

@@ -1,9 +1,12 @@
 """A file's rows, and their cells as text, ids or labels. The results are the same in every file format."""
 
+import ast
+import base64
 import math
 import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -17,6 +20,20 @@ _DOTTED_OR_DOTLESS_I = re.compile("[i\u0131]\u0307?")  # Turkish pairs its cases
 _SPELLED_NUMBER = re.compile(r"-?\d+([.,]0{1,2}|(\.\d+)?e[+-]\d\d)")
 _NO_VALUE = re.compile(r"nan|null|#n/a|#[a-z/0]+[!?]")  # "none" and "NA" may well be classes
 Position = int | str  # a line's or a row's number, or else its whole wording
+
+ROUNDED = (
+    "an id that a spreadsheet or a floating-point column has rounded, as when a long integer becomes a float "
+    "like 1.2E+18. That merges people, and parts them from their records under the integer. Export the ids "
+    "again, as text or as integers"
+)
+EXACT_FLOATS = 2**53
+_SCIENTIFIC_FROM = 10**11  # where a spreadsheet begins to show six digits and an exponent
+_KEPT_AS_TEXT = re.compile(r"=\"(.*)\"|'(\d+)")  # how a spreadsheet is told not to read a number
+_AS_BASE64 = re.compile(r"[\w+/-]{21}[AQgw]==", re.ASCII)
+_UUID = re.compile(r"(?:urn:uuid:|uuid\('|0x|\\x|\{)?([\da-f]{8}(?:-?[\da-f]{4}){3}-?[\da-f]{12})(?:\}|'\))?")
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}([,. '\u2019])\d{3}(?:\1\d{3})*|[1-9]\d?(?:,\d\d)+,\d{3}")
+_WHOLE = re.compile(r"(-?\d+|-?[1-9]\d{0,2}(?:[,. '\u2019]\d{3})+)(?:\.0*|,0+)")
+_SCIENTIFIC = re.compile(r"-?\d(?:[.,](\d+))?e\+?(\d{1,2})")
 
 
 @dataclass(frozen=True)
@@ -125,3 +142,72 @@ def as_label(value: Any) -> str:
 def class_numbers(labels: Sequence[str]) -> dict[str, int]:
     """Each class's number, under the spelling that `as_label` gives it."""
     return {as_label(label): number for number, label in enumerate(labels)}
+
+
+def as_user(value: Any) -> str:
+    """Empty for no id. A `TypeError` says what is wrong with one, and does not quote it."""
+    if isinstance(value, str):
+        if value.isascii() and value.isalnum() and not value.startswith("0"):  # Most ids are this simple.
+            return value.lower()
+        value = _unwrapped(value.strip())
+    elif isinstance(value, float) and abs(value) >= EXACT_FLOATS:
+        raise TypeError(ROUNDED)
+    elif isinstance(value, Decimal) and value == value.to_integral_value():
+        value = int(value)
+    if isinstance(value, bytes) and len(value) == 16 and not _is_text(value):
+        return value.hex()
+    user = as_id(value, "user id")
+    if user.isalnum() and not user.startswith("0x"):
+        return user
+    if uuid := _UUID.fullmatch(user):
+        return uuid[1].replace("-", "")
+    return _whole_number(user, by_spreadsheet="E" in str(value))
+
+
+def _unwrapped(text: str) -> str | bytes:
+    """What a CSV's cell stands for. pandas writes bytes as Python does, and databases write base64."""
+    if text.isalnum():
+        return text
+    if kept := _KEPT_AS_TEXT.fullmatch(text):
+        return kept[1] or kept[2] or ""
+    if _AS_BASE64.fullmatch(text):
+        return base64.urlsafe_b64decode(text)
+    if text.startswith(("b'", 'b"')) and text.count(text[1]) - text.count(f"\\{text[1]}") <= 2:
+        with suppress(SyntaxError, ValueError):
+            content = ast.literal_eval(text)
+            if isinstance(content, bytes):
+                return content
+    return text
+
+
+def _is_text(content: bytes) -> bool:
+    text = content.decode(errors="replace")
+    return text.isprintable() and "\ufffd" not in text
+
+
+def _whole_number(user: str, by_spreadsheet: bool) -> str:
+    """7.0, 1,234 and R's 1e+05 as plain digits. Any other id is returned as it is."""
+    if user.startswith("+"):  # A spreadsheet drops it from a telephone number.
+        bare = user[1:].removesuffix(".0")
+        return bare if bare.isdecimal() else user
+    if re.fullmatch(r"-?[1-9]\d{0,2}\.000", user):
+        raise TypeError("an id like 7.000, which may be 7 or 7000. Export the ids as plain digits")
+    if _GROUPED.fullmatch(user):
+        return re.sub(r"[^\d-]", "", user)
+    if whole := _WHOLE.fullmatch(user):
+        digits = re.sub(r"[^\d-]", "", whole[1])
+        if abs(Decimal(digits)) >= EXACT_FLOATS:
+            raise TypeError(ROUNDED)
+        return digits
+    if scientific := _SCIENTIFIC.fullmatch(user):
+        number = Decimal(user.replace(",", "."))
+        exponent = int(scientific[2])
+        # Java and Spark write no plus sign, and leave out only zeros.
+        has_every_digit = len(scientific[1] or "") >= exponent or "+" not in user
+        exact = has_every_digit and abs(number) < EXACT_FLOATS
+        # R writes an exact number with an exponent wherever that is shorter.
+        shortened = not by_spreadsheet and len(user) <= exponent and abs(number) < _SCIENTIFIC_FROM
+        if not (exact or shortened):
+            raise TypeError(ROUNDED)
+        return str(int(number)) if number == int(number) else user
+    return user

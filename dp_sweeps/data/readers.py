@@ -1,20 +1,32 @@
-"""One streaming reader for each format. No error here repeats the contents of a sensitive file."""
+"""Reading records with their owners, as a stream. No error here repeats the contents of a sensitive file."""
 
 import json
+import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+import string
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import count, repeat
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dp_sweeps.data.cells import Position
-from dp_sweeps.data.csv_rows import RowCheck
-from dp_sweeps.data.ids import ROUNDED
+from dp_sweeps.data.cells import (
+    ROUNDED,
+    Example,
+    InputFile,
+    Position,
+    Row,
+    as_text,
+    as_user,
+    class_numbers,
+    person_of,
+)
+from dp_sweeps.data.doubts import IdCheck, RepeatCheck, RowCheck
 from dp_sweeps.spec.errors import InputError, flag, suggestion
 from dp_sweeps.store.files import Location, opened
 from dp_sweeps.store.text import (
@@ -27,6 +39,7 @@ from dp_sweeps.store.text import (
     too_long,
 )
 
+Reader = Callable[[Row], Example]
 Rows = Iterator[tuple[Position, tuple[Any, ...], Any]]  # each row's cells and its user, as stored
 _ABSENT = object()
 FIELD_WITHIN = 1000  # A column is missing from JSON if none of its first so many objects has it.
@@ -65,6 +78,90 @@ class Reading:
 
     def option_for(self, name: str) -> str:
         return [*self.columns, "user_column"][self.names.index(name)]
+
+
+class Record(NamedTuple):
+    text: str  # empty when the row has none
+    user: str | None  # None without a user column, or if the row has neither text nor id
+    target: int  # as `stored_target` gives it
+    content: Any  # what the task's encoder is given
+
+
+def plain_text(row: Row) -> Example:
+    return Example(as_text(row.cells[0]))
+
+
+def read_rows(file: InputFile, reading: Reading, read: Reader) -> Iterator[tuple[Row, Example, str | None]]:
+    """Each row, what `read` makes of it, and its user's id. No error quotes a cell."""
+    for position, cells, user in READERS[file.format](file.path, reading):
+        row = Row(cells, file, position)
+        try:
+            example = read(row)
+            user = as_user(user) if reading.user_column else None
+        except InputError:
+            raise
+        except TypeError as error:
+            raise InputError(f"{row.place} has {error}.") from None
+        except UnicodeError:
+            raise InputError(f"{row.place} holds text that is not valid Unicode.") from None
+        except ValueError:  # Such an error, as from `float`, would quote the cell.
+            raise InputError(f"{row.place} has a value of the wrong kind for its column.") from None
+        yield row, example, user
+
+
+def stored_target(example: Example, row: Row, classes: Mapping[str, int]) -> int:
+    """The 32 bits that the index holds for a target: a class's number, or the bits of a float32."""
+    target = example.target
+    if target is None or not example.text:
+        return 0
+    if not isinstance(target, str):
+        if not math.isfinite(target) or abs(target) > np.finfo(np.float32).max:
+            raise InputError(f"{row.place} has a number that is missing or not finite.")
+        return int(np.float32(target).view(np.uint32))
+    if target not in classes:
+        raise InputError(
+            f"{row.place} has a label that is not among {flag('labels')}. Add it there, or remove the record."
+        )
+    return classes[target]
+
+
+def read_records(
+    files: list[InputFile], reading: Reading, read: Reader = plain_text, labels: Sequence[str] = ()
+) -> Iterator[Record]:
+    """After the last record, what is doubtful about them all is added to the reading's doubts."""
+    ids = IdCheck()
+    repeats = RepeatCheck()
+    classes = class_numbers(labels)
+    for file in files:
+        for row, example, user in read_rows(file, reading, read):
+            text = example.text
+            if example.target == "" and text:
+                raise InputError(
+                    f"{row.place} has text but no label in {reading.names[-2]!r}. "
+                    "Fill it in, or remove the record."
+                )
+            target = 0 if example.target is None else stored_target(example, row, classes)
+            if len(text) > MAX_RECORD_CHARS:
+                raise too_long(row.place)
+            if user == "" and text:
+                raise InputError(
+                    f"{row.place} has text but no id in {reading.user_column!r}. Every record needs its "
+                    f"owner: check {flag('user_column')}, fill it in, or remove the record."
+                )
+            if user and not text and not user.strip(string.punctuation):
+                user = None  # A row of dashes or of units is no one's.
+            if user:
+                ids.see(user, text, file, row.position)
+            if text:
+                repeats.see(text, user and person_of(user), file)
+            yield Record(text, user or None, target, example.to_encode)
+    reading.doubts.extend(ids.doubts())
+    if repeated := repeats.found(within_a_file=not (reading.public or reading.user_column)):
+        if repeated.by_others and not reading.public:
+            effect = "Each copy counts as another individual, which weakens its author's guarantee."
+            reading.doubts.append(f"{repeated.what}. {effect} Give each record once.")
+        else:
+            reading.warnings.append(f"{repeated.what}. Give each record once.")
 
 
 def read_text(path: Location, reading: Reading) -> Rows:

@@ -11,8 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from dp_sweeps.data.inputs import find_files
-from dp_sweeps.data.readers import Reading
-from dp_sweeps.data.records import read_records
+from dp_sweeps.data.readers import Reading, read_records
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.store.files import StrPath, local_path, replacing
 

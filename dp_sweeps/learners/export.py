@@ -12,7 +12,7 @@ from transformers.utils import logging as transformers_logging
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.manifest import Manifest
 from dp_sweeps.learners.learner import Export, PublicPoint, WrongExport
-from dp_sweeps.models.flat import FlatModel
+from dp_sweeps.models import FlatModel
 from dp_sweeps.privacy.statement import (
     TEXT_FILE,
     Statement,

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from dp_sweeps.clipping.per_example import Jit, at_least_fp32
 from dp_sweeps.data.manifest import Special
-from dp_sweeps.models.flat import FlatModel
+from dp_sweeps.models import FlatModel
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.tasks.objectives import Batch, at_positions
 
@@ -34,7 +34,7 @@ class Transformer(FlatModel):
         self.head = Head(shape, self.embedding.tokens)
         self.register_buffer("rope_2SE", rope_table(shape) if shape.rotary else None, persistent=False)
         if start := shape.pretrained:
-            from dp_sweeps.models.conversion import paired_weights  # Importing transformers takes seconds.
+            from dp_sweeps.models.hugging_face import paired_weights
             from dp_sweeps.models.pretrained import reload
 
             frozen = tuple(f"{part.replace('embeddings', 'embedding')}." for part in start.frozen)
@@ -76,7 +76,7 @@ class Transformer(FlatModel):
         return self
 
     def hugging_face(self, special: Special) -> Any:
-        from dp_sweeps.models.conversion import to_hugging_face
+        from dp_sweeps.models.hugging_face import to_hugging_face
 
         return to_hugging_face(self.shape, dict(self.named_parameters()), special)
 

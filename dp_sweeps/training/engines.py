@@ -12,7 +12,7 @@ from dp_sweeps.clipping.mixing import perturbed
 from dp_sweeps.clipping.per_example import Dense, clipping_scale, squared_norms
 from dp_sweeps.clipping.summing import Gradients, add_clipped, full_precision
 from dp_sweeps.data.split import NO_LABEL
-from dp_sweeps.models.flat import FlatModel
+from dp_sweeps.models import FlatModel
 from dp_sweeps.models.transformer import Transformer
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.shape import ModelSpec

@@ -13,7 +13,7 @@ from torch.nn.attention import sdpa_kernel
 from dp_sweeps.clipping.clipper import TransformerClipper
 from dp_sweeps.clipping.per_example import uncompiled
 from dp_sweeps.data.split import NO_LABEL
-from dp_sweeps.models.flat import FlatModel
+from dp_sweeps.models import FlatModel
 from dp_sweeps.spec.errors import RunError, setting
 from dp_sweeps.tasks.objectives import Batch, Objective, in_windows
 from dp_sweeps.training.engines import Engine

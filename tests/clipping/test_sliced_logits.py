@@ -7,7 +7,7 @@ from dp_sweeps.api import bench
 from dp_sweeps.clipping import sliced_logits
 from dp_sweeps.clipping.clipper import Clipper
 from dp_sweeps.data.split import NO_LABEL
-from dp_sweeps.models.flat import mean_losses
+from dp_sweeps.tasks.objectives import mean_losses
 from tests import tiny
 
 ghosts = pytest.mark.parametrize("ghost", [True, False], ids=["ghost", "direct"])

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from dp_sweeps.api import InputError
 from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.preparation import index, shards
+from dp_sweeps.preparation import index
+from dp_sweeps.preparation import prepare as preparing
 from tests.data_prep.samples import WORDS, by_individual, next_token_rows, spelled, write, write_jsonl
 
 RECORDS = st.lists(
@@ -38,8 +39,8 @@ def test_each_individual_owns_exactly_their_own_words(prepare, tmp_path_factory,
     assert (result["records"], result["individuals"]) == (len(records), len(expected))
 
     with pytest.MonkeyPatch.context() as patch:  # the sizes of shards and batches change nothing
-        patch.setattr(shards, "SHARD_TOKENS", 10)
-        patch.setattr(shards, "BATCH_CHARS", 20)
+        patch.setattr(preparing, "SHARD_TOKENS", 10)
+        patch.setattr(preparing, "BATCH_CHARS", 20)
         patch.setattr(index, "_RECORDS_AT_ONCE", 3)
         patch.setattr(index, "_SEQUENCES_AT_ONCE", 4)
         again, sharded = prepare(path, user_column="author", seq_len=seq_len, pack=pack)

@@ -9,7 +9,7 @@ import pytest
 
 from dp_sweeps import cluster
 from dp_sweeps.data.tokenizer import TextTokenizer, load_tokenizer
-from dp_sweeps.preparation import shards
+from dp_sweeps.preparation import prepare as preparing
 from tests.data_prep.samples import write_jsonl
 
 BATCHES = 50
@@ -34,7 +34,7 @@ def here(monkeypatch):
 @pytest.fixture
 def spread(ray, prepare, tmp_path, monkeypatch, here):
     """Prepares with the cluster, and checks the result against one without it."""
-    monkeypatch.setattr(shards, "_BATCH_RECORDS", 4)
+    monkeypatch.setattr(preparing, "_BATCH_RECORDS", 4)
     rows = [(f"Quincy-{n % 7}", f"w{n} [MASK] Zanzibar w{n % 3}") for n in range(4 * BATCHES)]
     text = write_jsonl(tmp_path / "a.jsonl", rows)
 

@@ -12,9 +12,8 @@ import pyarrow as pa
 import pytest
 
 from dp_sweeps.api import InputError
-from dp_sweeps.data import records
-from dp_sweeps.data.cells import person_of
-from dp_sweeps.data.ids import as_user
+from dp_sweeps.data import doubts as checks
+from dp_sweeps.data.cells import as_user, person_of
 from dp_sweeps.data.split import NO_LABEL
 from tests.data_prep.samples import (
     WORDS,
@@ -173,7 +172,7 @@ def test_quotes_around_other_peoples_rows(prepare, tmp_path, content, doubtful):
 
 @pytest.mark.parametrize("most_sampled", [50, 10_000])
 def test_a_file_that_is_given_twice(prepare, tmp_path, monkeypatch, most_sampled):
-    monkeypatch.setattr(records, "_MOST_SAMPLED", most_sampled)
+    monkeypatch.setattr(checks, "_MOST_SAMPLED", most_sampled)
     texts = lines(0, 200)
     plain = write(tmp_path / "a.csv", "\n".join(["text", *texts, ""]))
     twins = [

@@ -1,12 +1,23 @@
-"""Rows of a table that are not what they seem: another export's header, or several rows inside quotes."""
+"""Signs that text is not whose it seems: misread rows of a table, spoiled ids, and repeated records."""
 
 import re
-from collections import Counter
+import zlib
+from collections import Counter, defaultdict
+from decimal import Decimal
+from typing import NamedTuple
 
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.data.cells import (
+    EXACT_FLOATS,
+    ROUNDED,
+    InputFile,
+    Position,
+    place_of,
+)
+from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.store.files import Location
 from dp_sweeps.store.text import Table, column_key
 
+# Rows
 _USUAL_NAMES = {
     "text", "body", "message", "content", "comment", "msg", "post", "review", "tweet", "note",
     "author", "author_id", "user", "user_id", "username", "id", "uid", "sender", "customer", "customer_id",
@@ -21,6 +32,19 @@ _STOCK_WORD = 3  # A key that so many records hold, and no row has, is a word su
 _UNIQUE_ID = re.compile(r"\S+@\S+|\{?[\da-fA-F-]{32,}\}?")  # an e-mail address, a UUID or a hash
 _UNIQUE_FORM = "unique"
 _AMOUNT = re.compile(r"(?<![\w,.-])\d{1,3}(?:,\d{3})+(?![\w-]|,\S)")  # as in 12,000
+# Ids
+_NO_VALUE = re.compile(r"nan|null|none|n/?a|<na>|#n/a|#[a-z/0]+[!?]|\\n|[-?.]+")
+_MOST_SPACES = 6
+_MOST_SENTENCES = 0.1  # as a share of the ids. A few long ones may be titles or names.
+_LONG_IDS_JUDGED = 64  # of each file
+_LONG_IDS_NEEDED = 4  # that look rounded, before that is taken as evidence
+_LONG_IDS_PAIRED = 4096  # that are remembered, to find their rounded twins
+_SPREADSHEET_DIGITS = 15
+# Repeats
+_MOST_SAMPLED = 50_000
+_LEAST_SAMPLED = 5  # of a file's records, unless all are
+_LEAST_CHARS = 20  # Many people write the same short text, so in one file those do not count.
+_MUCH = 1 / 3
 
 
 def _name(cell: str) -> str:
@@ -160,3 +184,133 @@ class RowCheck:
             "quote began them, other people's text now counts as this record's. Write a quote that is part "
             'of a text as "", inside quotes.'
         ]
+
+
+class IdCheck:
+    """Looks for ids that may be one person's in two spellings, or several people's. It keeps few of them."""
+
+    def __init__(self) -> None:
+        self._last = ""
+        self._places: dict[str, str] = {}  # of the first id of each kind
+        self._seen = self._sentences = 0
+        self._long: dict[InputFile, dict[int, str]] = defaultdict(dict)
+        self._by_head: dict[str, str] = {}  # a long id, by the digits that rounding keeps
+        self._twins: dict[str, str] = {}  # the places of ids that may be another's, rounded
+        self._dense = False  # whether ids lie so close that twins mean nothing
+
+    def see(self, user: str, text: str, file: InputFile, position: Position) -> None:
+        if user == self._last:
+            return
+        self._last = user
+        self._seen += 1
+        if _NO_VALUE.fullmatch(user):
+            self._places.setdefault("no value", place_of(file, position))
+        elif user.count(" ") > _MOST_SPACES:
+            self._sentences += 1
+            self._places.setdefault("sentence", place_of(file, position))
+            if text.isascii() and 0 < len(text.split()) <= 2:
+                self._places.setdefault("swapped", place_of(file, position))
+        elif user.isdecimal() and _SPREADSHEET_DIGITS < len(user) < 40:
+            self._see_long(user, file, position)
+
+    def _see_long(self, user: str, file: InputFile, position: Position) -> None:
+        long = self._long[file]
+        if len(long) < _LONG_IDS_JUDGED:
+            long.setdefault(int(user), place_of(file, position))
+        head = user[:_SPREADSHEET_DIGITS]
+        if len(self._by_head) < _LONG_IDS_PAIRED:
+            self._by_head.setdefault(head, user)
+        first = self._by_head.get(head, user)
+        if first != user:
+            if _may_be_rounded(int(first)) or _may_be_rounded(int(user)):
+                self._twins.setdefault(head, place_of(file, position))
+            else:
+                self._dense = True
+
+    def doubts(self) -> list[str]:
+        """What looks wrong about the ids. If only some of the files have rounded long ids, it raises."""
+        places = self._places
+        doubts = []
+        if "no value" in places:
+            doubts.append(
+                f"{places['no value']} has an id such as NULL or NaN, which tools write for no value. All "
+                "its records count as one person's, and not as their authors'. Fill it in, or remove them."
+            )
+        if "swapped" in places or self._sentences > _MOST_SENTENCES * self._seen:
+            place = places.get("swapped", places["sentence"])
+            doubts.append(
+                f"{place} has an id that reads like a text. Check {flag('user_column')}, and that every part "
+                "of the file has its columns in the same order."
+            )
+        rounded = []
+        exact = []
+        for long in self._long.values():
+            if intact := [place for number, place in long.items() if not _may_be_rounded(number)]:
+                exact.append(intact[0])
+            elif len(long) >= _LONG_IDS_NEEDED:
+                rounded.append(next(iter(long.values())))
+        if rounded and exact:
+            raise InputError(f"{exact[0]} has a long id with all its digits, and {rounded[0]} has {ROUNDED}.")
+        if len(self._twins) >= _LONG_IDS_NEEDED and not self._dense:  # as in exports that were joined
+            rounded.append(next(iter(self._twins.values())))
+        if rounded:
+            doubts.append(f"To judge by the last digits of its file's long ids, {rounded[0]} has {ROUNDED}.")
+        return doubts
+
+
+def _may_be_rounded(number: int) -> bool:
+    """Whether a spreadsheet, a cast from a float, or JavaScript's printing of one could have written it."""
+    if not str(number)[_SPREADSHEET_DIGITS:].strip("0"):
+        return True
+    return number >= EXACT_FLOATS and number in (int(float(number)), int(Decimal(repr(float(number)))))
+
+
+class Repeated(NamedTuple):
+    what: str
+    by_others: bool  # whether the copies count as other individuals than the originals do
+
+
+class RepeatCheck:
+    """Finds a file that was given twice, in any format or in part, from a sample of its records.
+
+    A record is sampled if its hash is below a limit that falls, so either all its copies are or none is.
+    """
+
+    def __init__(self) -> None:
+        self._limit = 2**32
+        self._files: list[InputFile] = []
+        self._copies: dict[tuple[int, int, int, str | None], int] = {}  # by hash, length, file and user
+
+    def see(self, text: str, user: str | None, file: InputFile) -> None:
+        if not self._files or file is not self._files[-1]:
+            self._files.append(file)
+        hashed = zlib.crc32(text.encode())
+        if hashed < self._limit:
+            key = (hashed, len(text), len(self._files) - 1, user)
+            self._copies[key] = self._copies.get(key, 0) + 1
+            if len(self._copies) > _MOST_SAMPLED:
+                self._limit //= 2
+                self._copies = {key: n for key, n in self._copies.items() if key[0] < self._limit}
+
+    def found(self, within_a_file: bool) -> Repeated | None:
+        first: dict[tuple[int, int], int] = {}  # the first file that has each text
+        chars: Counter[int] = Counter()
+        sampled: Counter[int] = Counter()
+        repeated: Counter[tuple[bool, int, int]] = Counter()  # characters, by `by_others` and the two files
+        for (hashed, length, later, user), copies in self._copies.items():
+            chars[later] += length * copies
+            sampled[later] += 1
+            earlier = first.setdefault((hashed, length), later)
+            if earlier != later and (user is None or (hashed, length, earlier, user) in self._copies):
+                repeated[user is None, earlier, later] += length * copies
+            elif length >= _LEAST_CHARS and earlier != later:
+                repeated[True, earlier, later] += length * copies
+            elif length >= _LEAST_CHARS and within_a_file:
+                repeated[True, later, later] += length * (copies - 1)
+        for (by_others, *pair), size in sorted(repeated.items(), reverse=True):
+            judged = [file for file in pair if sampled[file] >= _LEAST_SAMPLED or self._limit == 2**32]
+            if any(size >= _MUCH * chars[file] for file in judged):
+                one, other = (self._files[file].path for file in pair)
+                whose = "its own records" if one is other else f"the records of {one}"
+                return Repeated(f"{other} repeats many of {whose}, as if a file were given twice", by_others)
+        return None
