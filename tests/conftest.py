@@ -4,7 +4,7 @@ import pytest
 from hypothesis import settings
 
 from dp_sweeps.store.files import create_if_absent
-from dp_sweeps.store.state import machine_key, state_folder
+from dp_sweeps.store.workspace import machine_key, state_folder
 
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 # Two test processes share the cores: neither spins up threads, and neither starves the other's Ray workers.

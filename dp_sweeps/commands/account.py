@@ -9,10 +9,9 @@ from dp_sweeps.commands.ledger import headline_of, ledger_rows
 from dp_sweeps.commands.prepare import show_unit
 from dp_sweeps.commands.terminal import say, show_rows
 from dp_sweeps.options import BANDS_HELP, DELTA_HELP, INDIVIDUALS_HELP, Form, option, path_or_result
-from dp_sweeps.spec.declarations import Declarations
 from dp_sweeps.spec.errors import InputError, RunError, flag
 from dp_sweeps.spec.numbers import show_count
-from dp_sweeps.spec.run import Bands, Sampling
+from dp_sweeps.spec.run import Bands, Declarations, Sampling
 from dp_sweeps.spec.settings import AnyCase, Count, NonNegative, Real, as_input_error
 from dp_sweeps.store.files import Location, locate
 

@@ -16,7 +16,7 @@ from dp_sweeps.commands.terminal import say
 from dp_sweeps.commands.train import TrainResult
 from dp_sweeps.options import AnyPaths, Name, argument, callback, option
 from dp_sweeps.store.s3 import S3Path
-from dp_sweeps.store.state import STATE_VARIABLE
+from dp_sweeps.store.workspace import STATE_VARIABLE
 
 _BUDGET: dict[str, Any] = {"epsilon": 8.0, "delta": 1e-6, "flops": 5e11, "sequences_per_individual": 4}
 _NOTE = (

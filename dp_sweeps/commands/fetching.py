@@ -9,8 +9,7 @@ from pathlib import Path
 from dp_sweeps.models.pretrained import ADAPTER_CONFIG, Base, Fetched
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.store.files import local_copy, locate
-from dp_sweeps.store.state import base_file
-from dp_sweeps.store.workspace import Workspace
+from dp_sweeps.store.workspace import Workspace, base_file
 
 
 @contextmanager

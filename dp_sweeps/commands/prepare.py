@@ -10,7 +10,7 @@ from dp_sweeps.preparation.options import Options
 from dp_sweeps.spec.numbers import show_count
 from dp_sweeps.spec.settings import as_input_error
 from dp_sweeps.store.files import locate, refuse_job_tempdir
-from dp_sweeps.store.state import in_a_job
+from dp_sweeps.store.workspace import in_a_job
 
 _FOR_THE_OPERATOR = ("records", "sequences", "tokens", "loss_tokens", "fingerprint")
 _WITHHELD = (

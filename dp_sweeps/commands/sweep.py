@@ -88,7 +88,7 @@ class SweepCommand(AimOptions, AdaptiveOptions, InWorkspace):
     progress: Callable[[Any], None] = callback("Called about once a second, also from another thread.")
 
     def run(self) -> SweepResult:
-        from dp_sweeps.sweep.design import resolve
+        from dp_sweeps.sweep.design import resolve, sweep_seconds
         from dp_sweeps.sweep.driver import check_data, ledgers_of_sweep, run_sweep
 
         budget = self.fields_of(AimOptions)
@@ -126,8 +126,6 @@ class SweepCommand(AimOptions, AdaptiveOptions, InWorkspace):
         if dataset and not self.dry_run:
             return _with_outcome(result, run_sweep(spec, aim, dataset, self.home, ledgers, self.progress))
         if aim:
-            from dp_sweeps.sweep.timing import sweep_seconds
-
             whole = sweep_seconds(spec, shapes, dataset.manifest.special) if dataset else None
             result["seconds"] = whole and whole * result["flops"] / grid_flops
         return result | {"models": models}

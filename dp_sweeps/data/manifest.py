@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from dp_sweeps.spec.declarations import Declarations
 from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec.run import Declarations
 from dp_sweeps.spec.settings import Count, Settings, Whole, as_input_error
 from dp_sweeps.spec.shape import DataForm, ModelSpec
 from dp_sweeps.store.files import Format, Location

@@ -22,7 +22,7 @@ from dp_sweeps.data.manifest import SKETCH_FILE, TRAINED_PREFIX
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.settings import Positive, Settings, as_input_error
 from dp_sweeps.store.files import Format, Location
-from dp_sweeps.store.state import machine_id, machine_key, state_folder
+from dp_sweeps.store.workspace import machine_id, machine_key, state_folder
 
 SKETCH = Format("sketch", 2)
 TEXT_SAMPLES = 2**15

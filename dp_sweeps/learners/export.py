@@ -20,9 +20,8 @@ from dp_sweeps.privacy.statement import (
     protected,
 )
 from dp_sweeps.privacy.verification import ADAPTER_FILE, WEIGHTS_FILE
-from dp_sweeps.spec.declarations import Declarations
 from dp_sweeps.spec.numbers import show_count
-from dp_sweeps.spec.run import Recipe
+from dp_sweeps.spec.run import Declarations, Recipe
 from dp_sweeps.spec.shape import ModelSpec, show_frozen
 from dp_sweeps.tasks import head_of
 from dp_sweeps.tasks.objectives import mean_losses, predictions

@@ -26,8 +26,7 @@ from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.settings import Settings, Whole, as_input_error
 from dp_sweeps.store.files import Address, Format, Location, create_if_absent, names_in, refuse_job_tempdir
 from dp_sweeps.store.outages import is_outage
-from dp_sweeps.store.state import machine_key, state_folder
-from dp_sweeps.store.workspace import Workspace
+from dp_sweeps.store.workspace import Workspace, machine_key, state_folder
 
 LEDGER_ADDRESS = Format("ledger-address", 2)
 LEDGER_ID = Format("ledger-id", 1)

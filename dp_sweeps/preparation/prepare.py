@@ -29,12 +29,12 @@ from dp_sweeps.preparation.index import (
 )
 from dp_sweeps.preparation.options import Options
 from dp_sweeps.preparation.vocabulary import Origin, origin_of, train_wordpiece, with_vocabulary
-from dp_sweeps.spec.declarations import Declarations
 from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec.run import Declarations
 from dp_sweeps.store.files import Location, StrPath, names_under, sha256_of
 from dp_sweeps.store.outages import waiting_out_outages
-from dp_sweeps.store.state import in_a_job
 from dp_sweeps.store.text import column_key
+from dp_sweeps.store.workspace import in_a_job
 from dp_sweeps.tasks.encoding import Encoded, Encoder
 
 _BERT_VOCAB_SIZE = 30_522

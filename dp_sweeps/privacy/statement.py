@@ -25,9 +25,8 @@ from dp_sweeps.privacy.accountant import (
 from dp_sweeps.privacy.mechanism import Mechanism, truncation_chance
 from dp_sweeps.privacy.score import Score, summed_noise
 from dp_sweeps.privacy.summary import UNSEEN, Headline, Summary
-from dp_sweeps.spec.declarations import Declarations
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.run import GeneratorName, Recipe
+from dp_sweeps.spec.run import Declarations, GeneratorName, Recipe
 from dp_sweeps.spec.settings import Settings, Whole
 from dp_sweeps.spec.shape import Lora, WeightsInfo, show_frozen
 from dp_sweeps.store.files import Format, Location, checksum, write_bytes

@@ -17,8 +17,7 @@ from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.files import Location, remove_folder
 from dp_sweeps.store.outages import waiting_out_outages
-from dp_sweeps.store.state import machine_id
-from dp_sweeps.store.workspace import exclusive_lock
+from dp_sweeps.store.workspace import exclusive_lock, machine_id
 
 T = TypeVar("T")
 

@@ -33,8 +33,7 @@ from dp_sweeps.store.files import (
     write_bytes,
 )
 from dp_sweeps.store.s3 import S3Path
-from dp_sweeps.store.state import base_file
-from dp_sweeps.store.workspace import Workspace
+from dp_sweeps.store.workspace import Workspace, base_file
 from dp_sweeps.training import checkpoints
 
 _RELEASED = (

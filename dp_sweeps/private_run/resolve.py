@@ -23,9 +23,8 @@ from dp_sweeps.privacy.accountant import certify
 from dp_sweeps.privacy.score import held_out_count
 from dp_sweeps.private_run.record import PrivateRun
 from dp_sweeps.private_run.request import ResolvedTraining, other_measure, resolve_training
-from dp_sweeps.spec.declarations import Declarations
 from dp_sweeps.spec.errors import InputError, RunError, flag
-from dp_sweeps.spec.run import Recipe
+from dp_sweeps.spec.run import Declarations, Recipe
 from dp_sweeps.store.files import Location, StrPath
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.tracking.registry import read_law

@@ -30,8 +30,7 @@ from dp_sweeps.private_run.record import PrivateAssignment, PrivateRun
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.files import Location
-from dp_sweeps.store.state import machine_id, machine_lock, state_folder
-from dp_sweeps.store.workspace import Workspace
+from dp_sweeps.store.workspace import Workspace, machine_id, machine_lock, state_folder
 from dp_sweeps.training import checkpoints
 from dp_sweeps.training.direct_checks import check_directly
 from dp_sweeps.training.placement import USE_LESS_MEMORY, Placement, is_out_of_memory

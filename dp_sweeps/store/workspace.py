@@ -1,7 +1,10 @@
-"""A workspace's layout, its records of runs and sweeps, and its locks. MLflow only mirrors these files."""
+"""Where dp-sweeps keeps its records: a workspace, which MLflow only mirrors, and this machine's state."""
 
+import fcntl
+import hashlib
 import logging
 import os
+import secrets
 import threading
 import time
 import uuid
@@ -14,12 +17,23 @@ from typing import Literal, Self
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.run import Execution, RunSpec
 from dp_sweeps.spec.settings import Settings
-from dp_sweeps.store.files import Address, Format, Location, StrPath, file_lock, locate, names_in
+from dp_sweeps.store.files import (
+    Address,
+    Format,
+    Location,
+    StrPath,
+    cache_folder,
+    create_if_absent,
+    file_lock,
+    locate,
+    names_in,
+)
 from dp_sweeps.store.s3 import S3Path
 
 RUN = Format("run", 2)
 STATUS = Format("status", 1)
 STATUS_SECONDS = 5.0  # between two writes of a sweep's status
+STATE_VARIABLE = "XDG_STATE_HOME"
 _RENEWAL_SECONDS = 3.0
 _LEASE_SECONDS = 20.0
 _log = logging.getLogger(__name__)
@@ -245,3 +259,47 @@ def _given_up(path: S3Path, taken: InputError) -> str:
                 raise taken
             return now.etag
     return first.etag
+
+
+def state_folder() -> Path:
+    """What this machine remembers apart from any workspace. Unlike the cache, it must be kept."""
+    return Path(os.environ.get(STATE_VARIABLE) or "~/.local/state", "dp-sweeps").expanduser().absolute()
+
+
+def machine_key() -> bytes:
+    """The key under which ids and texts are hashed, since both can be guessed. It stays on this machine."""
+    file = state_folder() / "key"
+    try:
+        if not file.is_file():
+            # Datasets of version 2 hashed their ids under a key in the cache.
+            cached = cache_folder().parent / "overlap" / "id.key"
+            create_if_absent(file, cached.read_bytes() if cached.is_file() else secrets.token_bytes(32))
+        return file.read_bytes()
+    except OSError as error:
+        raise InputError(
+            f"Cannot use {file.parent}, where dp-sweeps remembers which ledger each text has: {error}. "
+            f"Set {STATE_VARIABLE} to a folder that you can write to and will keep."
+        ) from None
+
+
+def machine_id() -> str:
+    """It tells one machine's key from another's, and reveals nothing of it."""
+    return hashlib.sha256(machine_key()).hexdigest()[:16]
+
+
+@contextmanager
+def machine_lock() -> Iterator[None]:
+    """Wait until no other process on this machine holds it."""
+    with (state_folder() / "key").open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def base_file(sha256: str) -> Path:
+    """It holds the path of the starting weights with this hash, which their adapters do not publish."""
+    return state_folder() / "bases" / sha256
+
+
+def in_a_job() -> bool:
+    """Whether this is a Ray job, whose log anyone with access to the cluster can read."""
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ

@@ -1,4 +1,4 @@
-"""Complete a sweep's spec. Given a budget, choose the settings that the spec leaves out.
+"""Complete a sweep's spec, and estimate its time. Given a budget, choose the settings that it leaves out.
 
 They are laid around the plan that the rules of thumb make for that budget. Loss depends mostly on the
 noise-batch ratio, so a run at a small batch stands for the private run at its large one. The grid's batch is
@@ -6,15 +6,20 @@ whatever the sweep's share of compute pays for, and probes measure what a larger
 """
 
 import math
+import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
+from time import perf_counter
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from dp_sweeps import cluster
 from dp_sweeps.data.dataset import Dataset
+from dp_sweeps.data.manifest import Special
 from dp_sweeps.planning.candidates import Model
 from dp_sweeps.planning.request import Request
 from dp_sweeps.planning.rules import learning_rate, setting_by_rule
@@ -22,9 +27,10 @@ from dp_sweeps.planning.search import PlanBudget
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.calibration import Floats, event_multiplier
 from dp_sweeps.privacy.mechanism import Mechanism, scheme_type
+from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.spec.errors import InputError, setting
 from dp_sweeps.spec.numbers import show_power
-from dp_sweeps.spec.run import OptimizerSpec, Schedule
+from dp_sweeps.spec.run import OptimizerSpec, RunSpec, Schedule
 from dp_sweeps.spec.settings import Positive, Settings, as_input_error
 from dp_sweeps.spec.shape import (
     BERT_SEQ_LEN,
@@ -328,3 +334,56 @@ def gaps(spec: SweepSpec, shapes: Sequence[ModelSpec], budget: PlanBudget) -> It
             "or more. Raise `steps`, or leave the key out, and the budget fills it in.",
             False,
         )
+
+
+_PATIENCE_SECONDS = 10  # After this, larger models are taken to be slower in proportion to their FLOPs.
+_TIMED_SECONDS = 0.3  # for each model
+
+
+def sweep_seconds(spec: SweepSpec, shapes: list[ModelSpec], special: Special) -> float | None:
+    """For the whole grid, with no run pruned or reused. `None` where it would not run on this machine."""
+    import torch
+
+    from dp_sweeps.training.placement import Placement
+    from dp_sweeps.training.steps import scripted
+    from dp_sweeps.training.trainer import Trainer, TrainingJob
+
+    here = {"CPU": float(os.cpu_count() or 1), "GPU": float(torch.cuda.device_count())}
+    try:
+        execution = cluster.place(spec.execution, [here])
+    except InputError:
+        return None
+    if cluster.joins():
+        return None
+    # Compiling would take longer than a dry run should, so a GPU's estimate is on the slow side.
+    placement = Placement.of(execution.model_copy(update={"compile": False, "cuda_graphs": False}))
+
+    def seconds_per_flop(run: RunSpec) -> float:
+        """From a few steps on one microbatch of made-up rows."""
+        trainer = Trainer(run.recipe, special, run.batch_size, placement, tallies=True)
+        trainer.reset(0)
+        size = trainer.microbatch
+        mechanism = Mechanism(individuals=size, batch_size=size, steps=1, noise_multiplier=1)
+        rows = trainer.made_up_rows(size)
+        job = TrainingJob(run.recipe, mechanism, Key.seeded(0), lambda _, members: rows)
+        step = partial(trainer.step, scripted(job, rows, [size]))
+        return min(trainer.timings(step, _TIMED_SECONDS, most=8, least=2)) / run.recipe.flops(size, 1)
+
+    threads = torch.get_num_threads()
+    deadline = perf_counter() + _PATIENCE_SECONDS
+    paces: dict[tuple[ModelSpec, int], float] = {}
+    seconds = 0.0
+    torch.set_num_threads(execution.cpus_per_worker)
+    try:
+        for cell in sorted(spec.cells(shapes), key=lambda cell: spec.example_flops(cell.shape)):
+            run = cell.runs_at("", 1e-6)[0]
+            work = (cell.shape, cell.batch_size)
+            fits = placement.state_bytes(run.recipe, 1) < placement.memory_bytes / 4
+            if work not in paces and fits and perf_counter() < deadline:
+                paces[work] = latest = seconds_per_flop(run)
+            if not paces:
+                return None
+            seconds += paces.get(work, latest) * cell.most_flops
+    finally:
+        torch.set_num_threads(threads)
+    return seconds / execution.workers / (execution.max_concurrent_runs or 1)

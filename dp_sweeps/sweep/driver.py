@@ -18,9 +18,8 @@ from dp_sweeps.store.curves import Provenance, write_curves
 from dp_sweeps.store.files import refuse_job_tempdir
 from dp_sweeps.store.outages import waiting_out_outages
 from dp_sweeps.store.workspace import STATUS_SECONDS, RunRecord, State, Workspace, exclusive_lock
-from dp_sweeps.sweep.grid import GridSearch
 from dp_sweeps.sweep.policy import Policy
-from dp_sweeps.sweep.search import AdaptiveSearch, Progress, Search, choices
+from dp_sweeps.sweep.search import AdaptiveSearch, GridSearch, Progress, Search, choices
 from dp_sweeps.tasks import task_of
 from dp_sweeps.tracking.mirror import Mirror
 

@@ -148,7 +148,7 @@ def with_law(asked, data, monkeypatch):
         return asked | {"public_text": data, "models": list(shapes), "variant": "rotary", "tokenizer": None}
 
     dry_sweep = Calls.sweep
-    monkeypatch.setattr("dp_sweeps.sweep.timing.sweep_seconds", lambda *_: 1.0)
+    monkeypatch.setattr("dp_sweeps.sweep.design.sweep_seconds", lambda *_: 1.0)
     # Reports and the registry take many seconds, and have tests of their own.
     monkeypatch.setattr(Calls, "fit", lambda calls, swept, law: api.fit(swept, law))
     monkeypatch.setattr("dp_sweeps.report.sections.export", lambda *_: ([], [], []))

@@ -10,7 +10,7 @@ from dp_sweeps.data.split import NO_LABEL
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.files import read_sweep
 from dp_sweeps.store.workspace import Workspace
-from dp_sweeps.sweep.grid import GridSearch
+from dp_sweeps.sweep.search import GridSearch
 from dp_sweeps.tasks.objectives import Masker, NextToken, in_windows
 from tests import tiny
 from tests.tiny import SPECIAL

@@ -11,8 +11,7 @@ from dp_sweeps.api import InputError
 from dp_sweeps.data import sketch
 from dp_sweeps.data.sketch import Sketch, Sketcher
 from dp_sweeps.ledger.pointer import SKETCH_KEY, ledger_of
-from dp_sweeps.store.state import state_folder
-from dp_sweeps.store.workspace import Workspace
+from dp_sweeps.store.workspace import Workspace, state_folder
 from tests.data_prep.samples import lines, write, write_jsonl
 from tests.privacy.runs import DELTA, mechanism
 

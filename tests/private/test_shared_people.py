@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import constants as hub
 
 from dp_sweeps import api
-from dp_sweeps.store.state import state_folder
+from dp_sweeps.store.workspace import state_folder
 from tests.private.people import TOKENIZER, here, killed, notes, prepared, runs, train  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("here")

@@ -11,7 +11,7 @@ from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.files import read_sweep
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.workspace import CurvePoint, RunRecord, Workspace
-from dp_sweeps.sweep.grid import GridSearch, next_half_octave
+from dp_sweeps.sweep.search import GridSearch, next_half_octave
 
 SEARCH = {"learning_rates": {"low": "2^-12", "high": "2^-4", "trials": 9}, "seeds": [0, 1]}
 
