@@ -35,7 +35,7 @@ def compare(law: Law) -> tuple[list[float], list[float], int]:
     """Each budget's regret, its ratio of the rules' rate to the law's, and how many budgets were outside."""
     regrets, rates, outside = [], [], 0
     bands = 1 if law.recipes[law.optimizer] == (1, 1) else None
-    for model in (model for model in candidate_models(law) if model.measured):
+    for model in (model for model in candidate_models(law) if model.name in law.models):
         shape = model.shape or shape_named(model.name.removeprefix("decoder-"), "decoder", 1024, law.seq_len)
         ranker = SettingRanker(law, [model], settings=600)
         for epsilon, individuals, examples in product(EPSILONS, INDIVIDUALS, EXAMPLES):

@@ -21,18 +21,9 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
+from dp_sweeps.law import numerics
 from dp_sweeps.law.backtest import LEVEL, UNTESTED, Score
-from dp_sweeps.law.numerics import (
-    Array,
-    Curve,
-    Floats,
-    from_z_scores,
-    local_line,
-    robust_map,
-    sample,
-    shared_steps,
-    spread_over,
-)
+from dp_sweeps.law.numerics import Array, Curve, Floats, from_z_scores, robust_map, sample, shared_steps
 from dp_sweeps.law.rates import vertices
 from dp_sweeps.law.tidy import Variation
 from dp_sweeps.privacy.bands import best_error_factor
@@ -128,7 +119,7 @@ class Effects(Settings):
         if cell.nunique() < 2:
             return fitted
         folds = []
-        for number in spread_over(range(cell.nunique()), _MOST_FOLDS):
+        for number in numerics.spread_over(range(cell.nunique()), _MOST_FOLDS):
             kept, held_out = table[cell != number], table[cell == number]
             predicted = blank._with_constants(kept, loss).loss(_point(held_out), loss)
             folds.append(held_out.assign(predicted=predicted))
@@ -138,10 +129,20 @@ class Effects(Settings):
 
     def equivalent_ratio(self, point: RunPoint) -> Floats:
         """The noise-batch ratio that does as much harm with the main grid's bands and optimizer."""
-        return self._ratio(self.constants, point)
+        constant = self._named
+        shift = self._of_optimizer(point)[0]
+        gamma = np.exp(constant["log_gamma"] + constant["gamma_by_steps"] * self._slopes(point)[1])
+        main_error = _error_factor(np.full_like(point.steps, self.bands), point.steps)
+        bands_gain = np.log(main_error / _error_factor(point.bands, point.steps))
+        return point.ratio * np.exp(shift - gamma * bands_gain)
 
     def loss(self, point: RunPoint, main: MainGrid) -> Floats:
-        return self._loss(self.constants, point, main)
+        point = self._capped(point)
+        size, time = self._slopes(point)
+        _, c, by_size, by_steps = self._of_optimizer(point)
+        terms = self._batch_term(point) + c + by_size * size + by_steps * time
+        terms = terms + self._named["d"] * _rate_boost(point)[0] * np.log(point.bands / self.bands)
+        return main(point.params, point.steps, self.equivalent_ratio(point)) * np.exp(terms)
 
     def learning_rate(self, point: RunPoint, main: MainGrid) -> Floats:
         rate = main(point.params, point.steps, self.equivalent_ratio(point))
@@ -150,51 +151,38 @@ class Effects(Settings):
     def half_width(self, point: RunPoint, main: MainGrid) -> Floats:
         """How much the interval widens in log loss, for the probes' errors and the constants' variance."""
         loss = self.loss(point, main)
-        variance = sum(
-            np.log(self._loss(self.constants + row, point, main) / loss) ** 2 for row in self.deviations
-        )
+        nudged = (self._at(self.constants + row) for row in self.deviations)
+        variance = sum(np.log(each.loss(point, main) / loss) ** 2 for each in nudged)
         doublings = abs(np.log2(point.batch_size / self.batch_size)) + abs(np.log2(point.bands / self.bands))
         share = np.minimum(doublings + point.optimizer, 1)
         # A batch above the probes' is predicted to gain nothing, but it may gain what the formula gives.
-        capped = self._capped(point)
-        ungained = self._batch_term(self.constants, point) - self._batch_term(self.constants, capped)
+        ungained = self._batch_term(point) - self._batch_term(self._capped(point))
         return np.sqrt((self.spread * share) ** 2 + ndtri((1 + LEVEL) / 2) ** 2 * variance + ungained**2)
 
-    def _loss(self, constants: Floats, point: RunPoint, main: MainGrid) -> Floats:
-        point = self._capped(point)
-        size, time = self._slopes(point)
-        _, c, by_size, by_steps = self._of_optimizer(constants, point)
-        terms = self._batch_term(constants, point) + c + by_size * size + by_steps * time
-        terms = terms + _named(constants)["d"] * _rate_boost(point)[0] * np.log(point.bands / self.bands)
-        return main(point.params, point.steps, self._ratio(constants, point)) * np.exp(terms)
+    def _at(self, constants: Floats) -> Self:
+        return self.model_copy(update={"constants": constants})
 
-    def _ratio(self, constants: Floats, point: RunPoint) -> Floats:
-        constant = _named(constants)
-        shift = self._of_optimizer(constants, point)[0]
-        gamma = np.exp(constant["log_gamma"] + constant["gamma_by_steps"] * self._slopes(point)[1])
-        main_error = _error_factor(np.full_like(point.steps, self.bands), point.steps)
-        bands_gain = np.log(main_error / _error_factor(point.bands, point.steps))
-        return point.ratio * np.exp(shift - gamma * bands_gain)
+    @property
+    def _named(self) -> dict[str, Any]:
+        return dict(zip(_PRIOR, self.constants, strict=False))
 
-    def _batch_term(self, constants: Floats, point: RunPoint) -> Floats:
-        constant = _named(constants)
+    def _batch_term(self, point: RunPoint) -> Floats:
+        constant = self._named
         size, time = self._slopes(point)
-        u = self._noise_energy(constants, point)
+        u = self._noise_energy(point)
         p = np.exp(constant["log_p"])
         rise = (u + self.batch_size / point.batch_size) ** p - (u + 1) ** p
         by_steps = constant["log_a_by_steps"] * time + constant["log_a_curvature"] * time**2
         a = constant["a"] * np.exp(constant["log_a_by_size"] * size + by_steps)
         return a * rise + constant["b"] * self._log_batch(point)
 
-    def _noise_energy(self, constants: Floats, point: RunPoint) -> Floats:
+    def _noise_energy(self, point: RunPoint) -> Floats:
         """The formula's u. A mean of B clipped gradients has sampling noise of squared norm up to 1/B."""
-        constant = _named(constants)
+        constant = self._named
         size, time = self._slopes(point)
         energy = (point.ratio * _error_factor(point.bands, point.steps)) ** 2 * point.trained
-        scale = np.exp(
-            constant["log_u"] + constant["log_u_by_size"] * size + constant["log_u_by_steps"] * time
-        )
-        return energy * self.batch_size * scale
+        log_scale = constant["log_u"] + constant["log_u_by_size"] * size + constant["log_u_by_steps"] * time
+        return energy * self.batch_size * np.exp(log_scale)
 
     def _capped(self, point: RunPoint) -> RunPoint:
         return point._replace(batch_size=np.minimum(point.batch_size, self.batch_sizes[1]))
@@ -207,9 +195,9 @@ class Effects(Settings):
         size = np.log(np.clip(point.trained, *self.trained)) - np.log(self.trained).mean()
         return size, np.log(np.clip(point.steps, *self.steps) / self.steps[1])
 
-    def _of_optimizer(self, constants: Floats, point: RunPoint) -> list[Any]:
+    def _of_optimizer(self, point: RunPoint) -> list[Any]:
         """Each of `_OPTIMIZER_PRIOR`'s constants at each point. The main grid's optimizer has zeros."""
-        own = constants[len(_PRIOR) :]
+        own = self.constants[len(_PRIOR) :]
         count = len(_OPTIMIZER_PRIOR)
         return [
             sum(value * (point.optimizer == place) for place, value in enumerate(own[kind::count], 1))
@@ -224,7 +212,7 @@ class Effects(Settings):
         )
         noisy, boost = _rate_boost(point)
         batch = self._log_batch(point)
-        quiet = 1 / (1 + self._noise_energy(self.constants, point))
+        quiet = 1 / (1 + self._noise_energy(point))
         features = [*(boost - _rate_boost(main)[1]), quiet * batch, batch]
         for place in range(1, len(self.optimizers)):
             features += [point.optimizer == place, (point.optimizer == place) * (noisy - 0.5)]
@@ -237,7 +225,7 @@ class Effects(Settings):
         measured, weight = table[["measured", "weight"]].to_numpy().T
 
         def errors(z: Floats) -> Floats:
-            return np.log(self._loss(from_z_scores(prior, z), point, main) / measured)
+            return np.log(self._at(from_z_scores(prior, z)).loss(point, main) / measured)
 
         starts = [np.zeros(len(prior))]
         z = robust_map(errors, weight, starts, first_scale=0.005, least_scale=_LEAST_ERROR, max_nfev=30)
@@ -266,7 +254,7 @@ class Effects(Settings):
 def _cells(variation: Variation, runs: Sequence[Curve], optimizer: int) -> pd.DataFrame:
     """The lowest loss and the best log rate of each model and noise level, at a few steps."""
     longest = {run.setting[:2]: run.steps[-1] for run in sorted(runs, key=lambda run: run.steps[-1])}
-    samples = sample(runs, np.union1d(shared_steps(runs, 2), list(longest.values())), local_line)
+    samples = sample(runs, np.union1d(shared_steps(runs, 2), list(longest.values())))
     best = samples.best()
     rows = []
     for model, level, knot, log_rate, *_ in vertices(samples, runs):
@@ -288,10 +276,6 @@ def _rate_boost(point: RunPoint) -> tuple[Floats, Floats]:
     energy = point.ratio**2 * point.trained * point.batch_size
     noisy = energy / (1 + energy)
     return noisy, noisy * np.stack([-np.log(_error_factor(point.bands, point.steps)), 1 - 1 / point.bands])
-
-
-def _named(constants: Floats) -> dict[str, Any]:
-    return dict(zip(_PRIOR, constants, strict=False))
 
 
 def _point(table: pd.DataFrame) -> RunPoint:

@@ -126,7 +126,7 @@ def inspect(runs: Sequence[Curve], tidy: Tidy, pooled: Pooled | None, made: Prov
         whole = len({(run.params, run.ratio) for run in runs if run.steps[-1] == last})
         reach = f"{whole} of {len(completed)} pairs of size and noise level reach step {last:,.0f}"
         findings.add("scattered", f"{len(runs):,} runs", reach)
-    _inspect_grid(tidy, sample(completed, shared_steps(completed, 6), local_line), findings)
+    _inspect_grid(tidy, sample(completed, shared_steps(completed, 6)), findings)
     return findings
 
 

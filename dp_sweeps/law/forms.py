@@ -13,25 +13,8 @@ from pydantic import Field
 from scipy.optimize import isotonic_regression, nnls
 from scipy.special import expit, log_expit
 
-from dp_sweeps.law.numerics import (
-    Array,
-    Curve,
-    Floats,
-    Mesh,
-    Points,
-    Samples,
-    broadcast,
-    by_nearest_model,
-    doublings,
-    from_z_scores,
-    local_line,
-    matern,
-    ratio_axis,
-    robust_map,
-    sample,
-    shared_steps,
-    solve,
-)
+from dp_sweeps.law import numerics
+from dp_sweeps.law.numerics import Array, Curve, Floats, Mesh, Points, Samples, by_nearest_model, robust_map
 from dp_sweeps.spec.settings import Settings
 
 # The mean and standard deviation of the normal prior of each constant of `trend`. A sweep has too few sizes
@@ -106,7 +89,7 @@ class Kriged(Settings):
 
     @classmethod
     def fit(cls, runs: Sequence[Curve]) -> Self:
-        samples = sample(runs, shared_steps(runs, 3), local_line)
+        samples = numerics.sample(runs, numerics.shared_steps(runs, 3))
         depths = {run.params: run.layers for run in runs}
         layers = np.array([depths[size] for size in samples.params]) if len({*depths.values()}) > 1 else None
         prior = PRIOR if layers is None else PRIOR | DEPTH_PRIOR
@@ -157,7 +140,7 @@ class Kriged(Settings):
 
 
 def _finer(nodes: Floats) -> Floats:
-    return doublings(nodes[0] / _BEYOND, nodes[-1] * _BEYOND, per_doubling=4, most=160)
+    return numerics.doublings(nodes[0] / _BEYOND, nodes[-1] * _BEYOND, per_doubling=4, most=160)
 
 
 def _rising(table: Floats, axis: int, nodes: Floats, measured: Floats) -> Floats:
@@ -206,21 +189,21 @@ def _fit_trend(
     weight = points.weight * np.sqrt(2 * cells / (points.weight**2).sum())
 
     def errors(z: Floats) -> Floats:
-        return np.log(_trend(from_z_scores(prior, z), *place) * unit / points.loss)
+        return np.log(_trend(numerics.from_z_scores(prior, z), *place) * unit / points.loss)
 
     starts = [shift * np.array([name == "centre" for name in prior]) for shift in (0, -0.5)]
     z = robust_map(errors, weight, starts, first_scale=0.005, least_scale=0.001, max_nfev=60, rounds=2)
-    return unit, from_z_scores(prior, z)
+    return unit, numerics.from_z_scores(prior, z)
 
 
 def _kernels(grid: Samples | Kriged, kernel: Floats, params: Floats, ratios: Floats) -> tuple[Floats, Floats]:
     """Covariances with the measured sizes, and with the measured noise levels."""
     size_length, level_length, common = kernel
     sizes = np.log(grid.params)
-    levels = ratio_axis(grid.ratios, grid.ratios)
+    levels = numerics.ratio_axis(grid.ratios, grid.ratios)
     # A model outside the measured sizes keeps the nearest one's correction, which beats the bare trend.
-    by_size = matern(np.clip(np.log(params), sizes[0], sizes[-1]), sizes, size_length, common)
-    return by_size, matern(ratio_axis(ratios, grid.ratios), levels, level_length, 0.2)
+    by_size = numerics.matern(np.clip(np.log(params), sizes[0], sizes[-1]), sizes, size_length, common)
+    return by_size, numerics.matern(numerics.ratio_axis(ratios, grid.ratios), levels, level_length, 0.2)
 
 
 def _krige(samples: Samples, residuals: Floats) -> tuple[Floats, Floats]:
@@ -283,7 +266,7 @@ class Parametric(Settings):
 
     @classmethod
     def fit(cls, runs: Sequence[Curve]) -> Self:
-        points = Points.of(sample(runs, shared_steps(runs, 2), local_line))
+        points = Points.of(numerics.sample(runs, numerics.shared_steps(runs, 2)))
         units = {"params_unit": points.params.max(), "steps_unit": points.steps.max()}
         place = _logs(points.params / points.params.max(), points.steps / points.steps.max(), points.ratio)
         noisy = place[2][points.ratio > 0] if points.ratio.any() else np.zeros(1)
@@ -304,11 +287,11 @@ class Parametric(Settings):
         shapes = np.random.default_rng(0).uniform(*likely, (_STARTS, len(_SHAPE)))
         starts = sorted(map(with_best_scales, shapes), key=itemgetter(0))[:_REFINED]
         options = {"bounds": (low, high), "loss": "huber", "f_scale": _HUBER, "max_nfev": 60}
-        best = min((solve(residuals, start, **options) for _, start in starts), key=itemgetter(0))[1]
+        best = min((numerics.solve(residuals, start, **options) for _, start in starts), key=itemgetter(0))[1]
         return cls(**units, **dict(zip(_SHAPE + _SCALES, best, strict=True)))
 
     def loss(self, params: ArrayLike, steps: ArrayLike, ratio: ArrayLike) -> Floats:
-        params, steps, ratio = broadcast(params, steps, ratio)
+        params, steps, ratio = numerics.broadcast(params, steps, ratio)
         place = _logs(params / self.params_unit, steps / self.steps_unit, ratio)
         terms = _terms(np.array([getattr(self, name) for name in _SHAPE]), *place)
         return np.tensordot([getattr(self, name) for name in _SCALES], terms, 1)
@@ -344,7 +327,7 @@ class SemiParametric(Settings):
 
     @classmethod
     def fit(cls, runs: Sequence[Curve]) -> Self:
-        samples = sample(runs, shared_steps(runs, 6), _falling_mean)
+        samples = numerics.sample(runs, numerics.shared_steps(runs, 6), _falling_mean)
         loss = samples.loss.copy()
         for key in set(zip(samples.model, samples.learning_rate, strict=True)):
             rows = (samples.model == key[0]) & (samples.learning_rate == key[1])
@@ -352,9 +335,10 @@ class SemiParametric(Settings):
         best = replace(samples, loss=loss).best()
 
         first, last = samples.steps[[0, -1]]
-        steps = np.concatenate([[first / 8], samples.steps, doublings(last, last * _STEPS_BEYOND, 3)[1:]])
+        later = numerics.doublings(last, last * _STEPS_BEYOND, 3)[1:]
+        steps = np.concatenate([[first / 8], samples.steps, later])
         table = np.log([[_extended(samples.steps, curve, steps) for curve in model] for model in best])
-        table = _filled(table, np.log(samples.params), ratio_axis(samples.ratios, samples.ratios))
+        table = _filled(table, np.log(samples.params), numerics.ratio_axis(samples.ratios, samples.ratios))
         # Tails and filled holes were made one by one, and may cross.
         table = _monotone(_monotone(table, axis=2, increasing=False), axis=1, increasing=True)
         params, ratios = samples.params, samples.ratios

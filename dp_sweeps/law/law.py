@@ -1,6 +1,5 @@
 """A fitted law: loss, its interval and the best learning rate, for any model size, steps and noise."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -87,9 +86,7 @@ class Law(Settings):
             return self
         others = {law.seq_len: law for law in self.other_lengths}
         if seq_len not in others:
-            message = (
-                f"The law was measured at {show_list(self.lengths)} tokens, and says nothing of {seq_len}."
-            )
+            message = f"The law is for {show_list(self.lengths)} tokens, and says nothing of {seq_len}."
             raise InputError(message, field="seq_len")
         chosen = others.pop(seq_len)
         rest = self.model_copy(update={"other_lengths": ()}), *others.values()
@@ -191,17 +188,6 @@ class Law(Settings):
                 return shape
         return None
 
-    def variants(self, model: str) -> list[str]:
-        """The other measured pretrained models that have this one's weights or parameter count."""
-        shapes = self.provenance.shapes if self.provenance else {}
-        weights = {name: shape.pretrained for name, shape in shapes.items() if name in self.models}
-        own = weights.pop(model, None)
-        return [
-            name
-            for name, other in weights.items()
-            if own and other and (other.params == own.params or other.sha256 == own.sha256)
-        ]
-
     @property
     def sequences_per_step(self) -> int:
         return self.provenance.sequences_per_step if self.provenance else 1
@@ -252,10 +238,8 @@ class Law(Settings):
             return self.effects.learning_rate(point, self.rates.best)
         return self.rates.best(*point[:3])
 
-    def learning_rate_at_edge(
-        self, params: ArrayLike, steps: ArrayLike, noise_batch_ratio: ArrayLike
-    ) -> Mask:
-        return self.rates.at_edge(*self._in_main_grid(self._point(params, steps, noise_batch_ratio)))
+    def learning_rate_at_edge(self, params: ArrayLike, steps: ArrayLike, ratio: ArrayLike) -> Mask:
+        return self.rates.at_edge(*self._in_main_grid(self._point(params, steps, ratio)))
 
     def extrapolated(
         self, params: ArrayLike, steps: ArrayLike, noise_batch_ratio: ArrayLike
@@ -299,22 +283,21 @@ class Law(Settings):
         alike = [name for name in self.models if name.casefold() == typed.strip().casefold()]
         if typed not in self.models and len(alike) != 1:
             hint = suggestion(typed, self.models)
-            raise InputError(f"The law has no model {typed!r}.{hint} It has {_quoted(self.models)}.")
+            raise InputError(f"The law has no model {typed!r}.{hint} It has {', '.join(self.models)}.")
         return typed if typed in self.models else alike[0]
 
     def _of_size(self, params: float) -> str:
-        """The model with about that many parameters. It is an error if that fits several variants."""
+        """The model with about that many parameters. It is an error if that fits several."""
         _checked(params, 1, 0)
-        near = [name for name, count in self.models.items() if abs(params / count - 1) <= _ROUNDING]
+        exact = [name for name, count in self.models.items() if count == params]
+        near = exact or [name for name, count in self.models.items() if abs(params / count - 1) <= _ROUNDING]
         if not near:
             known = ", ".join(f"{name} (params {size})" for name, size in self.models.items())
             raise InputError(f"This law holds only for its pretrained models: {known}.")
-        near = [name for name in near if self.models[name] == params] or near
-        nearest = min(near, key=lambda name: abs(self.models[name] - params))
-        if rivals := [name for name in self.variants(nearest) if name in near]:
-            names = _quoted([nearest, *rivals], " or ")
+        if len(near) > 1:
+            names = " or ".join(map(repr, near))
             raise InputError(f"{params:,.0f} parameters could mean {names}. Name one with {flag('model')}.")
-        return nearest
+        return near[0]
 
     def _point(self, params: ArrayLike, steps: ArrayLike, ratio: ArrayLike) -> RunPoint:
         given = np.asarray(params)
@@ -359,10 +342,6 @@ def _past(value: ArrayLike | None, measured: tuple[int, int] | None) -> Floats:
     if value is None or measured is None:
         return np.zeros(())
     return abs(np.log2(np.divide(value, np.clip(value, *measured))))
-
-
-def _quoted(names: Iterable[str], between: str = ", ") -> str:
-    return between.join(map(repr, names))
 
 
 def _checked(params: ArrayLike, steps: ArrayLike, ratio: ArrayLike) -> tuple[Floats, Floats, Floats]:

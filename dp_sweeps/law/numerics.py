@@ -118,7 +118,24 @@ class Curve:
         return replace(self, steps=self.steps[:end], loss=self.loss[:end])
 
 
-Smoother = Callable[[Curve, Floats], Floats]
+def local_line(run: Curve, steps: Floats) -> Floats:
+    """The smoothed loss at `steps`, by local linear regression of log loss on log T.
+
+    Unlike a rolling mean it has no lag at the end of a curve, which is where most plans read it.
+    """
+    x = np.log(run.steps / run.steps[-1])
+    y = np.log(run.loss)
+    at = np.log(steps / run.steps[-1])
+    reach = np.log(_LINE_REACH)
+    # The rows on either side always count, so a sparse curve is interpolated.
+    low = np.minimum(np.searchsorted(x, at - reach), np.searchsorted(x, at, side="right") - 1)
+    high = np.maximum(np.searchsorted(x, at + reach, side="right"), np.searchsorted(x, at) + 1)
+    high = np.minimum(high, len(x))
+    sums = np.zeros((4, len(x) + 1))
+    np.cumsum([x, y, x * x, x * y], axis=1, out=sums[:, 1:])
+    mean_x, mean_y, mean_xx, mean_xy = (sums[:, high] - sums[:, low]) / (high - low)
+    slope = (mean_xy - mean_x * mean_y) / (mean_xx - mean_x**2 + 1e-9)
+    return np.exp(mean_y + slope * (at - mean_x))
 
 
 @dataclass(frozen=True)
@@ -149,7 +166,7 @@ def shared_steps(runs: Sequence[Curve], per_doubling: float) -> Floats:
     return steps
 
 
-def sample(runs: Sequence[Curve], steps: Floats, smoother: Smoother) -> Samples:
+def sample(runs: Sequence[Curve], steps: Floats, smoother: Callable = local_line) -> Samples:
     seeds = defaultdict(list)
     for run in runs:
         covered = (steps >= run.steps[0]) & (steps <= run.steps[-1])
@@ -167,26 +184,6 @@ def mean(rows: Sequence[Floats]) -> Floats:
     """The mean of the rows that have a value, column by column."""
     with np.errstate(invalid="ignore"):
         return np.nansum(rows, axis=0) / np.isfinite(rows).sum(axis=0)
-
-
-def local_line(run: Curve, steps: Floats) -> Floats:
-    """The smoothed loss at `steps`, by local linear regression of log loss on log T.
-
-    Unlike a rolling mean it has no lag at the end of a curve, which is where most plans read it.
-    """
-    x = np.log(run.steps / run.steps[-1])
-    y = np.log(run.loss)
-    at = np.log(steps / run.steps[-1])
-    reach = np.log(_LINE_REACH)
-    # The rows on either side always count, so a sparse curve is interpolated.
-    low = np.minimum(np.searchsorted(x, at - reach), np.searchsorted(x, at, side="right") - 1)
-    high = np.maximum(np.searchsorted(x, at + reach, side="right"), np.searchsorted(x, at) + 1)
-    high = np.minimum(high, len(x))
-    sums = np.zeros((4, len(x) + 1))
-    np.cumsum([x, y, x * x, x * y], axis=1, out=sums[:, 1:])
-    mean_x, mean_y, mean_xx, mean_xy = (sums[:, high] - sums[:, low]) / (high - low)
-    slope = (mean_xy - mean_x * mean_y) / (mean_xx - mean_x**2 + 1e-9)
-    return np.exp(mean_y + slope * (at - mean_x))
 
 
 @dataclass(frozen=True)

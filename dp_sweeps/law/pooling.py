@@ -22,19 +22,9 @@ import numpy as np
 from scipy.linalg import cho_factor, cho_solve
 from scipy.special import expit
 
+from dp_sweeps.law import numerics
 from dp_sweeps.law.forms import PRIOR, trend
-from dp_sweeps.law.numerics import (
-    Curve,
-    Floats,
-    Mask,
-    from_z_scores,
-    local_line,
-    matern,
-    mean,
-    ratio_axis,
-    robust_map,
-    shared_steps,
-)
+from dp_sweeps.law.numerics import Curve, Floats, Mask, from_z_scores, ratio_axis, robust_map
 
 MAX_RUNS = 4000
 # The trend's prior, then that of the best log learning rate and of the cost of missing it.
@@ -160,7 +150,7 @@ class Surface:
 def _spectrum(values: Floats, length: float, common: float) -> tuple[Floats, Floats]:
     """One axis's kernel: its eigenvalues, and its eigenfunctions at `values`, scaled by their roots."""
     nodes, index = np.unique(values, return_inverse=True)
-    variance, functions = np.linalg.eigh(matern(nodes, nodes, length, common))
+    variance, functions = np.linalg.eigh(numerics.matern(nodes, nodes, length, common))
     variance, functions = np.maximum(variance[-24:], 0), functions[:, -24:]
     return variance, (functions * np.sqrt(variance))[index]
 
@@ -258,7 +248,7 @@ class Pooled:
     def of(cls, runs: Sequence[Curve], diverged_early: Sequence[Curve] = ()) -> Self:
         lost = {run.setting for run in diverged_early}
         settings = _settings(runs)
-        steps = shared_steps(runs, 3)
+        steps = numerics.shared_steps(runs, 3)
         params, ratio, rate = np.array(settings).T
         grid = Grid(params, ratio, rate, steps)
         seeds = defaultdict(list)
@@ -268,7 +258,7 @@ class Pooled:
         ends = np.full(len(settings), np.inf)
         for row, setting in enumerate(settings):
             if setting in seeds:
-                measured[row] = mean([log_curve(run, steps) for run in seeds[setting]])
+                measured[row] = numerics.mean([log_curve(run, steps) for run in seeds[setting]])
                 if all(run.diverged for run in seeds[setting]):
                     ends[row] = max(run.steps[-1] for run in seeds[setting])
             elif setting in lost:
@@ -319,7 +309,7 @@ def log_curve(run: Curve, steps: Floats) -> Floats:
     last = run.steps[-1] * (_OVERHANG if sloped else 1)
     covered = (steps >= run.steps[0]) & (steps <= last)
     curve = np.full(len(steps), np.nan)
-    curve[covered] = np.log(local_line(run, steps[covered]))
+    curve[covered] = np.log(numerics.local_line(run, steps[covered]))
     return curve
 
 

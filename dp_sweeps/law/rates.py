@@ -6,19 +6,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dp_sweeps.law.numerics import (
-    Array,
-    Curve,
-    Floats,
-    Mask,
-    Mesh,
-    Samples,
-    by_nearest_model,
-    local_line,
-    ratio_axis,
-    sample,
-    shared_steps,
-)
+from dp_sweeps.law import numerics
+from dp_sweeps.law.numerics import Array, Curve, Floats, Mask, Mesh, Samples, by_nearest_model, ratio_axis
 from dp_sweeps.spec.settings import Settings
 
 _BANDWIDTHS = (0.4, 0.7, 0.5)  # in log M, log σ̄ and log T
@@ -36,7 +25,7 @@ class Rates(Settings):
 
     @classmethod
     def fit(cls, runs: Sequence[Curve]) -> Self:
-        samples = sample(runs, shared_steps(runs, 1.5), local_line)
+        samples = numerics.sample(runs, numerics.shared_steps(runs, 1.5))
         *where, best, at_edge, weight = np.array(list(vertices(samples, runs))).T
         index = tuple(place.astype(int) for place in where)
 

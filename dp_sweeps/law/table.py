@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import get_args
 
 import numpy as np
@@ -18,7 +19,7 @@ from dp_sweeps.spec.run import PAPER_OPTIMIZER, OptimizerName, OptimizerSpec
 from dp_sweeps.spec.shape import BERT_SEQ_LEN, shape_named
 from dp_sweeps.store.curves import REQUIRED_COLUMNS, Provenance, read_provenance, size_keys
 from dp_sweeps.store.files import Location, opened
-from dp_sweeps.store.text import column_key, opened_text, read_table
+from dp_sweeps.store.text import column_key, read_table
 
 MAX_ROWS = 20_000_000
 _PAPER_NAMES = {"iterations": "step", "cross_entropy": "loss"}
@@ -30,7 +31,6 @@ _MAY_BE_EMPTY = ("loss", "eval_loss", "clip_norm", "examples_per_s", "devices", 
 _NUMBERS = (*_COUNTS, "learning_rate", "noise_batch_ratio", *_MAY_BE_EMPTY)
 _NO_VALUE = re.compile(r"|-|n/?a|[+-]?(nan|inf|infinity)|null|none|#[a-z/0]+[!?]?", re.IGNORECASE)
 _CHUNK_ROWS = 20_000
-_SPARE_COLUMNS = 16  # A row may end in this many empty cells that the header does not name.
 _LAYOUTS = (
     f"Curves need the columns {', '.join(REQUIRED_COLUMNS)}; or, in the paper's layout, "
     "Model, Learning Rate, Iterations, Noise Batch Ratio and Cross Entropy."
@@ -106,12 +106,10 @@ def curves_from(table: pd.DataFrame, source: str, name: str, provenance: Provena
         table["params"] = _parse_cells(table["model"], _params_of_model, source)
     if missing := [column for column in REQUIRED_COLUMNS if column not in table]:
         raise InputError(f"{source} has no column named {' or '.join(missing)}. {_LAYOUTS}")
-    for column in _NUMBERS:
-        if column in table:
-            table[column] = _checked(table[column], source)
-    for column in _TEXT:
-        if column in table:
-            table[column] = table[column].astype("category")
+    for column in table.columns.intersection(_NUMBERS):
+        table[column] = _checked(table[column], source)
+    for column in table.columns.intersection(_TEXT):
+        table[column] = table[column].astype("category")
     for column in ("learning_rate", "noise_batch_ratio"):
         table[column] = _unrounded(table[column].to_numpy())
     if "averaging_gain" in table:
@@ -129,49 +127,27 @@ def _is_known(column: str) -> bool:
 
 def _check_size(rows: int, path: Location) -> None:
     if rows > MAX_ROWS:
-        raise InputError(
-            f"{path} has more than the limit of {MAX_ROWS:,} rows. Keep fewer steps of each run."
-        )
+        raise InputError(f"{path} is over the limit of {MAX_ROWS:,} rows. Keep fewer steps of each run.")
 
 
 def _read_csv(path: Location) -> pd.DataFrame:
     """The known columns of a delimited file, indexed by line number."""
-    header = read_table(path, lambda cells: sum(map(_is_known, cells)) >= 3)
-    if header is None:
+    table = read_table(path, lambda cells: sum(map(_is_known, cells)) >= 3)
+    if table is None:
         raise InputError(f"{path} has no header line that names its columns. {_LAYOUTS}")
     chunks = []
-    try:
-        with opened_text(path) as text:
-            for _ in range(header.header_line - 1):  # Skip the titles above the header.
-                text.readline()
-            # Cells are read as text, because pandas would take the count 33.904 for a fraction.
-            for cells in pd.read_csv(
-                text,
-                sep=header.separator,
-                names=range(len(header.columns) + _SPARE_COLUMNS),
-                dtype=object,
-                na_filter=False,
-                skipinitialspace=True,
-                skip_blank_lines=False,
-                chunksize=_CHUNK_ROWS,
-            ):
-                cells.index = pd.Index(cells.index + header.header_line, name="line")
-                chunks.append(_parse_chunk(cells, header.columns, str(path)))
-                _check_size(sum(map(len, chunks)), path)
-    except pd.errors.ParserError as error:
-        raise InputError(f"{path} is not a readable table: {error}") from None
-    return pd.concat(chunks)
+    while rows := dict(islice(table.rows, _CHUNK_ROWS)):
+        cells = pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="line"), dtype=object)
+        chunks.append(_parse_chunk(cells, table.columns, str(path)))
+        _check_size(sum(map(len, chunks)), path)
+    return pd.concat(chunks) if chunks else pd.DataFrame()
 
 
 def _parse_chunk(cells: pd.DataFrame, header: list[str], source: str) -> pd.DataFrame:
-    filled = cells.to_numpy() != ""
-    too_wide = cells.index[filled[:, len(header) :].any(axis=1)]
-    if too_wide.size:
-        raise InputError(f"{source}, line {too_wide[0]}, has more cells than the header.")
-    # Skip blank rows and the header, which appears again wherever two files were joined.
+    # Skip the header, which appears again wherever two files were joined.
     first_known = next(place for place, name in enumerate(header) if _is_known(name))
     spellings = [text for text in cells[first_known].unique() if column_key(text) == header[first_known]]
-    cells = cells[filled.any(axis=1) & ~cells[first_known].isin(spellings)]
+    cells = cells[~cells[first_known].isin(spellings)]
 
     names = [_PAPER_NAMES.get(name, name) for name in header]
     decimal_comma = "loss" in names and "," in "".join(cells[names.index("loss")].to_numpy())

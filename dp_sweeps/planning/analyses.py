@@ -6,24 +6,30 @@ budget and never a guarantee.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache, cached_property
 from itertools import product
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from dp_sweeps.law import diagnostics
-from dp_sweeps.law.diagnostics import losses_by_batch_size
-from dp_sweeps.planning.budget_grid import BudgetGrid, Unavailable, round_series
-from dp_sweeps.planning.search import (
-    NEAR_OPTIMAL,
-    PlanBudget,
-    least,
-)
-from dp_sweeps.privacy.calibration import Floats, least_multiplier
+from dp_sweeps.law.law import Law
+from dp_sweeps.planning import search
+from dp_sweeps.planning.advice import advise_on_budget
+from dp_sweeps.planning.request import Request
+from dp_sweeps.planning.search import ANY_LOSS, NEAR_OPTIMAL, PlanBudget, Setting, SettingRanker, least
+from dp_sweeps.privacy import limits
+from dp_sweeps.privacy.accountant import beyond_pld, delta_warnings, guarantee_warnings
+from dp_sweeps.privacy.calibration import gaussian_multiplier, least_multiplier
+from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.spec.errors import InputError, suggestion
+from dp_sweeps.spec.numbers import parse_count, parse_number, show_power
 from dp_sweeps.spec.shape import BERT_SEQ_LEN
+from dp_sweeps.spec.sweep import Aim
 
 _BUDGET = ["individuals", "epsilon", "delta", "flops"]
 _COUNTS = ["params", "batch_size", "steps"]
@@ -31,34 +37,209 @@ _RANGES = [f"{name}_{end}" for name in _COUNTS for end in ("low", "high")]
 # The paper's fixed settings and their steps. Its batch sizes are those that then cost 1e19 FLOPs.
 _PAPER_BASELINES, _PAPER_FLOPS = {"BertLarge": 7500, "BertMedium": 5000, "BertTiny": 2500}, 1e19
 _PAPER_STEPS = 16_000  # of the two analyses that need no law
+MAX_BUDGETS = 20_000
+_EPSILONS = (1.0, 4.0, 16.0, 64.0)
+_EXPLORED_EPSILONS = tuple(2.0**power for power in range(-1, 7))
+_SETTINGS = 3000  # ranked for each budget, a quarter as many as for a plan
+N = TypeVar("N", bound=float)
+
+
+class Unavailable(InputError):
+    """The data does not allow an analysis. The message says why."""
+
+
+class BudgetGrid:
+    """The budgets that analyses cover, and the best setting for each, which is searched for only once.
+
+    By default it has the paper's ε and δ, with individuals and compute that span what the law measured. The
+    defaults include `aim`, which is the user's own budget or else the one that the sweep was designed for.
+    They keep δ below 1/N. `options` are `plan`'s `memory` and `sequences_per_individual`.
+    """
+
+    def __init__(
+        self,
+        law: Law | None = None,
+        *,
+        epsilons: Iterable[float] | None = None,
+        delta: float | None = None,
+        individuals: Iterable[float] | None = None,
+        flops: Iterable[float] | None = None,
+        aim: Aim | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._law = law
+        self.options = {name: parse_number(value) for name, value in (options or {}).items() if value}
+        self.aim = aim or (law.provenance.aim if law and law.provenance else None) or Aim()
+        self.given_epsilons = sorted(map(float, set(epsilons or ())))
+        self.given_individuals = sorted(map(parse_count, set(individuals or ())))
+        self.given_flops = sorted(map(float, set(flops or ())))
+        self.epsilons = self.given_epsilons or _including(self.aim.epsilon, _EPSILONS)
+        self.explored_epsilons = self.given_epsilons or _including(self.aim.epsilon, _EXPLORED_EPSILONS)
+        self.delta = self.aim.delta if delta is None else delta
+        most = max(self.given_individuals, default=1)
+        if delta is None and self.delta * most >= 1:
+            self.delta = float(f"1e-{math.ceil(math.log10(most)) + 1}")
+        self._row = cache(self._search)
+        for epsilon, count in product(self.epsilons, self.given_individuals or [1]):
+            limits.check_budget(epsilon, self.delta, count)
+        for compute in self.given_flops:
+            limits.check_within("FLOPs", compute, (1, 1e40))
+
+    @property
+    def law(self) -> Law:
+        if self._law is None:
+            raise Unavailable("This analysis needs a law: run a sweep, then `dp-sweeps fit`.")
+        return self._law
+
+    @cached_property
+    def ranker(self) -> SettingRanker:
+        memory = self.request({"epsilon": 1, "individuals": 1, "flops": 1}).memory_bytes
+        return SettingRanker(self.law, memory=memory, settings=_SETTINGS)
+
+    def request(self, row: Mapping[Any, Any]) -> Request:
+        """What `plan` is asked for a row's budget."""
+        amounts = {name: row[name] for name in ("epsilon", "individuals", "flops")}
+        return Request.model_validate(amounts | {"delta": self.delta} | self.options)
+
+    @property
+    def most_individuals(self) -> int:
+        """The largest power of ten below 1/δ."""
+        return int(10 ** max(math.ceil(round(-math.log10(self.delta), 9)) - 1, 0))
+
+    @cached_property
+    def individuals(self) -> list[int]:
+        """Up to five powers of ten, from the first at which ε = 1 lies well inside the measured noise."""
+        noisiest = self.law.noise_batch_ratio_range[1]
+        if not noisiest:
+            raise Unavailable("This analysis needs runs with noise, and the law has none.")
+        full_batch = gaussian_multiplier(1.0, self.delta) * math.sqrt(self.law.steps_range[0]) / noisiest
+        first = min(10 ** max(math.ceil(math.log10(2 * full_batch)), 1), self.most_individuals // 100) or 1
+        powers = [first * 10**power for power in range(5) if first * 10**power <= self.most_individuals]
+        return self.given_individuals or _including(self.aim.individuals, powers)
+
+    @cached_property
+    def flops(self) -> list[float]:
+        """1, 2, 5, 10, ... from the least compute that allows a plan until past the last saturation."""
+        if self.given_flops:
+            return self.given_flops
+        low = least(self.ranker, self.budget(self.epsilons[-1], self.individuals[-1]), "compute", ANY_LOSS)
+        if low is None:
+            raise self._too_noisy()
+        high = max(self.saturation(*pair) or 0 for pair in product(self.explored_epsilons, self.individuals))
+        return _including(self.aim.flops, round_series(low, max(2.5 * high, 100 * low)))
+
+    def saturation(self, epsilon: float, individuals: int) -> float | None:
+        return search.saturating_compute(self.ranker, self.budget(epsilon, individuals))
+
+    def budget(self, epsilon: float, individuals: int, flops: float = math.inf) -> PlanBudget:
+        return PlanBudget(epsilon, self.delta, individuals, flops)
+
+    def budgets(self, epsilons: Sequence[float]) -> list[PlanBudget]:
+        count = len(self.individuals) * len(epsilons) * len(self.flops)
+        if count > MAX_BUDGETS:
+            raise InputError(f"That is {count:,} budgets; the limit for one analysis is {MAX_BUDGETS:,}.")
+        return [self.budget(e, n, c) for n in self.individuals for e in epsilons for c in self.flops]
+
+    def table(self, budgets: Sequence[PlanBudget]) -> pd.DataFrame:
+        """One row for each budget. It raises `Unavailable` if no budget is `possible`."""
+        table = pd.DataFrame([self._row(budget) for budget in budgets])
+        if table.empty or not table["possible"].any():
+            raise self._too_noisy()
+        for _, found in table[table["possible"]].groupby("optimizer"):
+            models = [setting.model for setting in found["setting"]]
+            batch_size, bands, steps = found[["batch_size", "bands", "steps"]].to_numpy().T
+            optimizer = found["setting"].iloc[0].choice.optimizer
+            law = self.law.given(batch_size, bands, optimizer, [model.layers for model in models])
+            point = [model.size for model in models], steps, found["noise_batch_ratio"]
+            table.loc[found.index, "low"], table.loc[found.index, "high"] = law.interval(*point)
+            table.loc[found.index, "learning_rate"] = law.learning_rate(*point)
+        return table
+
+    def warnings(self, row: Mapping[Any, Any]) -> list[str]:
+        """What `plan` says of a possible row of `table`, apart from what it says at every budget."""
+        budget = self.budget(row["epsilon"], row["individuals"], row["flops"])
+        found = row["setting"], row["noise_batch_ratio"], row["high"]
+        return [*row["privacy_warnings"], *advise_on_budget(self.ranker, self.request(row), budget, *found)]
+
+    def _search(self, budget: PlanBudget) -> dict[str, Any]:
+        ranking = self.ranker.rank(budget)
+        row: dict[str, Any] = _amounts(budget) | {"possible": bool(ranking.loss.size)}
+        if not ranking.loss.size:
+            return row
+        place = ranking.best()
+        best = ranking.setting(place)
+        examples = best.batch_size * best.steps
+        row |= {
+            "setting": best,
+            "model": best.model.name,
+            "params": best.model.params,
+            "rank": best.model.shape.rank if best.model.shape else 0,
+            "batch_size": best.batch_size,
+            "steps": best.steps,
+            "sampling": best.choice.sampling,
+            "bands": best.choice.bands,
+            "optimizer": best.choice.optimizer.label,
+            "noise_batch_ratio": ranking.noise_multiplier[place] / best.batch_size,
+            "loss": ranking.loss[place],
+            "tokens_per_param": examples * self.law.sequences_per_step * self.law.seq_len / best.model.params,
+            "passes": examples / budget.individuals,
+        }
+        for name, (low, high) in ranking.near_optimal_ranges().items():
+            row |= {f"{name}_low": low, f"{name}_high": high}
+        return row | self._as_certified(best, budget)
+
+    def _as_certified(self, setting: Setting, budget: PlanBudget) -> dict[str, Any]:
+        """The estimate follows the tight accountant. Where that does not apply, a plan needs more noise."""
+        sizes = {"individuals": budget.individuals, "batch_size": setting.batch_size, "steps": setting.steps}
+        noiseless = Mechanism.model_validate(sizes | {"noise_multiplier": 0})
+        if not beyond_pld((noiseless,), budget.epsilon, budget.delta):
+            return {"privacy_warnings": delta_warnings(budget.delta, budget.individuals)}
+        certified = setting.certified(budget)
+        return {
+            "noise_batch_ratio": certified.mechanism.noise_batch_ratio,
+            "loss": certified.predicted(self.law)["loss"],
+            "privacy_warnings": guarantee_warnings(certified.guarantee, budget.individuals),
+        }
+
+    def _too_noisy(self) -> Unavailable:
+        return Unavailable(
+            "None of these budgets pays for a setting with a noise-batch ratio of "
+            f"{show_power(self.law.noise_batch_ratio_range[1])} or less, the most that the law measured."
+        )
+
+
+def round_series(low: float, high: float) -> list[float]:
+    """The numbers 1, 2, 5, 10, ... from `low` to `high`."""
+    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+    series = (float(f"{digit}e{power}") for power in powers for digit in (1, 2, 5))
+    return [number for number in series if low <= number <= high]
+
+
+def _including(own: N | None, usual: Iterable[N]) -> list[N]:
+    return sorted({*usual, own} if own else usual)
+
+
+def _amounts(budget: PlanBudget) -> dict[str, Any]:
+    amounts = budget.individuals, budget.epsilon, budget.delta, budget.compute
+    return dict(zip(_BUDGET, amounts, strict=True))
 
 
 def allocation(grid: BudgetGrid) -> pd.DataFrame:
-    """The best M, B and T for each budget, with the range of each within 1% of the best loss.
-
-    Columns: individuals, epsilon, delta, flops, model, params, batch_size, steps, sampling,
-    noise_batch_ratio, loss, params_low, params_high, batch_size_low, ... steps_high, bands, optimizer and
-    rank (of the adapter, or 0).
-    """
+    """The best M, B and T for each budget, with the range of each within 1% of the best loss."""
     chosen = [*_BUDGET, "model", *_COUNTS, "sampling", "noise_batch_ratio", "loss"]
     return _possible(grid)[[*chosen, *_RANGES, "bands", "optimizer", "rank"]]
 
 
 def best_loss(grid: BudgetGrid) -> pd.DataFrame:
-    """The best loss for each budget. Columns: individuals, epsilon, delta, flops, loss, low, high."""
     return _possible(grid)[[*_BUDGET, "loss", "low", "high"]]
 
 
 def tokens_per_param(grid: BudgetGrid) -> pd.DataFrame:
-    """Columns: individuals, epsilon, delta, flops, params, tokens_per_param, passes."""
     return _possible(grid)[[*_BUDGET, "params", "tokens_per_param", "passes"]]
 
 
 def saturation(grid: BudgetGrid) -> pd.DataFrame:
-    """The paper's Table 2: the least compute within 1% of the best loss at any compute, and its setting.
-
-    Columns: individuals, epsilon, delta, flops, loss, model, params, batch_size, steps, tokens_per_param.
-    """
+    """The paper's Table 2: the least compute within 1% of the best loss at any compute."""
     pairs = [(epsilon, count) for count in grid.individuals for epsilon in grid.epsilons]
     saturating = {pair: grid.saturation(*pair) for pair in pairs}
     table = grid.table([grid.budget(*pair, flops) for pair, flops in saturating.items() if flops])
@@ -68,12 +249,11 @@ def saturation(grid: BudgetGrid) -> pd.DataFrame:
 def explorer(grid: BudgetGrid) -> pd.DataFrame:
     """Every (N, ε, compute) of a full grid with its approximate plan, and the `arguments` of the exact one.
 
-    Columns: those of `allocation`, and possible, low, high, learning_rate, tokens_per_param, passes,
-    arguments and warnings (`plan`'s, one a line). Where `possible` is false, the plan's columns are empty.
+    `warnings` has those of `plan`, one a line. Where `possible` is false, the plan's columns are empty.
     """
     budgets = grid.budgets(grid.explored_epsilons)
     table = grid.table(budgets)
-    return table.drop(columns="privacy_warnings").assign(
+    return table.drop(columns=["setting", "privacy_warnings"]).assign(
         arguments=[_arguments(grid, budget) for budget in budgets],
         warnings=[
             "\n".join(grid.warnings(row)) if row["possible"] else "" for row in table.to_dict("records")
@@ -86,8 +266,6 @@ def baselines(grid: BudgetGrid) -> pd.DataFrame:
 
     They are the paper's where the law covers them. Else they are its largest, middle and smallest model at
     3/4, 1/2 and 1/4 of its steps, at the compute that saturates the strictest ε for the middle N.
-    Columns: individuals, epsilon, delta, flops, baseline, params, batch_size, steps, loss, optimal_loss,
-    matching_flops and saving (flops / matching_flops).
     """
     law, ranker = grid.law, grid.ranker
     individuals = grid.individuals[len(grid.individuals) // 2]
@@ -96,11 +274,11 @@ def baselines(grid: BudgetGrid) -> pd.DataFrame:
     for epsilon in grid.epsilons:
         budget = grid.budget(epsilon, individuals, flops)
         for name, steps in steps_of.items():
+            place = [model.name for model in ranker.models].index(name)
             params = law.models[name]
-            batch_size = min(int(flops // (law.example_flops(name, params) * steps)), individuals)
+            batch_size = min(int(flops // (ranker.flops[place] * steps)), individuals)
             if not batch_size:
                 continue
-            place = [model.name for model in ranker.models].index(name)
             ranked = ranker.rank_settings(budget, *np.array([[place], [batch_size], [steps]]))
             if not ranked.loss.size:
                 continue
@@ -108,7 +286,7 @@ def baselines(grid: BudgetGrid) -> pd.DataFrame:
             # The baseline is itself a setting, which the search's spacing may step over.
             matching = min(least(ranker, budget, "compute", loss) or flops, flops)
             rows.append(
-                dict(zip(_BUDGET, (individuals, epsilon, grid.delta, flops), strict=True))
+                _amounts(budget)
                 | {"baseline": name, "params": params, "batch_size": batch_size, "steps": steps, "loss": loss}
                 | {"optimal_loss": min(ranker.least_loss(budget), loss)}
                 | {"matching_flops": matching, "saving": flops / matching}
@@ -121,8 +299,7 @@ def baselines(grid: BudgetGrid) -> pd.DataFrame:
 def noiseless(grid: BudgetGrid) -> pd.DataFrame:
     """The best model and token count for each compute without noise, at the sweep's batch size.
 
-    Columns: flops, model, params, params_low, params_high, steps, tokens, tokens_per_param, loss and
-    at_edge (the measured sizes or steps held the optimum back).
+    `at_edge` marks where the measured sizes or steps held the optimum back.
     """
     law, ranker = grid.law, grid.ranker
     if law.noise_batch_ratio_range[0] > 0:
@@ -157,34 +334,15 @@ def noiseless(grid: BudgetGrid) -> pd.DataFrame:
 
 
 def batch_sizes(grid: BudgetGrid) -> pd.DataFrame:
-    """Measured curves at equal noise-batch ratios and several batch sizes.
-
-    Columns: model, params, batch_size, noise_batch_ratio, learning_rate, seed, steps, loss, smoothed.
-    """
-    table = diagnostics.batch_sizes(grid.law)
-    if table.empty:
-        raise _one_batch_size(grid)
-    return table
+    return _at_several_batch_sizes(diagnostics.batch_sizes(grid.law), grid)
 
 
 def batch_effect(grid: BudgetGrid) -> pd.DataFrame:
-    """The late loss at each batch size, for each model and noise-batch ratio that ran at several.
-
-    Columns: model, params, noise_batch_ratio, steps, batch_size, learning_rate, loss, excess (over the
-    largest batch's loss) and seed_spread.
-    """
-    table = losses_by_batch_size(grid.law)
-    if table.empty:
-        raise _one_batch_size(grid)
-    return table
+    return _at_several_batch_sizes(diagnostics.losses_by_batch_size(grid.law), grid)
 
 
 def lengths(grid: BudgetGrid) -> pd.DataFrame:
-    """The best setting at each sequence length, for each budget. `best` marks the length that `plan` takes.
-
-    Columns: individuals, epsilon, delta, flops, seq_len, model, params, batch_size, steps, loss, low, high
-    and best.
-    """
+    """The best setting for each budget at each sequence length. `best` marks the one that `plan` takes."""
     if not grid.law.has_several_lengths:
         raise Unavailable("This analysis needs a law for several sequence lengths: sweep with `seq_lens`.")
     budgets = grid.budgets(grid.epsilons)
@@ -202,11 +360,7 @@ def lengths(grid: BudgetGrid) -> pd.DataFrame:
 
 
 def doubling(grid: BudgetGrid) -> pd.DataFrame:
-    """By what factor the estimated noise-batch ratio falls when ε, B, N or all three are doubled.
-
-    Columns: epsilon, delta, individuals, batch_size, steps, noise_batch_ratio, and the factors
-    gain_epsilon, gain_batch_size, gain_individuals and gain_together. A factor of 1 is no gain.
-    """
+    """By what factor the estimated noise-batch ratio falls when ε, B, N or all three are doubled."""
     usual = [2**power for power in range(8, 31, 2) if 2**power * grid.delta < 1][-6:]
     populations = grid.given_individuals or usual
     pairs = [(count, 2**power) for count in populations for power in range(6, 23, 2) if 2 * 2**power <= count]
@@ -230,11 +384,7 @@ def doubling(grid: BudgetGrid) -> pd.DataFrame:
 
 
 def membership(grid: BudgetGrid) -> pd.DataFrame:
-    """The best membership attack's advantage against the batch size, at one (ε, δ). All of it is certified.
-
-    Columns: epsilon (the budget), certified_epsilon, delta, individuals, batch_size, steps,
-    noise_multiplier (under Poisson sampling) and membership_advantage.
-    """
+    """The best membership attack's certified advantage against the batch size, at one (ε, δ)."""
     rows = []
     populations = grid.given_individuals or [grid.aim.individuals or min(10**7, grid.most_individuals)]
     for count, epsilon in product(populations, grid.given_epsilons or (4.0, 16.0)):
@@ -261,27 +411,24 @@ def _arguments(grid: BudgetGrid, budget: PlanBudget) -> str:
     return " ".join(f"--{name.replace('_', '-')} {exactly(value)}" for name, value in options.items())
 
 
-def _noise_batch_ratio(
-    epsilon: float, delta: float, individuals: np.ndarray, batch_size: np.ndarray
-) -> Floats:
+def _noise_batch_ratio(epsilon: float, delta: float, individuals: NDArray, batch_size: NDArray) -> NDArray:
     """Under the sampling that needs less noise."""
     return least_multiplier((individuals, batch_size, _PAPER_STEPS), epsilon, delta)[0] / batch_size
 
 
-def _one_batch_size(grid: BudgetGrid) -> Unavailable:
-    return Unavailable(
-        "This analysis needs one model and noise-batch ratio run at two batch sizes or more, and the law's "
-        f"curves have them only at {grid.law.batch_size:,}. The sweep `batch-ablation` has such runs."
-    )
+def _at_several_batch_sizes(table: pd.DataFrame, grid: BudgetGrid) -> pd.DataFrame:
+    if table.empty:
+        raise Unavailable(
+            "This analysis needs one model and noise-batch ratio run at two batch sizes or more, and the "
+            f"law has them only at {grid.law.batch_size:,}. The sweep `batch-ablation` has such runs."
+        )
+    return table
 
 
 def _possible(grid: BudgetGrid) -> pd.DataFrame:
     table = grid.table(grid.budgets(grid.epsilons))
-    return (
-        table[table["possible"]]
-        .astype(dict.fromkeys([*_COUNTS, *_RANGES, "bands", "rank"], int))
-        .reset_index(drop=True)
-    )
+    counts = dict.fromkeys([*_COUNTS, *_RANGES, "bands", "rank"], int)
+    return table[table["possible"]].astype(counts).reset_index(drop=True)
 
 
 def _baselines(grid: BudgetGrid, strictest: PlanBudget) -> tuple[dict[str, int], float]:

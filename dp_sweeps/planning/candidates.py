@@ -7,9 +7,12 @@ from itertools import pairwise
 from typing import NamedTuple, Self
 
 from dp_sweeps.law.law import Law
-from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.run import PAPER_OPTIMIZER, PLANNED_SAMPLINGS, OptimizerSpec, Sampling, state_bytes
 from dp_sweeps.spec.shape import ModelSpec
+
+DEFAULT_MEMORY = 80e9  # bytes, of one device
+_STATE_SHARE = 0.6  # of the memory; the rest is left for activations
+_SIZE_STEP = 1.35  # about the factor between neighbouring sizes
 
 
 class Choice(NamedTuple):
@@ -40,8 +43,7 @@ def choices_of(
             counts = {bands} if bands else {low, high, *(2**power for power in range(high.bit_length()))}
             choices += choices_with(each, sorted(count for count in counts if low <= count <= high), sampling)
     if not choices:
-        law.given(bands=bands or 1, optimizer=optimizer)  # It refuses these if the law did not measure them.
-        raise wrong_sampling(bands)
+        law.given(bands=bands or 1, optimizer=optimizer)  # It raises, and says what the law did measure.
     return choices
 
 
@@ -58,40 +60,30 @@ def choices_with(optimizer: OptimizerSpec, bands: Iterable[int], sampling: Sampl
     return choices
 
 
-def wrong_sampling(bands: int | None) -> InputError:
-    remedy = f"Leave out {flag('sampling')} or {flag('bands')}."
-    return InputError(f"{bands} bands need cyclic-poisson sampling. {remedy}")
-
-
-DEFAULT_MEMORY = 80e9  # bytes, of one device
-_STATE_SHARE = 0.6  # of the memory; the rest is left for activations
-_SIZE_STEP = 1.35  # about the factor between neighbouring sizes
-
-
 @dataclass(frozen=True)
 class Model:
     name: str
     params: int
     shape: ModelSpec | None
-    measured: bool
     size: float  # the M at which to read the law
     example_flops: float
     layers: int
 
     @classmethod
     def of(cls, law: Law, name: str, params: int, shape: ModelSpec | None) -> Self:
-        measured = params in law.models.values()
         layers = shape.layers if shape else law.measured_layers(params)
-        size = law.size_of(name, params)
-        return cls(name, params, shape, measured, size, law.example_flops(name, params), layers)
+        return cls(name, params, shape, law.size_of(name, params), law.example_flops(name, params), layers)
 
     @classmethod
     def without_law(cls, shape: ModelSpec, example_flops: float) -> Self:
-        return cls(shape.name, shape.params, shape, False, shape.params, example_flops, shape.layers)
+        return cls(shape.name, shape.params, shape, shape.params, example_flops, shape.layers)
+
+    @property
+    def trained(self) -> int:
+        return self.shape.trained_params if self.shape else self.params
 
     def state_bytes(self, choice: Choice) -> float:
-        trained = self.shape.trained_params if self.shape else self.params
-        return state_bytes(self.params, trained, choice.optimizer, choice.bands)
+        return state_bytes(self.params, self.trained, choice.optimizer, choice.bands)
 
     def fits(self, choice: Choice, memory: float) -> bool:
         return choice.bands == 1 or self.state_bytes(choice) <= _STATE_SHARE * memory

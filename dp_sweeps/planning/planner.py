@@ -1,7 +1,8 @@
 """From a law and a request to a plan: rank by estimate, then certify the winner."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any
@@ -13,23 +14,14 @@ from dp_sweeps.law.law import Law
 from dp_sweeps.law.numerics import Mask
 from dp_sweeps.ledger.ledger import admits, budgets_in, runs_in
 from dp_sweeps.ledger.store import Entry
-from dp_sweeps.planning.advice import advise, advise_on_length
+from dp_sweeps.planning import search
+from dp_sweeps.planning.advice import advise_on_budget, advise_on_law, advise_on_length
 from dp_sweeps.planning.candidates import Model, candidate_models, choices_of
 from dp_sweeps.planning.plan import Alternative, Asked, AtLength, PaperRecipe, Plan, Swept
 from dp_sweeps.planning.request import RESOURCES, Request, Resource
-from dp_sweeps.planning.search import (
-    CertifiedSetting,
-    PlanBudget,
-    Ranking,
-    Setting,
-    SettingRanker,
-    impossible,
-    least,
-    saturating_compute,
-    unreachable,
-    with_amount,
-)
+from dp_sweeps.planning.search import CertifiedSetting, PlanBudget, Ranking, Setting, SettingRanker
 from dp_sweeps.planning.speed import Speed, speed_of
+from dp_sweeps.privacy.accountant import guarantee_warnings
 from dp_sweeps.privacy.budget import odometer
 from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.numbers import show_list
@@ -38,7 +30,6 @@ from dp_sweeps.spec.run import SweepOptimization
 _MAX_CERTIFIED = 4
 _WORTHWHILE = 0.001  # the least share of the loss that doubling a budget must save
 _MAX_EXTRAPOLATION = 16  # times the measured steps
-
 _MOST_DOUBLINGS = 5  # of the batch, to suit a ledger
 
 
@@ -104,9 +95,13 @@ def make_plan(law: Law, request: Request, throughput: list[Throughput] | None = 
         **_comparisons(ranker, budget, winner, loss),
         **_against_the_paper(unrestricted, budget, winner, loss),
     )
-    warnings = advise(plan, law, request)
+    warnings = [
+        *guarantee_warnings(plan, plan.individuals),
+        *advise_on_budget(ranker, request, budget, winner, plan.noise_batch_ratio, plan.high or 0),
+        *advise_on_law(plan, law),
+    ]
     if speed and timed:
-        warnings += speed.warnings(winner.model, plan.batch_size)
+        warnings += speed.warnings(winner.model)
     return plan.model_copy(update={"warnings": warnings})
 
 
@@ -170,7 +165,7 @@ def _certified_best(ranker: SettingRanker, budget: PlanBudget) -> tuple[Certifie
     """
     ranking = ranker.rank(budget)
     if not ranking.loss.size:
-        raise impossible(ranker, budget)
+        raise search.impossible(ranker, budget)
     untried = np.ones(ranking.loss.size, bool)
     certified: list[tuple[CertifiedSetting, float]] = []
     while len(certified) < _MAX_CERTIFIED and untried.any():
@@ -202,15 +197,15 @@ def _reach(
     """The least of `resource` whose certified plan, and not just its estimate, reaches the target."""
     aim = target * (1 - 2e-4)
     for _ in range(5):
-        amount = least(ranker, budget, resource, aim)
+        amount = search.least(ranker, budget, resource, aim)
         if amount is None:
             break
-        enough = with_amount(budget, resource, amount)
+        enough = search.with_amount(budget, resource, amount)
         winner, loss = _certified_best(ranker, enough)
         if loss <= target:
             return enough, winner, loss
         aim = min(aim, ranker.least_loss(enough)) * (target / loss) ** 1.5
-    raise unreachable(ranker, budget, resource, target)
+    raise search.unreachable(ranker, budget, resource, target)
 
 
 def _from_the_sweep(law: Law) -> dict[str, Any]:
@@ -234,23 +229,23 @@ def _comparisons(ranker: SettingRanker, budget: PlanBudget, winner: Setting, los
     chosen = _summary(winner, loss)
     alternatives = []
     for index in np.unique(ranking.model):
-        model = ranking.models[index]
+        model = ranker.models[index]
         summary = chosen if model == winner.model else _best_of(ranking, ranking.model == index)
-        alternatives.append(Alternative(**summary, measured=model.measured))
+        alternatives.append(Alternative(**summary, measured=model.params in ranker.law.models.values()))
     doubled = {}
     for name in RESOURCES:  # The estimated gain is applied to the certified loss.
-        more = with_amount(budget, name, 2 * getattr(budget, name))
+        more = search.with_amount(budget, name, 2 * getattr(budget, name))
         doubled[name] = loss * min(1.0, ranker.least_loss(more) / float(ranking.loss.min()))
     best = min(doubled, key=doubled.__getitem__)
     ranges = ranking.near_optimal_ranges()
     return {
-        "settings_ranked": ranking.distinct,
+        "settings_ranked": len(set(zip(ranking.model, ranking.batch_size, ranking.steps, strict=True))),
         "near_optimal": {key: (min(a, chosen[key]), max(b, chosen[key])) for key, (a, b) in ranges.items()},
-        "smallest_near_optimal": ranking.models[ranking.model[ranking.near_optimal].min()].name,
+        "smallest_near_optimal": ranker.models[ranking.model[ranking.near_optimal].min()].name,
         "alternatives": alternatives,
         "loss_if_doubled": doubled,
         "worth_doubling": best if doubled[best] < loss * (1 - _WORTHWHILE) else None,
-        "saturating_compute": saturating_compute(ranker, budget),
+        "saturating_compute": search.saturating_compute(ranker, budget.unlimited),
     }
 
 
@@ -267,7 +262,7 @@ def _against_the_paper(
     ranking = paper.rank(budget)
     if not ranking.loss.size:
         return {}
-    rival = PaperRecipe(**_best_of(ranking), matching_compute=least(paper, budget, "compute", loss))
+    rival = PaperRecipe(**_best_of(ranking), matching_compute=search.least(paper, budget, "compute", loss))
     return {"gain": 1 - loss / rival.loss, "paper_recipe": rival}
 
 
@@ -288,30 +283,25 @@ def suited(plan_for: Callable[[Request], Plan], request: Request, history: Seque
     little noise, that can be far above its own ε. A larger batch needs more noise for the same ε, and so
     costs less in the ledger.
     """
-
-    def with_note(plan: Plan, change: str) -> Plan:
-        note = f"{change}, so that the run costs less in this data's ledger."
-        return plan.model_copy(update={"warnings": [*plan.warnings, note]})
-
-    best = plan = plan_for(request)
+    best = plan_for(request)
     if _suits(best, history):
         return best
-    for _ in range(_MOST_DOUBLINGS):
-        try:
-            plan = plan_for(request.model_copy(update={"min_batch_size": 2 * plan.batch_size}))
-        except InputError:
-            break
+    for plan, change in _cheaper_plans(plan_for, request, best):
         if _suits(plan, history):
-            return with_note(plan, "The batch was made larger")
+            note = f"{change}, so that the run costs less in this data's ledger."
+            return plan.model_copy(update={"warnings": [*plan.warnings, note]})
+    return best
+
+
+def _cheaper_plans(plan_for: Callable, request: Request, plan: Plan) -> Iterator[tuple[Plan, str]]:
+    with suppress(InputError):
+        for _ in range(_MOST_DOUBLINGS):
+            plan = plan_for(request.model_copy(update={"min_batch_size": 2 * plan.batch_size}))
+            yield plan, "The batch was made larger"
     # Fixed batches have no sampling, whose benefit is what a high Rényi order loses.
     if request.sampling is None and request.bands is None:
-        try:
-            plan = plan_for(request.model_copy(update={"sampling": "deterministic"}))
-        except InputError:
-            return best
-        if _suits(plan, history):
-            return with_note(plan, "It takes fixed batches")
-    return best
+        with suppress(InputError):
+            yield plan_for(request.model_copy(update={"sampling": "deterministic"})), "It takes fixed batches"
 
 
 def _suits(plan: Plan, history: Sequence[Entry]) -> bool:

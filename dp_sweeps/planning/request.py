@@ -56,6 +56,9 @@ class Request(PlanOptions):
         limits.check_within(flag("min_batch_size"), self.min_batch_size, limits.INDIVIDUALS)
         if self.flops and self.gpu_hours:
             raise InputError(f"give {flag('flops')} or {flag('gpu_hours')}, not both.")
+        if self.bands and self.bands > 1 and self.sampling not in (None, "cyclic-poisson"):
+            remedy = f"Leave out {flag('sampling')} or {flag('bands')}."
+            raise InputError(f"{self.bands} bands need cyclic-poisson sampling. {remedy}")
         flags = {
             "epsilon": flag("epsilon"),
             "individuals": flag("individuals"),

@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 from dp_sweeps.law.evidence import Throughput
-from dp_sweeps.planning.candidates import Choice, Model, choices_with, wrong_sampling
+from dp_sweeps.planning.candidates import Choice, Model, choices_with
 from dp_sweeps.planning.plan import Asked, Plan
 from dp_sweeps.planning.planner import asks_time, budget_of, build_plan
 from dp_sweeps.planning.request import Request
@@ -60,7 +60,7 @@ def plan_by_rule(
         *guarantee_warnings(setting.guarantee, budget.individuals),
         "This plan comes from rules of thumb, and predicts no loss. Its guarantee is certified all the same. "
         "A sweep on public text would measure the best model, steps and learning rate.",
-        *(speed.warnings(model, setting.batch_size) if speed else ()),
+        *(speed.warnings(model) if speed else ()),
     ]
     if saturated:
         share = setting.batch_size * setting.steps * cost / budget.compute
@@ -137,8 +137,6 @@ def setting_by_rule(model: Model, budget: PlanBudget, cost: float, request: Requ
 
     optimizer = request.optimizer or OptimizerSpec.model_validate("adamw")
     offered = choices_with(optimizer, [request.bands] if request.bands else _BANDS, request.sampling)
-    if not offered:
-        raise wrong_sampling(request.bands)
     choices = [
         choice
         for choice in offered

@@ -9,14 +9,15 @@ from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from dp_sweeps.law.law import Law
+from dp_sweeps.law.numerics import Floats, Indices, Mask
 from dp_sweeps.planning.candidates import DEFAULT_MEMORY, Choice, Model, candidate_models, choices_of
 from dp_sweeps.planning.request import RESOURCES, Resource
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.accountant import Guarantee
-from dp_sweeps.privacy.calibration import Floats, PoissonTable, calibrate, event_multiplier
+from dp_sweeps.privacy.calibration import PoissonTable, calibrate, event_multiplier
 from dp_sweeps.privacy.mechanism import Mechanism, scheme_type
 from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.numbers import show_power
@@ -33,6 +34,10 @@ class PlanBudget:
     delta: float
     individuals: int
     compute: float  # in `SettingRanker.unit`; infinite for no limit
+
+    @property
+    def unlimited(self) -> "PlanBudget":
+        return replace(self, compute=math.inf)
 
     def calibrated(
         self, batch_size: int, steps: int, sampling: Sampling, bands: int = 1
@@ -52,6 +57,10 @@ class Setting:
     batch_size: int
     steps: int
 
+    def own_law(self, law: Law) -> Law:
+        layers = self.model.shape.layers if self.model.shape else None
+        return law.given(self.batch_size, self.choice.bands, self.choice.optimizer, layers)
+
     def certified(self, budget: PlanBudget) -> "CertifiedSetting":
         calibrated = budget.calibrated(self.batch_size, self.steps, self.choice.sampling, self.choice.bands)
         return CertifiedSetting(self.model, self.choice, self.batch_size, self.steps, *calibrated)
@@ -67,8 +76,7 @@ class CertifiedSetting(Setting):
     def predicted(self, law: Law) -> dict[str, Any]:
         """What the law expects of this run, under the names that a `Plan` gives those figures."""
         size = self.model.name if law.per_model else self.model.size
-        own = law.of_run(self.mechanism, self.choice.optimizer, self.model.shape)
-        expected = own.predict(size, self.steps, self.mechanism.noise_batch_ratio)
+        expected = self.own_law(law).predict(size, self.steps, self.mechanism.noise_batch_ratio)
         return {
             **{name: float(expected[name]) for name in ("loss", "low", "high")},
             "learning_rate": float(f"{float(expected['learning_rate']):.3g}"),
@@ -80,35 +88,32 @@ class CertifiedSetting(Setting):
 class Ranking:
     """Each array has an entry for each setting whose noise the law has measured."""
 
-    models: Sequence[Model]
-    choices: Sequence[Choice]
-    model: NDArray[np.intp]  # its place in `models`
-    params: Floats  # as `Model.size`
-    flops: Floats
+    ranker: "SettingRanker"
+    model: Indices  # its place in the ranker's `models`
     batch_size: Floats
     steps: Floats
     noise_multiplier: Floats
-    choice: NDArray[np.intp]  # its place in `choices`
+    choice: Indices  # its place in the ranker's `choices`
     loss: Floats
 
-    def best(self, among: NDArray[np.bool_] | None = None) -> int:
+    @property
+    def params(self) -> Floats:
+        return self.ranker.params[self.model]
+
+    def best(self, among: Mask | None = None) -> int:
         """The place of the least loss. Of equal losses, the cheapest."""
         loss = self.loss if among is None else np.where(among, self.loss, np.inf)
         tied = np.flatnonzero(loss == loss.min())
-        return int(tied[np.argmin(self.flops[tied])])
+        flops = self.ranker.flops[self.model] * self.batch_size * self.steps
+        return int(tied[np.argmin(flops[tied])])
 
     def setting(self, place: int) -> Setting:
-        model = self.models[self.model[place]]
-        choice = self.choices[self.choice[place]]
+        model = self.ranker.models[self.model[place]]
+        choice = self.ranker.choices[self.choice[place]]
         return Setting(model, choice, int(self.batch_size[place]), int(self.steps[place]))
 
     @property
-    def distinct(self) -> int:
-        """The number of distinct (model, B, T), since rounding can list one twice."""
-        return len(set(zip(self.model, self.batch_size, self.steps, strict=True)))
-
-    @property
-    def near_optimal(self) -> NDArray[np.bool_]:
+    def near_optimal(self) -> Mask:
         return self.loss <= NEAR_OPTIMAL * self.loss.min()
 
     def near_optimal_ranges(self) -> dict[str, tuple[int, int]]:
@@ -139,8 +144,8 @@ class SettingRanker:
         self.choices = list(choices or choices_of(law))
         self.models = list(models or candidate_models(law))
         self.params = np.array([model.size for model in self.models], dtype=float)
-        self._flops = np.array([model.example_flops for model in self.models])
-        self.cost = self._flops if hours is None else hours  # of one example, for each model
+        self.flops = np.array([model.example_flops for model in self.models])
+        self.cost = self.flops if hours is None else hours  # of one example, for each model
         self.unit = "flops" if hours is None else "gpu_hours"
         self.steps_range = math.ceil(law.steps_range[0]), max_steps or math.floor(law.steps_range[1])
         count = max(math.ceil(settings / len(self.models) / len(self._recipes)), 64)
@@ -173,9 +178,7 @@ class SettingRanker:
     def rank(self, budget: PlanBudget) -> Ranking:
         return self.rank_settings(budget, *self._settings(budget))
 
-    def rank_settings(
-        self, budget: PlanBudget, model: NDArray[np.intp], batch_size: Floats, steps: Floats
-    ) -> Ranking:
+    def rank_settings(self, budget: PlanBudget, model: Indices, batch_size: Floats, steps: Floats) -> Ranking:
         """Each setting appears once for each optimizer and bands, with the sampling of least noise.
 
         With several bands, a batch is cut down to one of their groups.
@@ -203,20 +206,7 @@ class SettingRanker:
                 law = self.law.given(batch[known], bands, optimizer, self.layers[model[known]])
                 loss = law.loss(self.params[model[known]], steps[known], ratio[known])
             columns.append((*(column[known] for column in (model, batch, steps, multiplier, choice)), loss))
-        model, batch, count, multiplier, choice, loss = map(np.concatenate, zip(*columns, strict=True))
-        flops = self._flops[model] * batch * count
-        return Ranking(
-            self.models,
-            self.choices,
-            model,
-            self.params[model],
-            flops,
-            batch,
-            count,
-            multiplier,
-            choice,
-            loss,
-        )
+        return Ranking(self, *map(np.concatenate, zip(*columns, strict=True)))
 
     def least_loss(self, budget: PlanBudget) -> float:
         """Infinite where the budget allows no setting."""
@@ -239,7 +229,7 @@ class SettingRanker:
         multiplier = event_multiplier(np.minimum(rate, 1), count, budget.epsilon, budget.delta, table)
         return np.where(np.asarray(rate) <= 1, np.maximum(multiplier, limits.NOISE_MULTIPLIER[0]), np.inf)
 
-    def _settings(self, budget: PlanBudget) -> tuple[NDArray[np.intp], Floats, Floats]:
+    def _settings(self, budget: PlanBudget) -> tuple[Indices, Floats, Floats]:
         """Whole B and T for each model. A larger batch never adds noise, so B is the most affordable."""
         individuals = budget.individuals
         examples = np.floor(budget.compute / self.cost)[self._model]
@@ -302,16 +292,11 @@ def least(ranker: SettingRanker, budget: PlanBudget, resource: Resource, loss: f
     return high
 
 
-def saturating_compute(ranker: SettingRanker, budget: PlanBudget) -> float | None:
+@lru_cache(maxsize=64)
+def saturating_compute(ranker: SettingRanker, unlimited: PlanBudget) -> float | None:
     """The least compute that comes within 1% of the loss at any compute."""
-    floor = ranker.least_loss(replace(budget, compute=math.inf))
-    return least(ranker, budget, "compute", NEAR_OPTIMAL * floor) if math.isfinite(floor) else None
-
-
-def option(resource: Resource, amount: float, unit: str) -> str:
-    """The amount as its user would type it. `unit` is `flops` or `gpu_hours`."""
-    name = unit if resource == "compute" else resource
-    return flag(name, math.ceil(amount) if resource == "individuals" else float(amount))
+    floor = ranker.least_loss(unlimited)
+    return least(ranker, unlimited, "compute", NEAR_OPTIMAL * floor) if math.isfinite(floor) else None
 
 
 def impossible(ranker: SettingRanker, budget: PlanBudget) -> InputError:
@@ -331,8 +316,11 @@ def impossible(ranker: SettingRanker, budget: PlanBudget) -> InputError:
             "every setting that it pays for needs a noise-batch ratio above "
             f"{show_power(ranker.law.noise_batch_ratio_range[1])}, the most that the law measured"
         )
-    amounts = {resource: least(ranker, budget, resource, ANY_LOSS) for resource in RESOURCES}
-    ways = [option(resource, amount, ranker.unit) for resource, amount in amounts.items() if amount]
+    ways = []
+    for resource in RESOURCES:
+        if amount := least(ranker, budget, resource, ANY_LOSS):
+            name = ranker.unit if resource == "compute" else resource
+            ways.append(flag(name, math.ceil(amount) if resource == "individuals" else float(amount)))
     if ways:
         nearest = f"The nearest possible budget changes one thing: {', or '.join(ways)}."
     elif together := _least_together(ranker, budget):
@@ -370,8 +358,7 @@ def unreachable(ranker: SettingRanker, budget: PlanBudget, resource: Resource, l
 
 
 def _least_together(ranker: SettingRanker, budget: PlanBudget) -> PlanBudget | None:
-    unlimited = replace(budget, compute=math.inf)
-    if (individuals := least(ranker, unlimited, "individuals", ANY_LOSS)) is None:
+    if (individuals := least(ranker, budget.unlimited, "individuals", ANY_LOSS)) is None:
         return None
     enough = with_amount(budget, "individuals", max(individuals, budget.individuals))
     compute = least(ranker, enough, "compute", ANY_LOSS)

@@ -1,10 +1,10 @@
 """Hours on a device for each model, from what a sweep or `bench` measured, or else from a card's peak."""
 
-import json
 import re
-from collections.abc import Collection, Mapping, Sequence
+from codecs import BOM_UTF8
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
@@ -66,54 +66,29 @@ def _words(name: str) -> set[str]:
     return set(re.findall(r"[a-z0-9]+", plain))
 
 
-_MAX_BENCH_BYTES = 10_000_000
-_FASTER_BATCH = 8  # times the sweep's batch, from which the sweep's speed may be far too low
-
-
 @dataclass(frozen=True)
 class Speed:
     device: str
     hours_per_example: dict[Model, float]  # on one device
     guessed: Collection[Model] = ()  # the models whose cost lies outside that of all that were timed
     assumed_share: float | None = None  # of the published peak, where nothing was timed
-    swept_batch_size: int | None = None  # where the speed is a sweep's
 
-    @classmethod
-    def of_card(cls, card: Card, models: Sequence[Model]) -> Self:
-        flops_per_hour = ASSUMED_SHARE * card.peak_flops_per_s * 3600
-        hours = {model: model.example_flops / flops_per_hour for model in models}
-        return cls(card.name, hours, assumed_share=ASSUMED_SHARE)
-
-    def warnings(self, model: Model, batch_size: int) -> list[str]:
-        warnings = []
+    def warnings(self, model: Model) -> Iterator[str]:
+        measure = f"run `dp-sweeps bench --json` on the card and pass the output as {flag('throughput')}."
         if self.assumed_share and (card := card_named(self.device)):
-            warnings.append(
+            yield (
                 f"The hours assume {self.assumed_share:.0%} of the {card.name}'s published peak of "
                 f"{card.peak_flops_per_s / 1e12:,g} TFLOP/s, and a small model reaches far less. To measure "
-                f"it, run `dp-sweeps bench --json` on the card and pass the output as {flag('throughput')}."
+                f"it, {measure}"
             )
         if self.device.casefold() == "cpu":
-            warnings.append(
-                "The speed was measured on a CPU, so these are hours of one core. For a GPU, run "
-                f"`dp-sweeps bench --json` on it and pass the output as {flag('throughput')}."
-            )
+            yield f"The speed was measured on a CPU, so these are hours of one core. For a GPU, {measure}"
         if model in self.guessed:
-            warnings.append("No model of this size and sequence length was timed, so its hours are a guess.")
-        swept = self.swept_batch_size
-        if swept and batch_size >= _FASTER_BATCH * swept:
-            warnings.append(
-                f"The hours are at the speed of the sweep's batches of {swept:,}, and batches of "
-                f"{batch_size:,} may run several times as fast. `dp-sweeps train --dry-run` times them."
-            )
-        return warnings
+            yield "No model of this size and sequence length was timed, so its hours are a guess."
 
 
 def speed_of(
-    law: Law | None,
-    models: Sequence[Model],
-    bench: Sequence[Throughput] | None,
-    device: str | None,
-    required: bool,
+    law: Law | None, models: list[Model], bench: list[Throughput] | None, device: str | None, required: bool
 ) -> Speed | None:
     """The speed on `device`, or on the only measured one. Unless it is `required`, it may be `None`."""
     causal = any(model.shape and model.shape.causal for model in models)
@@ -124,7 +99,9 @@ def speed_of(
         named = [name for name in devices if name.casefold() == device.strip().casefold()]
         chosen = named or [name for name in devices if is_called(name, device)]
         if not (chosen or bench) and (card := card_named(device)):
-            return Speed.of_card(card, models)
+            flops_per_hour = ASSUMED_SHARE * card.peak_flops_per_s * 3600
+            assumed = {model: model.example_flops / flops_per_hour for model in models}
+            return Speed(card.name, assumed, assumed_share=ASSUMED_SHARE)
     else:
         chosen = [name for name in devices if name != "cpu"] or devices
     if len(chosen) != 1:
@@ -149,7 +126,7 @@ def speed_of(
         for model, interpolated in zip(models, hours, strict=True)
     }
     guessed = [model for model in models if not timed[0] / 1.1 <= model.example_flops <= timed[-1] * 1.1]
-    return Speed(chosen[0], own, guessed, swept_batch_size=law.batch_size if law and not bench else None)
+    return Speed(chosen[0], own, guessed)
 
 
 def _no_device(typed: str | None, measured: list[str], cards: list[str]) -> InputError:
@@ -185,20 +162,13 @@ class _Bench(BaseModel):
 def read_bench(given: Location | Mapping[str, Any]) -> list[Throughput]:
     """The default engine's rows in the result of `bench`, or in a file of it."""
     source = "The throughput" if isinstance(given, Mapping) else given
-    not_bench = f"{source} is not the output of `dp-sweeps bench --json`"
-    if not isinstance(given, Mapping):
-        if not given.is_file():
+    with as_input_error(f"{source} is not the output of `dp-sweeps bench --json`"):
+        if isinstance(given, Mapping):
+            bench = _Bench.model_validate(given)
+        elif given.is_file():
+            bench = _Bench.model_validate_json(given.read_bytes().removeprefix(BOM_UTF8))
+        else:
             raise InputError(f"There is no throughput file at {given}.", field="throughput")
-        if given.stat().st_size > _MAX_BENCH_BYTES:
-            raise InputError(
-                f"{not_bench}: it is larger than {_MAX_BENCH_BYTES:,} bytes.", field="throughput"
-            )
-        try:
-            given = json.loads(given.read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{not_bench}: it is not valid JSON ({error}).", field="throughput") from None
-    with as_input_error(not_bench):
-        bench = _Bench.model_validate(given)
     devices = (bench.threads or 1) if bench.device == "cpu" else 1
     rows = [
         Throughput(**row.model_dump(exclude={"engine"}), device=bench.device, devices=devices)

@@ -1,13 +1,14 @@
 """One function for each figure of the report, and the look that they share."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib import colormaps
+from matplotlib import colormaps, font_manager
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
@@ -26,11 +27,14 @@ LOSS = "loss (nats)"
 MUTED = "#6b7280"
 DISTINCT = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  # Okabe and Ito's palette
 _BETWEEN_POWERS = ((1, 1.5, 2, 3, 4, 5, 7), (1, 2, 5), (1, 3), (1,))
+_CHINESE_FONTS = re.compile("CJK|Droid Sans Fallback|WenQuanYi|Arial Unicode")  # matplotlib ships none.
+_FALLBACK_FONTS = sorted(filter(_CHINESE_FONTS.search, font_manager.get_font_names()))
 # matplotlib reads these while drawing, so a figure is both made and saved under them.
 SETTINGS: dict[Any, Any] = {
     "text.parse_math": False,  # a model's name may hold $
     "svg.fonttype": "none",  # the reader's browser sets the text, in any script
     "svg.hashsalt": "dp-sweeps",
+    "font.family": ["sans-serif", *_FALLBACK_FONTS],
     "font.size": 9,
     "axes.titlesize": 9.5,
     "axes.spines.top": False,
@@ -42,16 +46,16 @@ SETTINGS: dict[Any, Any] = {
     "legend.frameon": False,
 }
 _MOST_MODELS = 9
-_MOST_LEVELS = 10
 _MOST_TICKS = 4
 _LABELS = {
     "params": "parameters",
-    "batch_size": "batch size",
-    "steps": "steps",
-    "individuals": "individuals",
+    "flops": "FLOPs",
     "epsilon": "ε",
     "bands": "bands of noise",
     "rank": "rank of the adapter",
+    "tokens_per_param": "tokens per parameter",
+    "learning_rate": "best learning rate",
+    "saving": "factor of compute saved",
 }
 _GAINS = (2, 2.5, 3, 3.5, 4)
 
@@ -69,12 +73,11 @@ def panels(count: int, most_across: int = 3, **shared: Any) -> tuple[Figure, lis
         wspace=(_LEFT + _RIGHT) / (_PANEL_WIDTH - _LEFT - _RIGHT),
         hspace=(_BOTTOM + _TOP) / (_PANEL_HEIGHT - _BOTTOM - _TOP),
     )
-    axes = list(figure.subplots(down, across, squeeze=False, **shared).flat)
-    for unused in axes[count:]:
+    for unused in figure.subplots(down, across, squeeze=False, **shared).flat[count:]:
         unused.remove()
-    for panel in axes[:count]:
+    for panel in figure.axes:
         panel.tick_params(labelleft=True, labelbottom=True)
-    return figure, axes[:count]
+    return figure, figure.axes
 
 
 def room_of(panel: Axes, figure: Figure) -> Bbox:
@@ -94,46 +97,42 @@ def show_scientific(value: float) -> str:
     return f"{float(digits):g}e{int(power)}"
 
 
-def log_scale(
-    axes: Axes,
-    which: str,
-    label: str,
-    show: Callable[[float], str] = show_count,
-    base: int = 10,
-    most: int = 6,
-) -> None:
-    """A logarithmic axis with up to `most` plain labels. Call it after plotting."""
-    getattr(axes, f"set_{which}scale")("log")
-    axes.autoscale_view()
-    low, high = getattr(axes, f"get_{which}lim")()
-    powers = float(base) ** np.arange(np.floor(np.emath.logn(base, low)), np.emath.logn(base, high) + 1)
+def label_of(column: str) -> str:
+    return _LABELS.get(column, column.replace("_", " "))
+
+
+def log_scale(panel: Axes, which: str, column: str) -> None:
+    """A logarithmic axis for that column, with a few plain labels. Call it after plotting."""
+    show = {"flops": show_scientific, "learning_rate": show_power}.get(column, show_count)
+    base = 2 if column in ("epsilon", "learning_rate") else 10
+    most = _MOST_TICKS if (which, column) == ("x", "flops") else 5
+    getattr(panel, f"set_{which}scale")("log")
+    panel.autoscale_view()
+    low, high = getattr(panel, f"get_{which}lim")()
+    powers = float(base) ** np.arange(math.floor(math.log(low, base)), math.log(high, base) + 1)
     for between in _BETWEEN_POWERS if base == 10 else [(1,)]:  # the finest that is not crowded
         ticks = [tick for tick in np.outer(powers, between).flat if low <= tick <= high]
         if len(ticks) <= most:
             break
     ticks = ticks[:: math.ceil(len(ticks) / most)] if ticks else [np.sqrt(low * high)]
-    axis = getattr(axes, f"{which}axis")
+    axis = getattr(panel, f"{which}axis")
     axis.set_ticks(ticks, [show(tick) for tick in ticks])
     axis.set_minor_locator(NullLocator())
-    axis.set_label_text(label)
+    axis.set_label_text(label_of(column))
 
 
-def legend(figure: Figure, axes: Sequence[Axes], title: str | None = None) -> None:
+def with_legend(figure: Figure, title: str | None = None) -> Figure:
     """One legend for all panels, with each label once."""
-    entries = {
-        label: handle
-        for panel in axes
-        for handle, label in zip(*panel.get_legend_handles_labels(), strict=True)
-    }
-    figure.legend(
-        entries.values(), entries, title=title, loc="upper left", bbox_to_anchor=(1, 1), alignment="left"
-    )
+    lines = [line for panel in figure.axes for line in panel.get_legend_handles_labels()[0]]
+    handles = {line.get_label(): line for line in lines}.values()
+    figure.legend(handles=handles, title=title, loc="upper left", bbox_to_anchor=(1, 1), alignment="left")
+    return figure
 
 
 def curves(table: pd.DataFrame, law: Law) -> Figure:
     table = table[table["best"] & (table["batch_size"] == law.batch_size)]
     names = _models(law)
-    levels = spread_over(list(law.coverage.ratios), _MOST_LEVELS)
+    levels = spread_over(list(law.coverage.ratios), 10)
     sweep = law.provenance
     figure, axes = panels(len(names), sharey=True)
     for panel, name in zip(axes, names, strict=True):
@@ -145,9 +144,8 @@ def curves(table: pd.DataFrame, law: Law) -> Figure:
         if sweep and sweep.plateau:
             panel.axhline(sweep.plateau, color=MUTED, linestyle=":", label=f"{sweep.frequencies} alone")
         panel.set(title=f"{name} ({show_count(law.models[name])} parameters)", ylabel=LOSS)
-        log_scale(panel, "x", "steps", most=5)
-    legend(figure, axes, "noise-batch ratio")
-    return figure
+        log_scale(panel, "x", "steps")
+    return with_legend(figure, "noise-batch ratio")
 
 
 def noise_response(table: pd.DataFrame, law: Law) -> Figure:
@@ -159,8 +157,7 @@ def noise_response(table: pd.DataFrame, law: Law) -> Figure:
         panel.plot(place, rows["loss"], color=colour, label=f"{name} ({show_count(law.models[name])})")
         panel.plot(place, rows["measured"], "o", color=colour, markersize=4)
     panel.set_ylabel(f"{LOSS} after {law.steps_range[1]:,} steps")
-    legend(figure, [panel], "model")
-    return figure
+    return with_legend(figure, "model")
 
 
 def held_out(table: pd.DataFrame, law: Law) -> Figure:
@@ -175,8 +172,7 @@ def held_out(table: pd.DataFrame, law: Law) -> Figure:
         panel.axhline(0, color=MUTED, linewidth=0.8)
         panel.set(title=f"Held out: {kind}", xlabel=f"measured {LOSS}", ylabel="error of the prediction")
         panel.yaxis.set_major_formatter(PercentFormatter(1))
-    legend(figure, axes, "form")
-    return figure
+    return with_legend(figure, "form")
 
 
 def learning_rates(table: pd.DataFrame, law: Law) -> Figure:
@@ -189,9 +185,8 @@ def learning_rates(table: pd.DataFrame, law: Law) -> Figure:
         panel.plot(place[edge], rate[edge], "o", color=colour, markerfacecolor="white", markersize=5)
     for end in law.rates.tested:
         panel.axhline(end, color=MUTED, linestyle=":", label="range tried")
-    log_scale(panel, "y", "best learning rate", show_power, base=2)
-    legend(figure, [panel], "model")
-    return figure
+    log_scale(panel, "y", "learning_rate")
+    return with_legend(figure, "model")
 
 
 def batch_sizes(table: pd.DataFrame) -> Figure:
@@ -202,9 +197,8 @@ def batch_sizes(table: pd.DataFrame) -> Figure:
         for size, run in rows.sort_values("steps").groupby("batch_size"):
             panel.plot(run["steps"], run["smoothed"], color=colours[size], label=f"{size:,}")
         panel.set(title=f"{name}, noise-batch ratio {show_power(ratio)}", ylabel=LOSS)
-        log_scale(panel, "x", "steps", most=5)
-    legend(figure, axes, "batch size")
-    return figure
+        log_scale(panel, "x", "steps")
+    return with_legend(figure, "batch size")
 
 
 def batch_effect(table: pd.DataFrame) -> Figure:
@@ -222,11 +216,10 @@ def batch_effect(table: pd.DataFrame) -> Figure:
         excesses.axhline(0, color=MUTED, linewidth=0.8)
         excesses.yaxis.set_major_formatter(PercentFormatter(1))
         for panel in (losses, excesses):
-            log_scale(panel, "x", "batch size")
+            log_scale(panel, "x", "batch_size")
             sizes = _some(rows["batch_size"], _MOST_TICKS)
             panel.set_xticks(sizes, [f"{size:,}" for size in sizes])
-    legend(figure, axes, "noise-batch ratio")
-    return figure
+    return with_legend(figure, "noise-batch ratio")
 
 
 def _some(column: pd.Series, most: int) -> list[Any]:
@@ -257,13 +250,13 @@ def lengths(table: pd.DataFrame) -> Figure:
     for panel, ((epsilon, individuals), rows) in zip(axes, budgets, strict=True):
         for length, line in rows.groupby("seq_len"):
             best, colour = line[line["best"]], colours[length]
-            _band(panel, line, "low", "high", colour, alpha=0.15)
+            _band(panel, line, "low", "high", colour)
             panel.plot(line["flops"], line["loss"], color=colour, label=f"{length:,}")
             panel.plot(best["flops"], best["loss"], "o", color=colour, markersize=4)
         panel.set(title=f"ε = {epsilon:g}, {show_count(individuals)} individuals", ylabel=f"best {LOSS}")
-    _compute_axis(*axes)
-    legend(figure, axes, "tokens")
-    return figure
+    for panel in axes:
+        log_scale(panel, "x", "flops")
+    return with_legend(figure, "tokens")
 
 
 def allocation(table: pd.DataFrame) -> Figure:
@@ -281,25 +274,19 @@ def allocation(table: pd.DataFrame) -> Figure:
                 panel.plot(line["flops"], line[name], **style)
         if name in choices:
             panel.set_yticks(range(len(levels)), [str(level or "none") for level in levels])
-            panel.set(ylabel=_LABELS[name], ylim=(-0.3, len(levels) - 0.7))
+            panel.set(ylabel=label_of(name), ylim=(-0.3, len(levels) - 0.7))
         else:
-            log_scale(panel, "y", _LABELS[name])
-        panel.set_title(f"{_LABELS[name].capitalize()}, {show_count(individuals)} individuals")
-    _compute_axis(*axes)
-    legend(figure, axes, "ε")
-    return figure
+            log_scale(panel, "y", name)
+        panel.set_title(f"{label_of(name).capitalize()}, {show_count(individuals)} individuals")
+    for panel in axes:
+        log_scale(panel, "x", "flops")
+    return with_legend(figure, "ε")
 
 
 def best_loss(table: pd.DataFrame) -> Figure:
-    populations = spread_over(list(table.groupby("individuals")), 6)
-    figure, axes = panels(len(populations), sharex=True, sharey=True)
-    for panel, (individuals, rows) in zip(axes, populations, strict=True):
-        for line, style in _by_epsilon(rows, table):
-            _band(panel, line, "low", "high", style["color"])
-            panel.plot(line["flops"], line["loss"], **style)
-        panel.set(title=f"{show_count(individuals)} individuals", ylabel=f"best {LOSS}")
-    _compute_axis(*axes)
-    legend(figure, axes, "ε")
+    figure = _by_population(table, "flops", "loss", most=6)
+    for panel in figure.axes:
+        panel.set_ylabel(f"best {LOSS}")
     return figure
 
 
@@ -310,24 +297,16 @@ def saturation(table: pd.DataFrame) -> Figure:
         loss.plot(line["individuals"], line["loss"], **style)
     for panel in (compute, loss):
         log_scale(panel, "x", "individuals")
-    log_scale(compute, "y", "FLOPs at saturation", show_scientific)
+    log_scale(compute, "y", "flops")
     loss.set_ylabel(f"{LOSS} at saturation")
-    legend(figure, [compute], "ε")
-    return figure
+    return with_legend(figure, "ε")
 
 
 def tokens_per_param(table: pd.DataFrame) -> Figure:
-    populations = spread_over(list(table.groupby("individuals")), 3)
-    figure, axes = panels(len(populations), sharex=True, sharey=True)
-    for panel, (individuals, rows) in zip(axes, populations, strict=True):
-        for line, style in _by_epsilon(rows, table):
-            panel.plot(line["flops"], line["tokens_per_param"], **style)
+    figure = _by_population(table, "flops", "tokens_per_param")
+    for panel in figure.axes:
         panel.axhline(20, color=MUTED, linestyle=":")
-        panel.set_title(f"{show_count(individuals)} individuals")
-    _compute_axis(*axes)
-    for panel in axes:
-        log_scale(panel, "y", "tokens per parameter")
-    legend(figure, axes, "ε")
+        log_scale(panel, "y", "tokens_per_param")
     return figure
 
 
@@ -344,10 +323,9 @@ def baselines(table: pd.DataFrame) -> Figure:
     loss.set_title(f"{show_scientific(first['flops'])} FLOPs, {show_count(first['individuals'])} individuals")
     saving.set_title("At equal loss")
     for panel in (loss, saving):
-        log_scale(panel, "x", "ε", base=2)
-    log_scale(saving, "y", "compute saved by the optimum", lambda factor: f"{show_count(factor)}×")
-    legend(figure, [loss])
-    return figure
+        log_scale(panel, "x", "epsilon")
+    log_scale(saving, "y", "saving")
+    return with_legend(figure)
 
 
 def noiseless(table: pd.DataFrame) -> Figure:
@@ -358,8 +336,8 @@ def noiseless(table: pd.DataFrame) -> Figure:
     for panel, name in zip(axes, ("params", "tokens", "tokens_per_param"), strict=True):
         panel.plot(table["flops"], table[name], **style)
         panel.plot(held_back["flops"], held_back[name], linestyle="", markerfacecolor="white", **style)
-        _compute_axis(panel)
-        log_scale(panel, "y", {"params": "parameters", "tokens": "tokens"}.get(name, "tokens per parameter"))
+        log_scale(panel, "x", "flops")
+        log_scale(panel, "y", name)
     return figure
 
 
@@ -387,26 +365,34 @@ def doubling(table: pd.DataFrame) -> Figure:
             ticks = sorted(set(rows[name]))
             ticks = ticks[:: 1 + len(ticks) // 4] if name == across else spread_over(ticks, 8)
             axis.set_ticks(np.log2(ticks), [show_count(tick) for tick in ticks])
-            axis.set_label_text(_LABELS[name])
+            axis.set_label_text(label_of(name))
         panel.margins(0.14)
-        panel.set_title(f"{_LABELS[fixed]} = {show_count(rows[fixed].iloc[0])}")
+        panel.set_title(f"{label_of(fixed)} = {show_count(rows[fixed].iloc[0])}")
     for gain, colour in zip(_GAINS, colours.to_rgba(np.array(_GAINS)), strict=True):
         axes[0].plot([], [], color=colour, label=f"{gain:g}×")
-    legend(figure, axes, "doubling all three")
-    return figure
+    return with_legend(figure, "doubling all three")
 
 
 def membership(table: pd.DataFrame) -> Figure:
-    populations = spread_over(list(table.groupby("individuals")), 3)
-    figure, axes = panels(len(populations), sharey=True)
+    figure = _by_population(table, "batch_size", "membership_advantage")
+    for panel in figure.axes:
+        panel.set(ylabel="membership advantage", ylim=(0, 1.02))
+    return figure
+
+
+def _by_population(table: pd.DataFrame, across: str, up: str, most: int = 3) -> Figure:
+    """A panel for each number of individuals, with a line for each ε."""
+    populations = spread_over(list(table.groupby("individuals")), most)
+    figure, axes = panels(len(populations), sharex=True, sharey=True)
     for panel, (individuals, rows) in zip(axes, populations, strict=True):
         for line, style in _by_epsilon(rows, table):
-            panel.plot(line["batch_size"], line["membership_advantage"], **style)
-        panel.set_title(f"{show_count(individuals)} individuals, δ = {rows['delta'].iloc[0]:g}")
-        log_scale(panel, "x", "batch size")
-        panel.set(ylabel="membership advantage", ylim=(0, 1.02))
-    legend(figure, axes, "ε")
-    return figure
+            if "low" in line:
+                _band(panel, line, "low", "high", style["color"])
+            panel.plot(line[across], line[up], **style)
+        panel.set_title(f"{show_count(individuals)} individuals")
+    for panel in axes:
+        log_scale(panel, "x", across)
+    return with_legend(figure, "ε")
 
 
 def _by_epsilon(rows: pd.DataFrame, whole: pd.DataFrame) -> Iterator[tuple[pd.DataFrame, dict[str, Any]]]:
@@ -417,10 +403,5 @@ def _by_epsilon(rows: pd.DataFrame, whole: pd.DataFrame) -> Iterator[tuple[pd.Da
         yield rows[rows["epsilon"] == epsilon], style
 
 
-def _band(panel: Axes, line: pd.DataFrame, low: str, high: str, colour: Any, alpha: float = 0.13) -> None:
-    panel.fill_between(line["flops"], line[low], line[high], color=colour, alpha=alpha, linewidth=0)
-
-
-def _compute_axis(*axes: Axes) -> None:
-    for panel in axes:
-        log_scale(panel, "x", "FLOPs", show_scientific, most=4)
+def _band(panel: Axes, line: pd.DataFrame, low: str, high: str, colour: Any) -> None:
+    panel.fill_between(line["flops"], line[low], line[high], color=colour, alpha=0.15, linewidth=0)

@@ -16,7 +16,7 @@ from dp_sweeps.law.fitting import rate_warnings
 from dp_sweeps.law.law import Law
 from dp_sweeps.law.tidy import FindingList
 from dp_sweeps.planning.advice import advise_on_law
-from dp_sweeps.planning.budget_grid import BudgetGrid
+from dp_sweeps.planning.analyses import BudgetGrid
 from dp_sweeps.planning.plan import Plan
 from dp_sweeps.planning.planner import make_plan
 from dp_sweeps.privacy.mechanism import scheme_type
@@ -62,11 +62,6 @@ class Explorer:
     warnings: list[str]  # that hold at every budget
 
     @classmethod
-    def of_one(cls, plan: Plan, law: Law | None) -> "Explorer":
-        """Without a grid, as for a plan from rules of thumb."""
-        return cls(_certified(plan, law, plan.warnings), [], {}, [])
-
-    @classmethod
     def of(cls, table: pd.DataFrame, scope: BudgetGrid, plan: Plan | None) -> "Explorer":
         """It opens on the possible budget nearest the user's own, or the middle. `plan` is that budget's."""
         law = scope.law
@@ -81,7 +76,7 @@ class Explorer:
         start = int((places - wanted).abs().sum(axis=1)[table["possible"] | bool(plan)].idxmin())
         with suppress(InputError):  # At the edge of the possible, the exact search may find nothing.
             plan = plan or make_plan(law, scope.request(rows[start]))
-        general = advise_on_law(plan, law) if plan else list(law.warnings)
+        general = list(advise_on_law(plan, law) if plan else law.warnings)
         plans = [_estimated(row, scope) if row["possible"] else _IMPOSSIBLE for row in rows]
         if plan:
             plans[start] = _certified(plan, law, [each for each in plan.warnings if each not in general])
@@ -115,7 +110,8 @@ def _estimated(row: Row, scope: BudgetGrid) -> dict[str, Any]:
         f"ε ≤ {row['epsilon']:g}, δ = {row['delta']:g}",
         f"For each of {row['individuals']:,} individuals, once the command below has certified the plan.",
     )
-    fields = _fields(row, scope.models[row["model"]].shape, scope.law) | {"guarantee": guarantee}
+    shape = next(model.shape for model in scope.ranker.models if model.name == row["model"])
+    fields = _fields(row, shape, scope.law) | {"guarantee": guarantee}
     return {"status": "approximate", "fields": fields, "warnings": row["warnings"].splitlines()}
 
 
@@ -140,9 +136,9 @@ def _fields(row: Row, shape: ModelSpec | None, law: Law | None) -> dict[str, tup
 
     batch_size, steps, bands = (f"{row[name]:,.0f}" for name in ("batch_size", "steps", "bands"))
     correlated = row["bands"] > 1
-    run = f"{steps} steps at batch size {batch_size}" + (
-        f", with noise in {bands} bands" if correlated else ""
-    )
+    run = f"{steps} steps at batch size {batch_size}"
+    if correlated:
+        run += f", with noise in {bands} bands"
     return {
         "model": (row["model"], f"{_described(shape, row['params'])}; {run}."),
         "loss": _loss(row, law),
@@ -211,7 +207,9 @@ def write_page(
             missing.setdefault(section.missing, []).append(section.title)
     shown = {section.name: section for section in sections if not section.missing}
     grid = shown.pop("explorer", None)
-    explorer = Explorer.of(grid.table, scope, plan) if grid else plan and Explorer.of_one(plan, law)
+    explorer = Explorer.of(grid.table, scope, plan) if grid else None
+    if plan and not grid:
+        explorer = Explorer(_certified(plan, law, plan.warnings), sliders=[], plans={}, warnings=[])
     warnings = explorer.warnings if explorer else law.warnings if law else []
     page = templates.get_template("page.html").render(
         law=law,

@@ -5,24 +5,22 @@ import os
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from io import BytesIO
 from typing import Any, NamedTuple
 
 import pandas as pd
-from matplotlib import font_manager, rc_context
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
-from matplotlib.text import Text
 from matplotlib.transforms import Bbox
 
 from dp_sweeps.law import diagnostics
 from dp_sweeps.law.law import Law
-from dp_sweeps.planning.analyses import ANALYSES
-from dp_sweeps.planning.budget_grid import BudgetGrid, Unavailable
+from dp_sweeps.planning.analyses import ANALYSES, BudgetGrid, Unavailable
 from dp_sweeps.report import figures
 from dp_sweeps.report.figures import SETTINGS, room_of
 from dp_sweeps.spec.errors import COMMAND_LINE_VARIABLE
@@ -50,23 +48,21 @@ class Images:
     legend_title: str
     legend: list[LegendEntry]
     png: bytes
-    undrawn: set[str]  # the characters that are boxes in the PNG
 
 
 def render(draw: Callable[[], Figure]) -> Images:
     with rc_context(SETTINGS), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from font")  # `undrawn` reports them
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")  # Only the PNG shows a box for it.
         figure = draw()
         for panel in figure.axes:
             panel.title.set_text(textwrap.fill(panel.get_title(), _TITLE_WIDTH, max_lines=2, placeholder="…"))
-        undrawn = _add_fonts(figure)
         whole = Bbox.union([figure.bbox, *(each.get_window_extent().padded(8) for each in figure.legends)])
         inches = whole.transformed(figure.dpi_scale_trans.inverted())
         png = _saved(
             figure, format="png", dpi=_DOTS_PER_INCH, bbox_inches=inches, metadata={"Software": None}
         )
         title, entries = _take_legend(figure)
-        return Images([_alone(panel, figure) for panel in figure.axes], title, entries, png, undrawn)
+        return Images([_alone(panel, figure) for panel in figure.axes], title, entries, png)
 
 
 def _take_legend(figure: Figure) -> tuple[str, list[LegendEntry]]:
@@ -95,30 +91,9 @@ def _alone(panel: Axes, figure: Figure) -> Panel:
 
 
 def _saved(figure: Figure, **options: Any) -> bytes:
-    with BytesIO() as image:
-        figure.savefig(image, **options)
-        return image.getvalue()
-
-
-def _add_fonts(figure: Figure) -> set[str]:
-    """Use this machine's fonts for the characters that matplotlib's lacks. Returns those that none has."""
-    texts = [text for text in figure.findobj(Text) if not text.get_text().isascii()]
-    characters = {character for text in texts for character in text.get_text() if not character.isspace()}
-    missing = _missing(characters, font_manager.findfont(font_manager.FontProperties()))
-    for file in sorted(font_manager.findSystemFonts()) if missing else ():
-        with suppress(OSError, RuntimeError):  # It is a font of bitmaps, or damaged.
-            rest = _missing(missing, file)
-            if rest != missing:
-                font_manager.fontManager.addfont(file)
-                for text in texts:
-                    text.set_fontfamily([*text.get_fontfamily(), font_manager.get_font(file).family_name])
-                missing = rest
-    return missing
-
-
-def _missing(characters: set[str], file: str) -> set[str]:
-    font = font_manager.get_font(file)
-    return {character for character in characters if not font.get_char_index(ord(character))}
+    image = BytesIO()
+    figure.savefig(image, **options)
+    return image.getvalue()
 
 
 TEXTS = {
@@ -263,10 +238,8 @@ def _analysis(name: str, law: Law | None, scope: BudgetGrid) -> Section:
         table = ANALYSES[name](scope)
     except Unavailable as reason:
         return Section(name, missing=str(reason))
-    if name == "explorer":
-        return Section(name, table)
-    draw = getattr(figures, name)
-    return Section(name, table, render(partial(draw, table)))
+    images = None if name == "explorer" else render(partial(getattr(figures, name), table))
+    return Section(name, table, images)
 
 
 def csv_bytes(table: pd.DataFrame) -> bytes:
@@ -298,11 +271,6 @@ def export(sections: Sequence[Section], folder: Location) -> Exported:
     for name, content in files.items():
         write_bytes(folder / name, content)
     _EXPORT.write(folder / _RECORD, {name: _hash(content) for name, content in files.items()})
-    if undrawn := set().union(*(each.images.undrawn for each in sections if each.images)):
-        warnings.append(
-            f"No font on this machine has {''.join(sorted(undrawn))[:20]}, so the PNG files show boxes. "
-            "Install one that does, such as Noto Sans CJK. The report's page is not affected."
-        )
     return Exported([folder / name for name in tables], [folder / name for name in figures], warnings)
 
 
@@ -311,21 +279,15 @@ def _make_room(folder: Location, files: dict[str, bytes]) -> list[str]:
     present = names_in(folder)
     written = _EXPORT.read(folder / _RECORD) if _RECORD in present else {}
     possible = {f"{name}.{suffix}" for name in TEXTS for suffix in ("csv", "png")}
-    kept, warnings = [], []
+    warnings = []
     for name in sorted(possible.intersection(present)):
         content = (folder / name).read_bytes()
         ours = written.get(name) == _hash(content) or files.get(name) == content
         if ours and name not in files:
             (folder / name).unlink(missing_ok=True)
-        elif name not in files:
-            kept.append(name)
-        elif not ours:
+        elif not ours and name in files:
             copy = write_bytes(folder / name.replace(".", f".kept-{_hash(content)[:8]}."), content)
             warnings.append(f"The export replaces {folder / name}. What it held is now in {copy.name}.")
-    if kept:
-        warnings.append(
-            f"These files in {folder} are not of this report, and were left alone: {', '.join(kept)}."
-        )
     return warnings
 
 

@@ -10,10 +10,10 @@ import pandas as pd
 
 from dp_sweeps.law.fitting import fit_law
 from dp_sweeps.law.law import Law
-from dp_sweeps.law.numerics import Floats, local_line, sample
+from dp_sweeps.law.numerics import Floats, sample
 from dp_sweeps.law.table import Curves
 from dp_sweeps.law.tidy import RUN_COLUMNS, FindingList, tidy, warmup_end
-from dp_sweeps.planning.budget_grid import BudgetGrid, Unavailable
+from dp_sweeps.planning.analyses import BudgetGrid, Unavailable
 from dp_sweeps.planning.search import Ranking
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.sweep import Adaptive
@@ -101,7 +101,7 @@ class ReplayGrid:
         """Each (M, T, σ̄) measured after the warm-up, and its smoothed loss at the best rate."""
         rows = self.candidates.rows
         steps = rows[:: -(1 + len(rows) // _MOST_STEPS)][::-1].astype(float)
-        samples = sample(self._tidy.runs, steps, local_line)
+        samples = sample(self._tidy.runs, steps)
         best = samples.best()
         model, level, step = np.nonzero(np.isfinite(best))
         return (samples.params[model], samples.steps[step], samples.ratios[level]), best[model, level, step]

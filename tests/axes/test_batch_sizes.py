@@ -7,8 +7,9 @@ import pytest
 from dp_sweeps.law.diagnostics import losses_by_batch_size, summary
 from dp_sweeps.law.fitting import fit_law
 from dp_sweeps.law.table import curves_from
-from dp_sweeps.planning.advice import large_batch_warning
-from dp_sweeps.planning.budget_grid import BudgetGrid
+from dp_sweeps.planning.advice import unmeasured_batch
+from dp_sweeps.planning.analyses import BudgetGrid
+from dp_sweeps.planning.candidates import candidate_models
 from dp_sweeps.planning.planner import make_plan
 from dp_sweeps.planning.request import Request
 from dp_sweeps.report import sections
@@ -58,20 +59,16 @@ def test_one_ratio_gives_a_spread_and_no_share():
     assert (found["explained"], found["seed_spread"], found["batch_sizes"]) == (None, None, [16, 64])
 
 
-def test_an_ablation_decides_whether_a_large_batch_is_doubted(ablation):
-    assert "a batch of 64 ended 9.1% lower than one of 16" in large_batch_warning(
-        ablation, PARAMS, 999, QUIET
-    )
-    assert large_batch_warning(ablation, PARAMS, 256, QUIET) is None
-    assert large_batch_warning(ablation, PARAMS, 999, NOISY / 3) is None
-    worse = law_of({(16, NOISY): 6, (64, NOISY): 6.3})
-    assert "5.0% higher" in large_batch_warning(worse, PARAMS, 999, NOISY)
+def is_doubted(law, batch_size, ratio):
+    (model,) = candidate_models(law)
+    return any(unmeasured_batch(law, model, batch_size, ratio))
 
 
-def test_without_one_it_is_doubted_only_under_little_noise():
+def test_a_law_of_one_batch_size_doubts_a_large_one_only_under_little_noise():
     law = law_of({(64, QUIET): 4, (64, NOISY): 6})
     assert summary(losses_by_batch_size(law)) is None
-    assert large_batch_warning(law, PARAMS, 999, NOISY) is None
+    assert not is_doubted(law, 999, NOISY)
+    assert not is_doubted(law, 256, QUIET)
     plan = make_plan(law, Request(epsilon=8, delta=1e-8, individuals=10**6, flops=1e14))
     assert plan.batch_size > 10_000
     assert any("far above the sweep's 64, whose own sampling noise" in text for text in plan.warnings)
@@ -83,4 +80,4 @@ def test_frozen_weights_get_no_noise_and_so_drown_nothing(frozen, doubted):
     shapes = {"m": shape_named("1x16").model_copy(update={"pretrained": weights})}
     provenance = PROVENANCE.model_copy(update={"shapes": shapes})
     law = law_of({(64, QUIET): 4, (64, NOISY): 6}).model_copy(update={"provenance": provenance})
-    assert bool(large_batch_warning(law, PARAMS, 999, NOISY)) == doubted
+    assert is_doubted(law, 999, NOISY) == doubted

@@ -10,7 +10,7 @@ from dp_sweeps.law import diagnostics
 from dp_sweeps.law.fitting import all_warnings, fit_law
 from dp_sweeps.law.table import curves_from, read_curves
 from dp_sweeps.law.tidy import tidy
-from dp_sweeps.planning.budget_grid import BudgetGrid
+from dp_sweeps.planning.analyses import BudgetGrid
 from dp_sweeps.planning.plan import parse_plan
 from dp_sweeps.planning.validation import rival
 from dp_sweeps.report import sections
@@ -163,7 +163,7 @@ def test_the_report_says_what_the_loss_is_of(law, tmp_path):
 def test_the_report_shows_the_adapters_rank(tmp_path, monkeypatch):
     monkeypatch.setitem(TRUTH, "lora", (0.105, -8, 15))  # It is cheaper, so it wins where compute is short.
     law = fit_law(read_curves(variants.write(tmp_path / "curves.parquet")))
-    grid = BudgetGrid(law, epsilons=8, individuals=20_000, flops=[1e16, 1e19])
+    grid = BudgetGrid(law, epsilons=[8], individuals=[20_000], flops=[1e16, 1e19])
     explorer, allocation = (sections._analysis(name, law, grid) for name in ("explorer", "allocation"))
     rank = SHAPES["lora"].pretrained.lora.rank
     assert set(allocation.table.query("model == 'lora'")["rank"]) == {rank}

@@ -9,8 +9,7 @@ import pytest
 from dp_sweeps import api
 from dp_sweeps.law.fitting import fit_law
 from dp_sweeps.law.table import curves_from
-from dp_sweeps.planning.analyses import ANALYSES
-from dp_sweeps.planning.budget_grid import BudgetGrid, Unavailable
+from dp_sweeps.planning.analyses import ANALYSES, BudgetGrid, Unavailable
 from dp_sweeps.privacy.calibration import poisson_multiplier
 from tests.command import DATA
 from tests.planning.known_law import true_loss

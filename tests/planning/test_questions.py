@@ -83,7 +83,6 @@ def test_gpu_hours_come_from_the_sweeps_speed_for_one_device(known_file):
         assert plan["gpu_hours"] == pytest.approx(hours, rel=0.001)
         assert (plan["cost"], plan["device"]) == (3 * plan["gpu_hours"], "Test GPU")
     assert by_hours["gpu_hours"] <= hours
-    assert any("may run several times as fast" in warning for warning in by_hours["warnings"])
     assert by_hours["loss"] == pytest.approx(by_flops["loss"], rel=1e-4)
     cheapest = api.plan(known_file, **without(LARGE, "flops"), target_loss=by_flops["loss"], price=3)
     assert cheapest["budget"]["gpu_hours"] == pytest.approx(hours, rel=0.05)
@@ -106,7 +105,6 @@ def test_hours_from_bench_favour_a_large_model_that_is_no_slower(measured, measu
     assert "bench --json" in refusal(measured_file, **question)
     plan = api.plan(measured_file, **question, throughput=bench_file(tmp_path, measured))
     assert plan["batch_size"] * plan["steps"] == pytest.approx(0.1 * 3600 * 5000, rel=0.002)
-    assert not any("times as fast" in warning for warning in plan["warnings"])
     assert plan["params"] > api.plan(measured_file, **SMALL | {"individuals": 10**6})["params"]
     assert "H100" in refusal(measured_file, **question, throughput=tmp_path / "bench.json", device="A100")
     on_cpu = api.plan(measured_file, **question, throughput=bench_file(tmp_path, measured, "cpu"))

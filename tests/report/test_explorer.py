@@ -5,8 +5,7 @@ import re
 import pytest
 
 from dp_sweeps import api
-from dp_sweeps.planning.analyses import ANALYSES
-from dp_sweeps.planning.budget_grid import BudgetGrid
+from dp_sweeps.planning.analyses import ANALYSES, BudgetGrid
 from dp_sweeps.planning.planner import make_plan
 from dp_sweeps.planning.request import Request
 from dp_sweeps.report.page import Explorer
@@ -26,9 +25,8 @@ LAW = "starter-v1"
 )
 def test_it_gives_the_loss_and_the_warnings_of_plan(epsilon, delta, flops, warning):
     budget = {"delta": delta, "individuals": 10**5, "flops": flops}
-    (row,) = ANALYSES["explorer"](
-        BudgetGrid(law := api.load_law(LAW), epsilons=epsilon, **budget)
-    ).itertuples()
+    law = api.load_law(LAW)
+    (row,) = api.analysis("explorer", law, epsilons=epsilon, **budget).itertuples()
     exact = make_plan(law, Request(epsilon=epsilon, **budget))
     assert row.loss == pytest.approx(exact.loss, rel=0.003)
     assert warning in row.warnings
@@ -54,7 +52,7 @@ def test_the_default_ranges_hold_the_sweeps_budget_and_every_saturation():
 
 @pytest.mark.parametrize("given", [{}, {"delta": 1e-5}, {"individuals": ["1M", "3B"]}])
 def test_no_default_brings_delta_up_to_one_in_n(given):
-    grid = BudgetGrid(api.load_law(LAW), epsilons=4, **given)
+    grid = BudgetGrid(api.load_law(LAW), epsilons=[4], **given)
     assert max(grid.individuals) * grid.delta < 1
     assert len(grid.individuals) > 1
     assert ANALYSES["doubling"](grid).eval("individuals * delta").max() < 1

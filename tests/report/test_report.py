@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from matplotlib import font_manager
 
 from dp_sweeps import api
 from dp_sweeps.planning.analyses import ANALYSES
@@ -193,27 +192,21 @@ def titled(name, title):
     return Section(name, pd.DataFrame({"model": [title]}), render(draw))
 
 
-def test_chinese_names_are_drawn_or_warned_of(tmp_path, monkeypatch):
+def test_chinese_names_are_drawn():
     if not (shutil.which("fc-list") and subprocess.check_output(["fc-list", ":lang=zh"])):
         pytest.skip("No font for Chinese is installed.")
     small, large = titled("curves", "小型"), titled("curves", "大型")
-    assert export([small], tmp_path).warnings == []
     assert small.images.png != large.images.png  # Their boxes would be alike.
-
-    monkeypatch.setattr(font_manager, "findSystemFonts", list)
-    boxed = titled("curves", "小型")
-    assert "No font on this machine has 型小" in export([boxed], tmp_path).warnings[0]
-    assert ">小型</text>" in boxed.images.panels[0].svg.decode()
+    assert ">小型</text>" in small.images.panels[0].svg.decode()
 
 
 def test_an_export_removes_the_earlier_one_and_none_of_the_users_files(tmp_path):
     export([titled(name, "old") for name in ("lengths", "doubling", "noiseless")], tmp_path)
     for name in ("curves.csv", "noiseless.csv", "notes.txt"):
         (tmp_path / name).write_text("the user's own")
-    (warning,) = export([titled("doubling", "new")], tmp_path).warnings
+    export([titled("doubling", "new")], tmp_path)
     left = {"doubling.csv", "doubling.png", "curves.csv", "noiseless.csv", "notes.txt"}
     assert {file.name for file in tmp_path.glob("[!.]*")} == left
-    assert warning.endswith("left alone: curves.csv, noiseless.csv.")
 
 
 def test_a_users_file_that_an_export_replaces_is_kept(tmp_path):
