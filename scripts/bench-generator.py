@@ -18,7 +18,7 @@ from statistics import median
 def serve(checkout, setting, connection):
     """Answer each request, "step" or "noise", with the CPU time and the wall time of one."""
     sys.path.insert(0, checkout)
-    from dp_sweeps.data.manifest import Special
+    from dp_sweeps.data.split import Special
     from dp_sweeps.privacy.mechanism import Mechanism
     from dp_sweeps.privacy.randomness import Key
     from dp_sweeps.spec.run import Execution, Recipe, Schedule

@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 
 from dp_sweeps import api, cluster
-from dp_sweeps.data.manifest import read_manifest
+from dp_sweeps.data.dataset import read_manifest
 
 
 def main() -> None:

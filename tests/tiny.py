@@ -6,8 +6,7 @@ import numpy as np
 import torch
 
 from dp_sweeps.clipping import per_example
-from dp_sweeps.data.manifest import Special
-from dp_sweeps.data.split import NO_LABEL
+from dp_sweeps.data.split import NO_LABEL, Special
 from dp_sweeps.models.transformer import Transformer
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.randomness import Key

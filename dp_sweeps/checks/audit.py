@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dp_sweeps.checks.options import AuditOptions
-from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.data.manifest import Manifest, Special
+from dp_sweeps.data.dataset import Dataset, Manifest
+from dp_sweeps.data.split import Special
 from dp_sweeps.learners.learner import Learner
 from dp_sweeps.learners.transformer import TransformerLearner
 from dp_sweeps.models import FlatModel

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dp_sweeps.data.manifest import Special
+from dp_sweeps.data.split import Special
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.spec.run import Execution, Recipe, Schedule, state_bytes

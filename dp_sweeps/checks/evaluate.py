@@ -14,12 +14,11 @@ from dp_sweeps.checks.options import EvaluateOptions
 from dp_sweeps.checks.sample import SEQ_LEN, RecordSample, Sampled, read_sample, split_of, texts_of
 from dp_sweeps.checks.scoring import Scorer, probe, usable_for_probe
 from dp_sweeps.data.cells import as_label, class_numbers
-from dp_sweeps.data.dataset import Dataset
+from dp_sweeps.data.dataset import Dataset, is_dataset
 from dp_sweeps.data.inputs import find_files
-from dp_sweeps.data.manifest import framing_of, is_dataset
 from dp_sweeps.data.readers import Reading
 from dp_sweeps.data.sketch import sketch_of
-from dp_sweeps.data.split import Split
+from dp_sweeps.data.split import Split, framing_of
 from dp_sweeps.ledger.ledger import Ledger
 from dp_sweeps.ledger.overlap import ledgers_to_tell, refuse_as_public
 from dp_sweeps.ledger.pointer import ledger_of, ledger_of_files

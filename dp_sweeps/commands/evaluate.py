@@ -53,7 +53,7 @@ class EvaluateCommand(EvaluateOptions, InWorkspace):
     def run(self) -> EvaluateResult:
         from dp_sweeps.checks.evaluate import measure
         from dp_sweeps.commands.fetching import fetched
-        from dp_sweeps.data.manifest import is_dataset
+        from dp_sweeps.data.dataset import is_dataset
         from dp_sweeps.tracking.mirror import log_evaluation
 
         options = self

@@ -14,7 +14,7 @@ from dp_sweeps.store.files import Location, locate
 from dp_sweeps.store.s3 import S3Path
 
 if TYPE_CHECKING:
-    from dp_sweeps.data.manifest import Manifest
+    from dp_sweeps.data.dataset import Manifest
     from dp_sweeps.ledger.pointer import TextLedger
 
 
@@ -56,7 +56,7 @@ class LedgerCommand(InWorkspace):
     )
 
     def run(self) -> LedgerResult:
-        from dp_sweeps.data.manifest import read_manifest
+        from dp_sweeps.data.dataset import read_manifest
         from dp_sweeps.ledger.joining import join_ledgers
         from dp_sweeps.ledger.pointer import ledger_of
         from dp_sweeps.privacy.summary import UNSEEN

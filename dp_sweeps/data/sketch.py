@@ -17,8 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dp_sweeps.data.cells import person_of
-from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.data.manifest import SKETCH_FILE, TRAINED_PREFIX
+from dp_sweeps.data.dataset import SKETCH_FILE, TRAINED_PREFIX, Dataset
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.settings import Positive, Settings, as_input_error
 from dp_sweeps.store.files import Format, Location

@@ -1,17 +1,83 @@
-"""One split of a dataset, read a few sequences at a time. A batch costs O(batch)."""
+"""How records are stored as tokens, and reading one split of them. A batch costs O(batch)."""
 
 from collections.abc import Iterator
 from itertools import pairwise
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dp_sweeps.data.manifest import Layout
+from dp_sweeps.spec.settings import Count, Settings, Whole, as_input_error
+from dp_sweeps.spec.shape import DataForm
 
+FRAMING_FILE = "framing.json"  # in an exported decoder's folder
 NO_LABEL = -100  # in a row of targets, where nothing is predicted
 Draws = NDArray[np.uint64]  # For each sequence, a random number that places its window.
 Rows = NDArray[np.int32]
+
+
+class Special(Settings):
+    """The ids of the tokens that are not text. `cls` starts a sequence, and `sep` ends it.
+
+    A decoder's tokenizer has no `mask`, and may use one token for the other three.
+    """
+
+    pad: Whole
+    cls: Whole
+    sep: Whole
+    mask: Whole | None
+    all: tuple[Whole, ...]  # these four, the unknown token, and any others
+
+
+class Framing(Settings):
+    """The ids around a record's own. They follow from the tokenizer, the options and the file's form."""
+
+    start: tuple[Whole, ...]  # before a plain text or a plain prompt
+    end: tuple[Whole, ...]  # any of these ends a record or a reply; the first is the usual one
+    templated: bool = False  # whether prompts go through the chat template
+    label_prompts: tuple[tuple[Whole, ...], ...] = ()  # for each label, the ids between `start` and the text
+    added_before: tuple[Whole, ...] = ()  # what `tokenizer(text)` adds, and so what a classifier is shown
+    added_after: tuple[Whole, ...] = ()
+
+
+class ModelFraming(Framing):
+    """What an exported decoder says about the records that it was trained on."""
+
+    kind: str = "text"
+    seq_len: Count | None = None  # in training
+    labels: tuple[str, ...] = ()
+
+
+def framing_of(folder: Path) -> ModelFraming | None:
+    """`None` for a model from elsewhere, or one that was trained on a version 1 dataset."""
+    path = folder / FRAMING_FILE
+    if not path.is_file():
+        return None
+    with as_input_error(f"{path} is damaged"):
+        return ModelFraming.model_validate_json(path.read_bytes())
+
+
+class Layout(Settings):
+    """How records are stored. This is all that a `Split` needs in order to read them."""
+
+    kind: str = "text"  # the name of the task
+    special: Special
+    seq_len: Count
+    framing: Framing
+    labels: tuple[str, ...] = ()  # as the operator spelled them
+    packed: bool = False
+    marked: bool = False  # whether the task stores signed values that hold targets too, and not bare ids
+    ends: bool = True  # whether the index says where records end. Version 1 did not record that.
+
+    @property
+    def form(self) -> DataForm:
+        return DataForm(kind=self.kind, labels=len(self.labels), packed=self.packed)
+
+    @property
+    def separators(self) -> int:
+        """How many tokens lie between two records of a packed sequence. A marked record holds its own."""
+        return 0 if self.marked else 1
 
 
 class Stored(NamedTuple):

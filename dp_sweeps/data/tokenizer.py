@@ -14,8 +14,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from tokenizers import Tokenizer, models
 
-from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.data.manifest import Special, is_dataset, token_dtype
+from dp_sweeps.data.dataset import Dataset, is_dataset, token_dtype
+from dp_sweeps.data.split import Special
 from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.store.files import local_copy
 from dp_sweeps.store.s3 import S3Path, is_s3

@@ -18,7 +18,7 @@ import torch
 
 from dp_sweeps.data.chats import Chat, Message
 from dp_sweeps.data.inputs import find_files
-from dp_sweeps.data.manifest import ModelFraming, framing_of
+from dp_sweeps.data.split import ModelFraming, framing_of
 from dp_sweeps.data.tokenizer import TextTokenizer, load_tokenizer
 from dp_sweeps.generation import GenerateOptions
 from dp_sweeps.generation.decoding import Decoder

@@ -9,9 +9,9 @@ import numpy as np
 
 from dp_sweeps.data.cells import Example, InputFile, Row, as_label
 from dp_sweeps.data.chats import Chat, Message, from_pair
-from dp_sweeps.data.manifest import ModelFraming
 from dp_sweeps.data.readers import NoColumn, Reading, read_rows
 from dp_sweeps.data.sketch import Sketch, Sketcher
+from dp_sweeps.data.split import ModelFraming
 from dp_sweeps.data.tokenizer import TextTokenizer
 from dp_sweeps.spec.errors import InputError, flag, suggestion
 from dp_sweeps.spec.numbers import Number, parse_number

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from transformers.utils import logging as transformers_logging
 
-from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.data.manifest import Manifest
+from dp_sweeps.data.dataset import Dataset, Manifest
 from dp_sweeps.learners.learner import Export, PublicPoint, WrongExport
 from dp_sweeps.models import FlatModel
 from dp_sweeps.privacy.statement import (

@@ -9,8 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.data.manifest import Manifest
+from dp_sweeps.data.dataset import Dataset, Manifest
 from dp_sweeps.learners.learner import Export, FindWeights, Learner
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.statement import Trained

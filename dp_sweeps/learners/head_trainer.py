@@ -17,8 +17,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.data.manifest import Manifest
+from dp_sweeps.data.dataset import Dataset, Manifest
 from dp_sweeps.data.split import NO_LABEL, Split
 from dp_sweeps.data.tokenizer import load_tokenizer
 from dp_sweeps.learners.head import HeadLearner

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.data.manifest import Manifest
+from dp_sweeps.data.dataset import Dataset, Manifest
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.score import Score
 from dp_sweeps.privacy.statement import Statement, Trained

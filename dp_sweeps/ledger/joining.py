@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dp_sweeps.data.manifest import LEDGER_FILE, is_dataset, read_manifest
+from dp_sweeps.data.dataset import LEDGER_FILE, is_dataset, read_manifest
 from dp_sweeps.ledger.ledger import Ledger, Past
 from dp_sweeps.ledger.overlap import others_with_entries
 from dp_sweeps.ledger.pointer import (

@@ -17,8 +17,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.data.manifest import LEDGER_FILE, read_manifest
+from dp_sweeps.data.dataset import LEDGER_FILE, Dataset, read_manifest
 from dp_sweeps.data.sketch import SKETCH, Sketch, sketch_of
 from dp_sweeps.ledger.ledger import Ledger
 from dp_sweeps.ledger.store import ANY_UNIT, ENTRY, Log

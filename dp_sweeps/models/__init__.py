@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dp_sweeps.clipping.per_example import Jit, uncompiled
 from dp_sweeps.clipping.sliced_logits import mean_cross_entropy
-from dp_sweeps.data.manifest import Special
+from dp_sweeps.data.split import Special
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.tasks.objectives import Batch, mean_losses
 

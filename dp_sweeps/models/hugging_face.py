@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
-from dp_sweeps.data.manifest import Special
+from dp_sweeps.data.split import Special
 from dp_sweeps.models import FlatModel
 from dp_sweeps.models.pretrained import reload, trainable
 from dp_sweeps.models.transformer import NORM_EPSILON, ROTARY_BASE

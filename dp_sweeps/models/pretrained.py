@@ -19,7 +19,7 @@ from transformers import (
 )
 from transformers.utils import logging as transformers_logging
 
-from dp_sweeps.data.manifest import Manifest
+from dp_sweeps.data.dataset import Manifest
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.shape import CLASSIFIER, ModelSpec, WeightsInfo, WeightsRef
 from dp_sweeps.tasks import TASKS, head_in, head_of, task_of

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dp_sweeps.clipping.per_example import Jit, at_least_fp32
-from dp_sweeps.data.manifest import Special
+from dp_sweeps.data.split import Special
 from dp_sweeps.models import FlatModel
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.tasks.objectives import Batch, at_positions

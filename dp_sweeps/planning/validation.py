@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from dp_sweeps.data.manifest import Manifest
+from dp_sweeps.data.dataset import Manifest
 from dp_sweeps.law.law import Law
 from dp_sweeps.law.numerics import Curve, local_line
 from dp_sweeps.law.tidy import LEAST_LOSS

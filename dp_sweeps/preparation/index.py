@@ -12,17 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dp_sweeps.data.cells import person_of
-from dp_sweeps.data.manifest import (
+from dp_sweeps.data.dataset import (
     FIRSTS_FILE,
     FIRSTS_ROW,
     INDEX_FILE,
     INDEX_ROW,
     INDEX_ROW_V1,
     PACKS_FILE,
-    Layout,
     SplitSize,
 )
-from dp_sweeps.data.split import Split
+from dp_sweeps.data.split import Layout, Split
 from dp_sweeps.spec.errors import RunError
 from dp_sweeps.tasks.encoding import Encoded
 

@@ -13,11 +13,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dp_sweeps.data.cells import InputFile
-from dp_sweeps.data.dataset import check_replaceable, described, replacing_folder
+from dp_sweeps.data.dataset import (
+    SHARD_FILE,
+    SKETCH_FILE,
+    TOKENIZER_FOLDER,
+    Manifest,
+    check_replaceable,
+    described,
+    replacing_folder,
+)
 from dp_sweeps.data.inputs import find_files
-from dp_sweeps.data.manifest import SHARD_FILE, SKETCH_FILE, TOKENIZER_FOLDER, Layout, Manifest
 from dp_sweeps.data.readers import Reading, Record, likely_user_columns, read_records
 from dp_sweeps.data.sketch import Sketcher
+from dp_sweeps.data.split import Layout
 from dp_sweeps.data.tokenizer import TextTokenizer, load_tokenizer
 from dp_sweeps.preparation.index import (
     HELD_OUT_EVERY,

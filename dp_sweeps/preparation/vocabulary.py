@@ -10,8 +10,7 @@ from dataclasses import dataclass
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.data.manifest import TRAINED_PREFIX, is_dataset
+from dp_sweeps.data.dataset import TRAINED_PREFIX, Dataset, is_dataset
 from dp_sweeps.data.sketch import Sketch, sketch_of
 from dp_sweeps.data.tokenizer import TextTokenizer
 from dp_sweeps.preparation.options import Options

@@ -6,7 +6,7 @@ from typing import Self
 
 from pydantic import Field
 
-from dp_sweeps.data.manifest import Manifest
+from dp_sweeps.data.dataset import Manifest
 from dp_sweeps.learners import learner_named
 from dp_sweeps.learners.learner import Learner, PublicPoint
 from dp_sweeps.privacy.mechanism import Mechanism

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from dp_sweeps.data.manifest import Manifest
+from dp_sweeps.data.dataset import Manifest
 from dp_sweeps.learners import learner_named
 from dp_sweeps.learners.learner import FindWeights, Learner
 from dp_sweeps.learners.transformer import TransformerLearner

@@ -18,8 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.data.manifest import LEDGER_FILE, Manifest
+from dp_sweeps.data.dataset import LEDGER_FILE, Dataset, Manifest
 from dp_sweeps.learners.learner import Learner, PublicPoint
 from dp_sweeps.ledger.overlap import refuse_overlap
 from dp_sweeps.ledger.pointer import TextLedger, ledger_in

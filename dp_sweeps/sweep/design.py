@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike
 
 from dp_sweeps import cluster
 from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.data.manifest import Special
+from dp_sweeps.data.split import Special
 from dp_sweeps.planning.candidates import Model
 from dp_sweeps.planning.request import Request
 from dp_sweeps.planning.rules import learning_rate, setting_by_rule

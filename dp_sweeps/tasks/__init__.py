@@ -9,8 +9,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from dp_sweeps.data.manifest import Layout, ModelFraming
-from dp_sweeps.data.split import Draws, Rows, Split
+from dp_sweeps.data.split import Draws, Layout, ModelFraming, Rows, Split
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.tasks.base import Head, Task

@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dp_sweeps.data.cells import Example, Row, as_text
-from dp_sweeps.data.manifest import Manifest, Special
-from dp_sweeps.data.split import Draws, Rows, Split
+from dp_sweeps.data.dataset import Manifest
+from dp_sweeps.data.split import Draws, Rows, Special, Split
 from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.tasks.encoding import Encoder, TruncatingEncoder

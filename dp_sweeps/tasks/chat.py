@@ -20,7 +20,7 @@ from dp_sweeps.data.chats import (
     from_messages,
     from_pair,
 )
-from dp_sweeps.data.manifest import Manifest
+from dp_sweeps.data.dataset import Manifest
 from dp_sweeps.data.split import NO_LABEL, Draws, Rows, Split
 from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.shape import ModelSpec

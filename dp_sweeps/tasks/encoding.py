@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dp_sweeps.data.cells import as_label, class_numbers
-from dp_sweeps.data.manifest import Framing, Layout, Manifest
-from dp_sweeps.data.split import NO_LABEL, Rows, Split, framed
+from dp_sweeps.data.dataset import Manifest
+from dp_sweeps.data.split import NO_LABEL, Framing, Layout, Rows, Split, framed
 from dp_sweeps.spec.errors import InputError, flag
 
 if TYPE_CHECKING:

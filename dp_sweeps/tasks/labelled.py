@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dp_sweeps.data.cells import as_label
-from dp_sweeps.data.manifest import TRAINED_PREFIX, Manifest
+from dp_sweeps.data.dataset import TRAINED_PREFIX, Manifest
 from dp_sweeps.data.split import Draws, Rows, Split, Stored
 from dp_sweeps.spec.shape import CLASSIFIER, ModelSpec
 from dp_sweeps.tasks.base import Head, Task

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dp_sweeps.data.cells import Example, Row, as_text
-from dp_sweeps.data.manifest import FRAMING_FILE, Layout, Manifest, Special
-from dp_sweeps.data.split import NO_LABEL, Draws, Rows, Split, Stored, framed
+from dp_sweeps.data.dataset import Manifest
+from dp_sweeps.data.split import FRAMING_FILE, NO_LABEL, Draws, Layout, Rows, Special, Split, Stored, framed
 from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.tasks.base import Head, Task

@@ -17,8 +17,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.data.manifest import Manifest
+from dp_sweeps.data.dataset import Dataset, Manifest
 from dp_sweeps.data.split import Split
 from dp_sweeps.privacy.mechanism import BandedNoise, Mechanism
 from dp_sweeps.privacy.randomness import Key, Sampler

@@ -10,9 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.data.manifest import Manifest, Special
-from dp_sweeps.data.split import NO_LABEL, Split
+from dp_sweeps.data.dataset import Dataset, Manifest
+from dp_sweeps.data.split import NO_LABEL, Special, Split
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.privacy.score import Loss
 from dp_sweeps.spec.run import Recipe

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from dp_sweeps.data.manifest import Special
-from dp_sweeps.data.split import NO_LABEL
+from dp_sweeps.data.split import NO_LABEL, Special
 from dp_sweeps.spec.run import Recipe
 from dp_sweeps.tasks.objectives import NextToken
 from tests import tiny

@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from dp_sweeps import api
 from dp_sweeps.cli.main import app
-from dp_sweeps.data.manifest import read_manifest
+from dp_sweeps.data.dataset import read_manifest
 from tests.command import cli
 from tests.privacy.runs import DELTA, ledger, mechanism
 

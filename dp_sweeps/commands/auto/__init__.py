@@ -169,7 +169,7 @@ class AutoCommand(TextOptions, Tuning, PlanningHints, RunOptions):
 
     def _can_have_a_head(self, models: list[str | WeightsRef]) -> bool:
         """Whether the text has labels, and nothing asks for a sweep or for more than a head to be trained."""
-        from dp_sweeps.data.manifest import is_dataset, read_manifest
+        from dp_sweeps.data.dataset import is_dataset, read_manifest
 
         labelled = "label_column" in self.model_fields_set
         if len(self.sensitive) == 1 and is_dataset(locate(self.sensitive[0])):

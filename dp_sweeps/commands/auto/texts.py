@@ -8,8 +8,7 @@ from typing import Any
 
 from dp_sweeps.commands.auto.job import Job, Question
 from dp_sweeps.commands.prepare import PrepareCommand, PrepareResult
-from dp_sweeps.data.dataset import Dataset, described, replacing_folder
-from dp_sweeps.data.manifest import is_dataset
+from dp_sweeps.data.dataset import Dataset, described, is_dataset, replacing_folder
 from dp_sweeps.data.sketch import share_text
 from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.shape import BERT_VOCAB_SIZE
