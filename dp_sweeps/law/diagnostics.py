@@ -9,10 +9,6 @@ from dp_sweeps.law.law import Law
 
 _RUN = ["params", "batch_size", "noise_batch_ratio", "learning_rate", "seed"]
 _SETTING = ["params", "model", "noise_batch_ratio"]
-_BATCH_COLUMNS = [
-    "model", "params", "noise_batch_ratio", "steps", "batch_size", "learning_rate", "loss", "excess",
-    "seed_spread",
-]  # fmt: skip
 
 
 def curves(law: Law) -> pd.DataFrame:
@@ -65,8 +61,6 @@ def learning_rates(law: Law) -> pd.DataFrame:
 
 def batch_sizes(law: Law) -> pd.DataFrame:
     """The best curves of settings that ran at several batch sizes."""
-    if len({curve.batch_size for curve in law.evidence.curves}) < 2:
-        return pd.DataFrame([], columns=_BATCH_COLUMNS)
     table = curves(law).query("best")
     several = table.groupby(_SETTING)["batch_size"].transform("nunique") > 1
     return table[several].drop(columns=["law", "best"]).reset_index(drop=True)
@@ -93,11 +87,10 @@ def losses_by_batch_size(law: Law) -> pd.DataFrame:
             spread = max(seeds) / min(seeds) - 1 if len(seeds) > 1 else np.nan
             found.append((batch_size, rate, np.mean(seeds), spread))
         setting = model, params, ratio, int(last)
-        rows += [
-            (*setting, size, rate, loss, loss / found[-1][2] - 1, spread)
-            for size, rate, loss, spread in found
-        ]
-    return pd.DataFrame(rows, columns=_BATCH_COLUMNS)
+        for size, rate, loss, spread in found:
+            rows.append((*setting, size, rate, loss, loss / found[-1][2] - 1, spread))
+    columns = ["model", "params", "noise_batch_ratio", "steps", "batch_size", "learning_rate", "loss"]
+    return pd.DataFrame(rows, columns=[*columns, "excess", "seed_spread"])
 
 
 def summary(table: pd.DataFrame) -> dict[str, Any] | None:

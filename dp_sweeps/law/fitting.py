@@ -1,34 +1,34 @@
 """Fit a law: tidy the curves, backtest every form, keep the best, and warn of what cannot be trusted."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pandas as pd
 
 from dp_sweeps.law.backtest import UNTESTED, Coverage, IntervalModel, backtest, scores
 from dp_sweeps.law.effects import Effects
-from dp_sweeps.law.evidence import Evidence, all_flat, inspect, measured_throughput, raw_curves
 from dp_sweeps.law.forms import FORMS, PerModelForms
-from dp_sweeps.law.law import Law
-from dp_sweeps.law.numerics import Curve
+from dp_sweeps.law.law import Evidence, Law, RawCurve, Throughput
+from dp_sweeps.law.numerics import Curve, Samples, local_line, sample, shared_steps
 from dp_sweeps.law.pooling import Pooled, is_scattered
 from dp_sweeps.law.rates import PerModelRates, Rates
 from dp_sweeps.law.table import Curves
-from dp_sweeps.law.tidy import FindingList, Variation, lengths_by_coverage, tidy
+from dp_sweeps.law.tidy import FindingList, Tidy, Variation, lengths_by_coverage, run_label, tidy
 from dp_sweeps.spec.errors import InputError, suggestion
 from dp_sweeps.spec.numbers import show_power
+from dp_sweeps.store.curves import Provenance
 
 _ROUGH = 0.02  # a mean backtest error above this hides most differences between plans
 _HELD_OUT_KEPT = 3000
+_ROWS_KEPT = 20_000  # in all, although each run keeps between 8 and 48
+_NOTICEABLE = 1.015  # Two losses differ noticeably if their ratio is above this.
 MAX_LENGTHS = 16
-_ON_TRAINING_LOSS = (
-    "The curves have no eval_loss at every length, so lengths are compared by training loss, which is not "
-    "measured on the same tokens. A small difference between lengths may be one between their texts."
-)
-_ON_UNKNOWN_TOKENS = (
-    "Lengths are compared by eval_loss. That is fair only if it was measured on the same tokens at every "
-    "length, which these curves do not say."
+_UNLIKE_TOKENS = (
+    "Lengths compare fairly only by an eval_loss on the same tokens, and these curves do not show that they "
+    "have one. A small difference between lengths may be one between their texts."
 )
 
 
@@ -40,12 +40,9 @@ def fit_laws(curves: Curves, form: str | None = None) -> Law:
     if len(lengths) > MAX_LENGTHS:
         raise InputError(f"The curves hold {len(lengths):,} sequence lengths; the limit is {MAX_LENGTHS}.")
     held_out = _with_eval_loss(curves.table)
-    if held_out is None:
-        measure = "loss"
-        caveats = [_ON_TRAINING_LOSS]
-    else:
-        measure = "eval_loss"
-        caveats = [] if curves.provenance else [_ON_UNKNOWN_TOKENS]
+    measure = "loss" if held_out is None else "eval_loss"
+    caveats = [] if held_out is not None and curves.provenance else [_UNLIKE_TOKENS]
+    if held_out is not None:
         curves = replace(curves, table=held_out)
     laws, errors = [], {}
     for length in lengths:
@@ -71,13 +68,10 @@ def _with_eval_loss(table: pd.DataFrame) -> pd.DataFrame | None:
 
 
 def _of_length(curves: Curves, length: int) -> Curves:
-    provenance = curves.provenance
-    if provenance:
-        shapes = {
-            name: shape.model_copy(update={"seq_len": length}) for name, shape in provenance.shapes.items()
-        }
-        provenance = provenance.model_copy(update={"shapes": shapes})
-    return replace(curves, table=curves.table[curves.table["seq_len"] == length], provenance=provenance)
+    if made := curves.provenance:
+        shapes = {name: shape.model_copy(update={"seq_len": length}) for name, shape in made.shapes.items()}
+        made = made.model_copy(update={"shapes": shapes})
+    return replace(curves, table=curves.table[curves.table["seq_len"] == length], provenance=made)
 
 
 def fit_law(curves: Curves, form: str | None = None) -> Law:
@@ -96,8 +90,8 @@ def fit_law(curves: Curves, form: str | None = None) -> Law:
     tested = pd.concat([test for test in tests if len(test)] or tests, ignore_index=True)
     scored = scores(tested)
     form = form or min(scored, key=lambda name: scored[name]["all"].mean_error, default="kriged")
-    flat = all_flat(runs, curves.provenance.plateau if curves.provenance else None)
-    findings = [found for own, pooled in pools for found in inspect(own, tidied, pooled, curves.provenance)]
+    flat = _all_flat(runs, curves.provenance.plateau if curves.provenance else None)
+    findings = [found for own, pooled in pools for found in _inspect(own, tidied, pooled, curves.provenance)]
     forms = tuple(FORMS[form].fit(pooled.best_runs() if pooled else own) for own, pooled in pools)
     rates = tuple(Rates.fit(pooled.runs() if pooled else own) for own, pooled in pools)
     law = Law(
@@ -107,7 +101,7 @@ def fit_law(curves: Curves, form: str | None = None) -> Law:
         **tidied.main._asdict(),
         clip_norm=tidied.clip_norm,
         provenance=curves.provenance,
-        throughput=measured_throughput(curves.table, tidied),
+        throughput=_measured_throughput(curves.table, tidied),
         flat=flat,
         warnings=(),
         backtest=scored,
@@ -118,9 +112,9 @@ def fit_law(curves: Curves, form: str | None = None) -> Law:
         rates=PerModelRates(params=sizes, rates=rates) if curves.pretrained else rates[0],
         evidence=Evidence(
             rows=len(curves.table),
-            curves=raw_curves(tidied),
+            curves=_raw_curves(tidied),
             findings=(*tidied.findings, *findings),
-            held_out=_thinned(tested),
+            held_out=_some_held_out(tested),
         ),
     )
     probes = _comparable_probes(tidied.probes, law)
@@ -131,13 +125,12 @@ def fit_law(curves: Curves, form: str | None = None) -> Law:
 def _comparable_probes(probes: dict[Variation, list[Curve]], law: Law) -> dict[Variation, list[Curve]]:
     """A probe is compared with the main grid, so keep only the sizes and steps that the grid measured."""
     last = law.steps_range[1]
-    kept = {
-        variation: [
-            run.until(last) for run in runs if run.params in law.coverage.params and run.steps[0] <= last
-        ]
-        for variation, runs in probes.items()
-    }
-    return {variation: runs for variation, runs in kept.items() if runs}
+    kept = defaultdict(list)
+    for variation, runs in probes.items():
+        for run in runs:
+            if run.params in law.coverage.params and run.steps[0] <= last:
+                kept[variation].append(run.until(last))
+    return kept
 
 
 def all_warnings(law: Law) -> list[str]:
@@ -147,7 +140,7 @@ def all_warnings(law: Law) -> list[str]:
     return [*law.warnings, *rate_warnings(law), *hidden.warnings()]
 
 
-def _thinned(tested: pd.DataFrame) -> dict[str, list]:
+def _some_held_out(tested: pd.DataFrame) -> dict[str, list]:
     columns = ["held_out", "params", "noise_batch_ratio", "steps", "measured", *FORMS]
     rows = tested.iloc[:: 1 + len(tested) // _HELD_OUT_KEPT]
     return rows[columns].round(dict.fromkeys(columns[3:], 4)).to_dict("list")
@@ -198,3 +191,126 @@ def rate_warnings(law: Law) -> Iterator[str]:
 
 def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def _raw_curves(tidied: Tidy) -> tuple[RawCurve, ...]:
+    """The curves of the main grid, and of the probes that change only its batch size."""
+    every = {tidied.main: tidied.runs} | tidied.probes
+    by_batch_size = {each.batch_size: runs for each, runs in every.items() if each[1:] == tidied.main[1:]}
+    most = min(max(_ROWS_KEPT // sum(map(len, by_batch_size.values())), 8), 48)
+    return tuple(_thinned(run, size, most) for size, runs in by_batch_size.items() for run in runs)
+
+
+def _thinned(run: Curve, batch_size: int, most: int) -> RawCurve:
+    rows = np.arange(len(run.steps))
+    if len(rows) > most:
+        rows = np.unique(np.geomspace(10, len(rows) + 9, most).round().astype(int)) - 10
+    return RawCurve(
+        params=run.params,
+        batch_size=batch_size,
+        noise_batch_ratio=run.ratio,
+        learning_rate=run.learning_rate,
+        seed=run.seed,
+        steps=run.steps[rows],
+        loss=run.loss[rows].round(4),
+        smoothed=local_line(run, run.steps[rows]).round(4),
+    )
+
+
+def _measured_throughput(table: pd.DataFrame, tidied: Tidy) -> tuple[Throughput, ...]:
+    if not {"examples_per_s", "device"} <= set(table.columns):
+        return ()
+    timed = (table["examples_per_s"] > 0) & np.isfinite(table["examples_per_s"])
+    fitted = (table["seq_len"] == tidied.seq_len) & table["params"].isin(list(tidied.names))
+    rows = table.loc[timed & fitted].reindex(columns=["params", "device", "devices", "examples_per_s"])
+    rows["devices"] = rows["devices"].where((rows["devices"] > 0) & np.isfinite(rows["devices"]), 1.0)
+    grouped = rows.groupby(["params", "device", "devices"], observed=True)
+    speeds = grouped["examples_per_s"].agg(["median", "size"])
+    # If a model ran on several numbers of devices, keep the speed of the commonest.
+    commonest = speeds.reset_index().sort_values("size").drop_duplicates(["params", "device"], keep="last")
+    return tuple(
+        Throughput(
+            model=tidied.names[row.params],
+            params=int(row.params),
+            seq_len=tidied.seq_len,
+            device=str(row.device),
+            devices=row.devices,
+            examples_per_s=row.median,
+        )
+        for row in commonest.sort_values("params").itertuples()
+    )
+
+
+def _inspect(runs: list[Curve], tidied: Tidy, pooled: Pooled | None, made: Provenance | None) -> FindingList:
+    """Find what smoothing would hide in these runs. The gaps of `pooled` runs are reported only once."""
+    findings = FindingList()
+    last = max(run.steps[-1] for run in runs)
+    seeds = defaultdict(list)
+    for run in runs:
+        label = run_label(tidied.names[run.params], run.ratio, run.learning_rate, run.seed)
+        smooth = local_line(run, np.geomspace(run.steps[0], run.steps[-1], 24).clip(*run.steps[[0, -1]]))
+        brief = pooled is not None and run.steps[-1] < last / 2
+        if not run.diverged and not brief and _is_flat(run, made.plateau if made else None):
+            kind = "chance" if made and made.classifies else "plateau"
+            findings.add(kind, label, f"ends at {smooth[-1]:.2f}")
+        elif not run.diverged and tidied.exceeds(smooth[-1], smooth.min(), _NOTICEABLE):
+            findings.add("rising", label, f"from {smooth.min():.2f} to {smooth[-1]:.2f}")
+        seeds[run.params, run.ratio, run.learning_rate, run.steps[-1]].append(smooth[-1])
+    for (params, ratio, rate, _), ends in seeds.items():
+        if tidied.exceeds(max(ends), min(ends), 1.02):
+            label = run_label(tidied.names[params], ratio, rate)
+            findings.add("seeds disagree", label, f"{min(ends):.2f} to {max(ends):.2f}")
+    completed = pooled.best_runs() if pooled else runs
+    if pooled:
+        whole = len({(run.params, run.ratio) for run in runs if run.steps[-1] == last})
+        reach = f"{whole} of {len(completed)} pairs of size and noise level reach step {last:,.0f}"
+        findings.add("scattered", f"{len(runs):,} runs", reach)
+    _inspect_grid(tidied, sample(completed, shared_steps(completed, 6)), findings)
+    return findings
+
+
+def _all_flat(runs: Sequence[Curve], plateau: float | None) -> bool:
+    """Whether no run gets clearly below the plateau. If it is unknown, the flat runs' median is used."""
+    ends = [_end(run) for run in runs if _is_flat(run, plateau)]
+    if plateau is None and not ends:
+        return False
+    plateau = plateau or float(np.median(ends))
+    return len(ends) == len(runs) or min(map(_end, runs)) * _NOTICEABLE > plateau
+
+
+def _end(run: Curve) -> float:
+    return float(local_line(run, run.steps[-1:])[0])
+
+
+def _is_flat(run: Curve, plateau: float | None) -> bool:
+    """Whether a run ends at the plateau. If that is unknown, whether it hardly falls after its first 1/8."""
+    if plateau is not None:
+        return _end(run) * _NOTICEABLE > plateau
+    early = local_line(run, np.maximum(run.steps[:1], run.steps[-1] / 8))[0]
+    return bool(run.steps[-1] >= 2 * run.steps[0] and _end(run) * _NOTICEABLE > early)
+
+
+def _inspect_grid(tidied: Tidy, samples: Samples, findings: FindingList) -> None:
+    best = samples.best()
+    rates = np.zeros(best.shape[:2], dtype=int)
+    np.add.at(rates, (samples.model, samples.level), 1)
+    usual = np.median(rates[rates > 0])
+    for model, level in product(*map(range, rates.shape)):
+        name = tidied.names[samples.params[model]]
+        known = np.flatnonzero(np.isfinite(best[model, level]))
+        label = f"{name} noise={show_power(samples.ratios[level])}"
+        if not known.size:
+            findings.add("holes", label)
+            continue
+        knot = known[-1]
+        loss = best[model, level, knot]
+        if samples.steps[knot] < 0.7 * samples.steps[-1]:
+            findings.add("ended early", label, f"near step {samples.steps[knot]:,.0f}")
+        if rates[model, level] < usual:
+            findings.add("fewer rates", label, f"{rates[model, level]} of {usual:.0f}")
+        quieter = np.fmax.reduce(best[model, :level, knot], initial=0)
+        if tidied.exceeds(quieter, loss, _NOTICEABLE):
+            findings.add("noise helped", label, f"{loss:.2f} against {quieter:.2f}")
+        smaller = np.fmin.reduce(best[:model, level, knot], initial=np.inf)
+        if level == 0 and tidied.exceeds(loss, smaller, _NOTICEABLE):
+            findings.add("size hurt", name, f"{loss:.2f} against {smaller:.2f}")

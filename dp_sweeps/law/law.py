@@ -10,22 +10,55 @@ from pydantic import Field
 
 from dp_sweeps.law.backtest import Coverage, IntervalModel, Score
 from dp_sweeps.law.effects import Effects, RunPoint
-from dp_sweeps.law.evidence import Evidence, Throughput
 from dp_sweeps.law.forms import Form, Kriged, PerModelForms, loss_at_depth
-from dp_sweeps.law.numerics import Floats, Mask, broadcast
+from dp_sweeps.law.numerics import Array, Floats, Mask, broadcast
 from dp_sweeps.law.rates import PerModelRates, Rates
+from dp_sweeps.law.tidy import Finding
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.spec.errors import InputError, flag, suggestion
 from dp_sweeps.spec.numbers import show_list
 from dp_sweeps.spec.run import PAPER_OPTIMIZER, OptimizerSpec
 from dp_sweeps.spec.settings import Settings
 from dp_sweeps.spec.shape import ModelSpec, shape_named
-from dp_sweeps.store.curves import Provenance, example_flops, size_keys
+from dp_sweeps.store.curves import Provenance, size_keys
 from dp_sweeps.store.files import Format, Location, StrPath, locate
 
 LAW = Format("law", 2)
 _ROUNDING = 0.01  # A parameter count that is this close to a pretrained model's stands for that model.
 _DEPTH_DOUBT = 0.02  # An interval widens by this in log loss for each doubling past the measured depths.
+
+
+class Throughput(Settings):
+    """The median speed of one model's runs on one kind of device."""
+
+    model: str
+    params: int
+    seq_len: int
+    device: str  # "cpu", or the GPU's name
+    devices: float  # cores or GPUs that a run held, shares of a GPU included
+    examples_per_s: float  # of such a run, on all its devices together
+
+
+class RawCurve(Settings):
+    """Some of one run's rows, as measured, beside the smoothed curve at the same steps."""
+
+    params: float  # a pretrained model's is its size key
+    batch_size: int
+    noise_batch_ratio: float
+    learning_rate: float
+    seed: str
+    steps: Array
+    loss: Array
+    smoothed: Array
+
+
+class Evidence(Settings):
+    """What a law keeps of its curves, so that its file alone is enough for a report."""
+
+    rows: int
+    curves: tuple[RawCurve, ...]
+    findings: tuple[Finding, ...]
+    held_out: dict[str, list[float] | list[str]]  # the backtest's table, column by column
 
 
 class _Given(NamedTuple):
@@ -191,9 +224,6 @@ class Law(Settings):
     @property
     def sequences_per_step(self) -> int:
         return self.provenance.sequences_per_step if self.provenance else 1
-
-    def example_flops(self, model: str, params: int) -> float:
-        return example_flops(self.provenance, model, params, self.seq_len)
 
     @property
     def params_range(self) -> tuple[int, int]:

@@ -212,9 +212,8 @@ def _runs(
     for (params, ratio, rate, seed), parts in sorted(rows_of.items()):
         rows = np.concatenate(parts)
         label = run_label(names[params], ratio, rate, seed)
-        kept, loss, diverged = usable_rows(
-            steps[rows], losses[rows], marked[rows].any(), label, findings, slack
-        )
+        is_marked = marked[rows].any()
+        kept, loss, diverged = usable_rows(steps[rows], losses[rows], is_marked, label, findings, slack)
         late = kept > warmup
         if late.any() or diverged:
             runs.append(Curve(params, ratio, rate, seed, kept[late], loss[late], diverged))

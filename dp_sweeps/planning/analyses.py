@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from dp_sweeps.law import diagnostics
 from dp_sweeps.law.law import Law
 from dp_sweeps.planning import search
-from dp_sweeps.planning.advice import advise_on_budget
+from dp_sweeps.planning.planner import advise_on_budget
 from dp_sweeps.planning.request import Request
 from dp_sweeps.planning.search import ANY_LOSS, NEAR_OPTIMAL, PlanBudget, Setting, SettingRanker, least
 from dp_sweeps.privacy import limits

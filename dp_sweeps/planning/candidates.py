@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 from dp_sweeps.law.law import Law
 from dp_sweeps.spec.run import PAPER_OPTIMIZER, PLANNED_SAMPLINGS, OptimizerSpec, Sampling, state_bytes
 from dp_sweeps.spec.shape import ModelSpec
+from dp_sweeps.store.curves import example_flops
 
 DEFAULT_MEMORY = 80e9  # bytes, of one device
 _STATE_SHARE = 0.6  # of the memory; the rest is left for activations
@@ -72,11 +73,12 @@ class Model:
     @classmethod
     def of(cls, law: Law, name: str, params: int, shape: ModelSpec | None) -> Self:
         layers = shape.layers if shape else law.measured_layers(params)
-        return cls(name, params, shape, law.size_of(name, params), law.example_flops(name, params), layers)
+        flops = example_flops(law.provenance, name, params, law.seq_len)
+        return cls(name, params, shape, law.size_of(name, params), flops, layers)
 
     @classmethod
-    def without_law(cls, shape: ModelSpec, example_flops: float) -> Self:
-        return cls(shape.name, shape.params, shape, shape.params, example_flops, shape.layers)
+    def without_law(cls, shape: ModelSpec, flops: float) -> Self:
+        return cls(shape.name, shape.params, shape, shape.params, flops, shape.layers)
 
     @property
     def trained(self) -> int:

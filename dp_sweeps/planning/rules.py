@@ -7,7 +7,7 @@ the shipped laws and of Table 2 in arXiv 2501.18914. Those for fine-tuning follo
 import math
 from typing import NamedTuple
 
-from dp_sweeps.law.evidence import Throughput
+from dp_sweeps.law.law import Throughput
 from dp_sweeps.planning.candidates import Choice, Model, choices_with
 from dp_sweeps.planning.plan import Asked, Plan
 from dp_sweeps.planning.planner import asks_time, budget_of, build_plan
@@ -129,11 +129,10 @@ def setting_by_rule(model: Model, budget: PlanBudget, cost: float, request: Requ
         steps = min(affordable // batch_size, request.max_steps or affordable)
 
     def running_error(choice: Choice) -> float:
-        rate, count = scheme_type(choice.sampling).releases(
-            budget.individuals, batch_size, steps, choice.bands
-        )
+        scheme = scheme_type(choice.sampling)
+        rate, count = scheme.releases(budget.individuals, batch_size, steps, choice.bands)
         multiplier = event_multiplier(rate, count, budget.epsilon, budget.delta)
-        return float(multiplier * _error_factor(choice.bands, steps))
+        return float(multiplier * best_error_factor(choice.bands, steps))
 
     optimizer = request.optimizer or OptimizerSpec.model_validate("adamw")
     offered = choices_with(optimizer, [request.bands] if request.bands else _BANDS, request.sampling)
@@ -157,7 +156,7 @@ def learning_rate(shape: ModelSpec, optimizer: OptimizerSpec, mechanism: Mechani
         rate = _RATES[optimizer.name] * shape.params**-0.4 * (min(shorter, 1) if shape.pretrained else 1)
     # This is the squared norm of the added noise, divided by that of the sampling noise (at most 1/B).
     energy = mechanism.noise_batch_ratio**2 * shape.trained_params * mechanism.batch_size
-    rate /= _error_factor(mechanism.bands, mechanism.steps) ** (energy / (1 + energy))
+    rate /= float(best_error_factor(mechanism.bands, mechanism.steps)) ** (energy / (1 + energy))
     return float(f"{rate:.3g}")
 
 
@@ -181,7 +180,3 @@ def _stated(kind: _Kind, optimizer: OptimizerSpec) -> tuple[str, ...]:
         f"Bands and sampling: those with the least error in the noise's running sums, up to {_BANDS[-1]}.",
         f"Learning rate: {rate}, raised by up to the factor by which the bands lower that error.",
     )
-
-
-def _error_factor(bands: int, steps: int) -> float:
-    return 1.0 if bands == 1 else float(best_error_factor(bands, steps))

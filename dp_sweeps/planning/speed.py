@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import BaseModel
 
-from dp_sweeps.law.evidence import Throughput
-from dp_sweeps.law.law import Law
+from dp_sweeps.law.law import Law, Throughput
 from dp_sweeps.planning.candidates import Model
 from dp_sweeps.spec.errors import InputError, flag, suggestion
 from dp_sweeps.spec.settings import Count, Positive, as_input_error

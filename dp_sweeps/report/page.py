@@ -15,10 +15,9 @@ from dp_sweeps.law.diagnostics import summary
 from dp_sweeps.law.fitting import rate_warnings
 from dp_sweeps.law.law import Law
 from dp_sweeps.law.tidy import FindingList
-from dp_sweeps.planning.advice import advise_on_law
 from dp_sweeps.planning.analyses import BudgetGrid
 from dp_sweeps.planning.plan import Plan
-from dp_sweeps.planning.planner import make_plan
+from dp_sweeps.planning.planner import advise_on_law, make_plan
 from dp_sweeps.privacy.mechanism import scheme_type
 from dp_sweeps.report.figures import show_scientific
 from dp_sweeps.report.sections import Section, csv_bytes, naming_flags

@@ -16,7 +16,6 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
-from matplotlib.transforms import Bbox
 
 from dp_sweeps.law import diagnostics
 from dp_sweeps.law.law import Law
@@ -26,7 +25,6 @@ from dp_sweeps.report.figures import SETTINGS, room_of
 from dp_sweeps.spec.errors import COMMAND_LINE_VARIABLE
 from dp_sweeps.store.files import Format, Location, names_in, write_bytes
 
-_DOTS_PER_INCH = 150
 _TITLE_WIDTH = 38  # characters
 _LINE_STYLES: dict[object, str] = {":": "dotted", "--": "dashed"}
 
@@ -36,17 +34,11 @@ class Panel(NamedTuple):
     description: str
 
 
-class LegendEntry(NamedTuple):
-    label: str
-    colour: str
-    line: str  # as CSS names it
-
-
 @dataclass(frozen=True)
 class Images:
     panels: list[Panel]
     legend_title: str
-    legend: list[LegendEntry]
+    legend: dict[str, str]  # each label's line, as a CSS border
     png: bytes
 
 
@@ -56,26 +48,20 @@ def render(draw: Callable[[], Figure]) -> Images:
         figure = draw()
         for panel in figure.axes:
             panel.title.set_text(textwrap.fill(panel.get_title(), _TITLE_WIDTH, max_lines=2, placeholder="…"))
-        whole = Bbox.union([figure.bbox, *(each.get_window_extent().padded(8) for each in figure.legends)])
-        inches = whole.transformed(figure.dpi_scale_trans.inverted())
-        png = _saved(
-            figure, format="png", dpi=_DOTS_PER_INCH, bbox_inches=inches, metadata={"Software": None}
-        )
+        png = _saved(figure, format="png", dpi=150, bbox_inches="tight", metadata={"Software": None})
         title, entries = _take_legend(figure)
         return Images([_alone(panel, figure) for panel in figure.axes], title, entries, png)
 
 
-def _take_legend(figure: Figure) -> tuple[str, list[LegendEntry]]:
+def _take_legend(figure: Figure) -> tuple[str, dict[str, str]]:
     """Remove the figure's legend and return its content. The page shows that as text, which can wrap."""
     if not figure.legends:
-        return "", []
+        return "", {}
     legend = figure.legends.pop()
-    entries = [
-        LegendEntry(
-            text.get_text(), to_hex(line.get_color()), _LINE_STYLES.get(line.get_linestyle(), "solid")
-        )
+    entries = {
+        text.get_text(): f"{_LINE_STYLES.get(line.get_linestyle(), 'solid')} {to_hex(line.get_color())}"
         for text, line in zip(legend.get_texts(), legend.get_lines(), strict=True)
-    ]
+    }
     return legend.get_title().get_text(), entries
 
 
@@ -83,9 +69,8 @@ def _alone(panel: Axes, figure: Figure) -> Panel:
     for other in figure.axes:
         other.set_visible(other is panel)
     unstamped = dict.fromkeys(["Creator", "Date", "Format", "Type"])
-    svg = _saved(
-        figure, format="svg", bbox_inches=room_of(panel, figure), transparent=True, metadata=unstamped
-    )
+    room = room_of(panel, figure)
+    svg = _saved(figure, format="svg", bbox_inches=room, transparent=True, metadata=unstamped)
     axes = f"{panel.get_ylabel()} against {panel.get_xlabel()}"
     return Panel(svg, f"{panel.get_title()}: {axes}" if panel.get_title() else axes)
 

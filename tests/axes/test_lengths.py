@@ -123,7 +123,7 @@ def test_curves_without_held_out_loss_are_compared_with_a_warning(fitted):
     table = table.assign(loss=table["eval_loss"].where(table["seq_len"] > 4)).drop(columns="eval_loss")
     law = fit_laws(curves_from(table, "bare", "bare"), "semi-parametric")
     assert (law.measure, law.lengths) == ("loss", [8, 12])
-    assert "not measured on the same tokens" in law.at(8).warnings[-2]
+    assert "only by an eval_loss on the same tokens" in law.at(8).warnings[-2]
     assert "no law for 4 tokens" in law.warnings[-1]
 
 
