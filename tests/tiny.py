@@ -15,7 +15,8 @@ from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.tasks.objectives import Batch, objective_for
 from dp_sweeps.training.engines import engine_for
 from dp_sweeps.training.placement import Placement
-from dp_sweeps.training.trainer import Trainer, TrainingJob
+from dp_sweeps.training.steps import TrainingJob
+from dp_sweeps.training.trainer import Trainer
 
 SPECIAL = Special(pad=0, cls=2, sep=3, mask=4, all=(0, 1, 2, 3, 4))
 MASK_RATE = 0.3

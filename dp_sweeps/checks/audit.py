@@ -6,7 +6,6 @@ nothing is added to a gradient, and the trainer cannot tell them from the rest.
 """
 
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -16,7 +15,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dp_sweeps.checks.options import AuditOptions
+from dp_sweeps.checks import AuditOptions
 from dp_sweeps.data.dataset import Dataset, Manifest
 from dp_sweeps.data.split import Special
 from dp_sweeps.learners.learner import Learner
@@ -32,8 +31,8 @@ from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.tasks.objectives import Batch
 from dp_sweeps.training.direct_checks import Findings, check_directly
 from dp_sweeps.training.placement import Placement
-from dp_sweeps.training.steps import throwaway_job
-from dp_sweeps.training.trainer import Trainer, TrainingJob
+from dp_sweeps.training.steps import TrainingJob, throwaway_job
+from dp_sweeps.training.trainer import Trainer
 
 SEQ_LEN = 16
 _OTHERS = 1000  # individuals with real text
@@ -41,6 +40,7 @@ _STEPS = 50
 _GROUPS = 10  # a batch is a tenth of all individuals
 _CLIP_NORM = 0.1
 _LEARNING_RATE = 2**-10  # low enough that the canaries' embeddings stay near zero
+_SCHEDULE = Schedule(warmup_steps=5, decay_steps=1000)
 
 
 def uncalibrated_mechanism(audit: AuditOptions) -> Mechanism:
@@ -66,20 +66,10 @@ class Observed:
 
 
 def own_recipe(audit: AuditOptions, manifest: Manifest) -> TransformerLearner:
-    shape = ModelSpec(
-        variant="rotary",
-        layers=1,
-        heads=2,
-        width=64,
-        vocab_size=manifest.vocab_size + audit.canaries,
-        seq_len=SEQ_LEN,
-    )
+    vocab_size = manifest.vocab_size + audit.canaries
+    shape = ModelSpec(variant="rotary", layers=1, heads=2, width=64, vocab_size=vocab_size, seq_len=SEQ_LEN)
     return TransformerLearner(
-        shape=shape,
-        learning_rate=_LEARNING_RATE,
-        schedule=Schedule(warmup_steps=5, decay_steps=1000),
-        clip_norm=_CLIP_NORM,
-        mask_rate=0.15,
+        shape=shape, learning_rate=_LEARNING_RATE, schedule=_SCHEDULE, clip_norm=_CLIP_NORM, mask_rate=0.15
     )
 
 
@@ -101,14 +91,16 @@ def run_with_canaries(audit: AuditOptions, mechanism: Mechanism, dataset: Datase
     job = TrainingJob(recipe, mechanism, key, lambda _, members: tokens[members])
 
     placement = Placement.of(Execution(device=audit.device))
-    trainer = _Watched(recipe, special, mechanism.batch_size, placement)
+    trainer = Trainer(recipe, special, mechanism.batch_size, placement)
     trainer.reset(0)
     # A guarantee holds from any starting point. From this one, a canary's label sends little back through
     # the layers that all canaries share.
     trainer.model.trained[TOKENS].data[manifest.vocab_size :] = 0
-    trainer.attacker = attacker = _Attacker(trainer.model, special, audit.canaries, mechanism.coefficients)
+    attacker = _Attacker(trainer.model, special, audit.canaries, mechanism.coefficients)
     for step in range(1, mechanism.steps + 1):
-        trainer.step(job, step)
+        released = trainer.gradient(job, step)  # The attacker sees it before the weights move.
+        attacker.see(released * mechanism.batch_size, np.isin(np.arange(audit.canaries), _group(job, step)))
+        trainer.optimizer.step(released, recipe.learning_rate_at(step), step)
     if not np.isfinite(attacker.scores).all():
         raise RunError("The audit's run released a gradient that is not finite, so nothing can be scored.")
     return Observed(included, attacker.scores, attacker.least_norm / _CLIP_NORM, placement.device_name)
@@ -168,19 +160,6 @@ class _Attacker:
         variance_C = rows_CD.square().sum(1) - along_C.square()
         usual = variance_C.median().clamp(min=1)
         self.scores += weights_C * (along_C * usual / variance_C.clamp(min=usual)).cpu().numpy()
-
-
-class _Watched(Trainer):
-    """The trainer as it is, with each release shown to the attacker before the weights move."""
-
-    attacker: _Attacker
-
-    def gradient(self, job: TrainingJob, step: int, then: Callable[[slice], None] = lambda _: None) -> Tensor:
-        released = super().gradient(job, step)
-        canaries = np.arange(len(self.attacker.scores))
-        self.attacker.see(released * job.mechanism.batch_size, np.isin(canaries, _group(job, step)))
-        then(slice(None))
-        return released
 
 
 def _group(job: TrainingJob, step: int) -> NDArray[np.int64]:

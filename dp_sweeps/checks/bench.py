@@ -14,18 +14,16 @@ import torch
 
 from dp_sweeps.data.split import Special
 from dp_sweeps.privacy.mechanism import Mechanism
-from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.spec.run import Execution, Recipe, Schedule, state_bytes
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.training.noise import NoisyMean
 from dp_sweeps.training.placement import Placement
-from dp_sweeps.training.steps import timed
-from dp_sweeps.training.trainer import Trainer, TrainingJob
+from dp_sweeps.training.steps import scripted, throwaway_job, timed
+from dp_sweeps.training.trainer import Trainer
 
 _SPECIAL = Special(pad=0, cls=2, sep=3, mask=4, all=(0, 1, 2, 3, 4))
 _MASK_RATE = 0.15
 _SCHEDULE = Schedule(warmup_steps=1000, decay_steps=128_000)
-_KEY = Key(bytes(32))  # not a seeded one, so that noise is drawn as in a private run
 _SEQUENCES = 4096
 _RELEASES = 15  # timed with and without the history, in turn
 _TUNING_SECONDS = 1.0  # for each microbatch that is tried
@@ -33,9 +31,9 @@ _RACE_SECONDS = 45  # for each model, unless a number of steps is given
 
 
 class _Entrant:
-    """One engine on one model."""
+    """One engine on one model. Its key is a secret one, so that noise is drawn as in a private run."""
 
-    def __init__(self, shape: ModelSpec, placement: Placement, batch_size: int, bands: int) -> None:
+    def __init__(self, shape: ModelSpec, batch_size: int, bands: int, placement: Placement) -> None:
         self.shape = shape
         self.placement = placement
         self.batch_size = batch_size
@@ -46,25 +44,27 @@ class _Entrant:
         )
         self.trainer = Trainer(self._recipe, _SPECIAL, batch_size, placement, bands=bands)
         self.trainer.reset(0)
-        self._rows = self.trainer.made_up_rows(_SEQUENCES)
         self._steps = 0
-        # A copy is not validated, so batches can keep one size. Any coefficients take the same time.
+        multiplier = 0 if placement.engine == "non-private" else 1
+        self._independent = Mechanism(
+            individuals=10**7, batch_size=batch_size, steps=128_000, noise_multiplier=multiplier
+        )
+        # A copy is not validated. Any coefficients take the same time.
         coefficients = tuple(1 / band for band in range(1, bands + 1))
-        mechanism = self._job(batch_size).mechanism.model_copy(update={"coefficients": coefficients})
-        self._noisy_mean = NoisyMean(mechanism, _KEY)
+        job = throwaway_job(self._recipe, self._independent.model_copy(update={"coefficients": coefficients}))
+        self._job = scripted(job, self.trainer.made_up_rows(_SEQUENCES), [1, batch_size])
+        self.time_step()  # On one example, this compiles, captures and allocates the noise's history.
 
-    def time_step(self, examples: int) -> float:
-        job = self._job(examples)
-        vars(job)["noisy_mean"] = self._noisy_mean  # Steps of every size share one history.
+    def time_step(self) -> float:
         self._steps += 1
-        return timed(partial(self.trainer.step, job, self._steps))
+        return timed(partial(self.trainer.step, self._job, self._steps))
 
     def history_share(self) -> float:
         """How much longer a release takes than with independent noise, as a share of the whole step."""
         if self.bands == 1:
             return 0.0
         total = torch.zeros_like(self.trainer.total)
-        independent = self._job(self.batch_size).noisy_mean
+        independent = NoisyMean(self._independent, self._job.key)
 
         def seconds(noisy_mean: NoisyMean) -> float:
             return timed(partial(noisy_mean.release, total, len(total), self._steps, self.trainer.workers))
@@ -72,13 +72,12 @@ class _Entrant:
         extra = []
         for _ in range(_RELEASES):
             self._steps += 1
-            extra.append(seconds(self._noisy_mean) - seconds(independent))
+            extra.append(seconds(self._job.noisy_mean) - seconds(independent))
         return max(0.0, median(extra) / median(self.seconds))
 
-    def tune(self) -> None:
+    def best_microbatch(self) -> int:
         """Try the automatic microbatch, then smaller or larger ones for as long as that is faster."""
-        microbatches = self.trainer.microbatches
-        parts = -(-self.batch_size // microbatches.size)
+        parts = -(-self.batch_size // self.trainer.microbatch)
         parts = 1 << (parts - 1).bit_length()  # so that halving and doubling keep dividing the batch
         paces = dict([self._pace(-(-self.batch_size // parts))])
         most: float = self.batch_size
@@ -93,7 +92,7 @@ class _Entrant:
                 if size != tried or paces[size] > 0.98 * best:  # out of memory, or no clear gain
                     break
         # A smaller microbatch that is about as fast takes less memory.
-        microbatches.resize(min(size for size, pace in paces.items() if pace <= 1.02 * min(paces.values())))
+        return min(size for size, pace in paces.items() if pace <= 1.02 * min(paces.values()))
 
     def peak_bytes(self) -> int:
         """The most memory during a step: all that torch reserves on a GPU, and what tensors hold on a CPU."""
@@ -101,7 +100,7 @@ class _Entrant:
             return int(torch.cuda.memory_reserved())
         gc.collect()
         with torch.autograd.profiler.profile(profile_memory=True) as profile:
-            self.time_step(self.trainer.microbatch)
+            self.time_step()
         events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
         transient = max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
         # The step's own noise is among the transient tensors, so only its history is added.
@@ -110,26 +109,14 @@ class _Entrant:
 
     def _pace(self, size: int) -> tuple[int, float]:
         """The size that fitted, and its seconds for each example's gradient."""
-        microbatches = self.trainer.microbatches
-        microbatches.resize(size)
-        rows = partial(self._job(self.batch_size).tokens, 0)
+        self.trainer.resize(size)
 
         def gradients(_: int) -> None:
-            self.trainer.accumulate(np.arange(microbatches.size), rows, 0, 1.0)
+            self.trainer.accumulate(np.arange(self.trainer.microbatch), partial(self._job.tokens, 0), 0, 1.0)
 
         gradients(0)  # This compiles, and halves a microbatch that does not fit.
         seconds = self.trainer.timings(gradients, _TUNING_SECONDS, most=10)
-        return microbatches.size, min(seconds) / microbatches.size
-
-    def _job(self, examples: int) -> TrainingJob:
-        mechanism = Mechanism(
-            individuals=10**7,
-            batch_size=examples,
-            steps=128_000,
-            noise_multiplier=0 if self.placement.engine == "non-private" else 1,
-            sampling="deterministic",
-        )
-        return TrainingJob(self._recipe, mechanism, _KEY, lambda _, members: self._rows[members % _SEQUENCES])
+        return self.trainer.microbatch, min(seconds) / self.trainer.microbatch
 
 
 def compare(
@@ -138,57 +125,43 @@ def compare(
     execution: Execution,
     batch_size: int,
     steps: int | None,
-    bands: int = 1,
+    bands: int,
 ) -> Iterator[dict[str, Any]]:
     """A row for each engine. On a CPU they take turns, so that a busy machine slows them all alike."""
     shape = shape.for_data(ends=True)  # as on every dataset that is prepared today
+
+    def entrant(engine: str) -> _Entrant:
+        placement = Placement.of(execution.model_copy(update={"engine": engine}))
+        own_shape = shape if shape.pretrained else shape.model_copy(update={"tied": engine != "opacus"})
+        build = partial(_Entrant, own_shape, batch_size, 1 if engine == "non-private" else bands)
+        microbatch = execution.microbatch or build(placement).best_microbatch()
+        gc.collect()
+        torch.cuda.empty_cache()
+        return build(replace(placement, microbatch=microbatch))
+
     together = Placement.of(execution).device.type == "cpu"
     for group in [engines] if together else [[engine] for engine in engines]:
-        yield from _race(shape, group, execution, batch_size, steps, bands)
+        yield from _race([entrant(engine) for engine in group], steps)
         gc.collect()
         torch.cuda.empty_cache()
 
 
-def _race(
-    shape: ModelSpec,
-    engines: Sequence[str],
-    execution: Execution,
-    batch_size: int,
-    steps: int | None,
-    bands: int,
-) -> list[dict[str, Any]]:
-    entrants = []
-    for engine in engines:
-        placement = Placement.of(execution.model_copy(update={"engine": engine}))
-        own_shape = shape if shape.pretrained else shape.model_copy(update={"tied": engine != "opacus"})
-        own_bands = 1 if engine == "non-private" else bands
-        if execution.microbatch is None:
-            tuned = _Entrant(own_shape, placement, batch_size, own_bands)
-            if own_bands > 1:
-                tuned.time_step(1)  # allocates the history, beside which a microbatch must fit
-            tuned.tune()
-            placement = replace(placement, microbatch=tuned.trainer.microbatch)
-            del tuned
-        if placement.device.type == "cuda":
-            gc.collect()
-            torch.cuda.empty_cache()
-        entrants.append(_Entrant(own_shape, placement, batch_size, own_bands))
-        entrants[-1].time_step(entrants[-1].trainer.microbatch)  # compiles and captures
+def _race(entrants: Sequence[_Entrant], steps: int | None) -> list[dict[str, Any]]:
     started = perf_counter()
     for done in range(1, (steps or 9) + 1):
         for entrant in entrants:
-            entrant.seconds.append(entrant.time_step(batch_size))
+            entrant.seconds.append(entrant.time_step())
         if steps is None and done >= 3 and perf_counter() - started > _RACE_SECONDS:
             break
     return [
         {
-            "model": shape.name,
+            "model": entrant.shape.name,
             "params": entrant.shape.params,
-            "seq_len": shape.seq_len,
-            "batch_size": batch_size,
+            "seq_len": entrant.shape.seq_len,
+            "batch_size": entrant.batch_size,
             "engine": entrant.placement.engine,
             "microbatch": entrant.trainer.microbatch,
-            "examples_per_s": batch_size / median(entrant.seconds),
+            "examples_per_s": entrant.batch_size / median(entrant.seconds),
             "peak_bytes": entrant.peak_bytes(),
             "history_share": entrant.history_share(),
         }

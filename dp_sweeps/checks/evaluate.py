@@ -1,35 +1,34 @@
 """`evaluate`: the metrics of a task's own head, or a language model's held-out loss and a linear probe."""
 
-import math
-from collections.abc import Sequence
+import random
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dp_sweeps.checks.options import EvaluateOptions
-from dp_sweeps.checks.sample import SEQ_LEN, RecordSample, Sampled, read_sample, split_of, texts_of
-from dp_sweeps.checks.scoring import Scorer, probe, usable_for_probe
-from dp_sweeps.data.cells import as_label, class_numbers
+from dp_sweeps.checks import EvaluateOptions
+from dp_sweeps.checks.scoring import SEQ_LEN, Sampled, Scorer, probe, split_of, texts_of
+from dp_sweeps.data.cells import InputFile, as_label, class_numbers
 from dp_sweeps.data.dataset import Dataset, is_dataset
 from dp_sweeps.data.inputs import find_files
-from dp_sweeps.data.readers import Reading
-from dp_sweeps.data.sketch import sketch_of
+from dp_sweeps.data.readers import Reading, read_rows
+from dp_sweeps.data.sketch import Sketch, Sketcher, sketch_of
 from dp_sweeps.data.split import Split, framing_of
 from dp_sweeps.ledger.ledger import Ledger
 from dp_sweeps.ledger.overlap import ledgers_to_tell, refuse_as_public
 from dp_sweeps.ledger.pointer import ledger_of, ledger_of_files
 from dp_sweeps.models.pretrained import Fetched
-from dp_sweeps.privacy.statement import JSON_FILE
 from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.files import StrPath, locate
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.tasks import TASKS, task_of, text
-from dp_sweeps.tasks.base import Head
+from dp_sweeps.tasks.base import Head, Task
 from dp_sweeps.training.placement import Placement
 
 _USE = "evaluate"  # what a ledger calls it
@@ -41,6 +40,15 @@ _FIGURES = (
     "loss", "loss_error", "perplexity", "sequences", "tokens", "accuracy", "accuracy_low", "accuracy_high",
     "macro_f1", "majority_accuracy", "untrained_accuracy", "examples", "classes", "mlflow_run",
 )  # fmt: skip
+_MOST_CHARS = 20_000  # of one record
+_SKETCHED_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class RecordSample:
+    chosen: list[Sampled]
+    labels: dict[str, str]  # all that the files hold, each with the place where it first occurs
+    sketch: Sketch  # of all the files' text
 
 
 def measure(
@@ -131,12 +139,37 @@ def _sample(inputs: Sequence[StrPath], options: EvaluateOptions, warnings: list[
             field="public",
         )
     reading = Reading(options.public, options.columns_to_read, warnings=warnings)
-    sample = read_sample(files, reading, options.task, options.max_examples)
-    if sample.records > len(sample.chosen):
-        warnings.append(
-            f"Used a random {len(sample.chosen):,} of {sample.records:,} records ({flag('max_examples')})."
-        )
-    return sample
+    return read_sample(files, reading, options.task, options.max_examples)
+
+
+def read_sample(files: Sequence[InputFile], reading: Reading, task: Task, most: int) -> RecordSample:
+    """A seeded reservoir sample. Files are often sorted by label, so their first rows would be biased."""
+    kept: list[tuple[int, Sampled]] = []
+    labels: dict[str, str] = {}
+    draws = random.Random(0)
+    sketcher = Sketcher(sensitive=not reading.public)
+    rows = (each for file in files for each in read_rows(file, reading, task.read))
+    found = (Sampled(row, example) for row, example, _ in rows if example.text)
+    records = 0
+    for records, (row, example) in enumerate(_sketched(found, sketcher), 1):
+        if isinstance(example.target, str) and example.target and example.target not in labels:
+            labels[example.target] = row.place
+        sampled = Sampled(row._replace(cells=()), example._replace(text=example.text[:_MOST_CHARS]))
+        if len(kept) < most:
+            kept.append((records, sampled))
+        elif (place := draws.randrange(records)) < most:
+            kept[place] = (records, sampled)
+    if not kept:
+        raise InputError("The input holds no text.")
+    if records > most:
+        reading.warnings.append(f"Used a random {most:,} of {records:,} records ({flag('max_examples')}).")
+    return RecordSample([sampled for _, sampled in sorted(kept)], labels, sketcher.sketch())
+
+
+def _sketched(found: Iterator[Sampled], sketcher: Sketcher) -> Iterator[Sampled]:
+    while batch := list(islice(found, _SKETCHED_AT_ONCE)):
+        sketcher.add([each.example.text for each in batch])
+        yield from batch
 
 
 @dataclass(frozen=True)
@@ -151,36 +184,21 @@ class _Evaluation:
     warnings: list[str]
 
     def figures(self) -> dict[str, Any]:
-        head = self.scorer.head
-        if head and not self._is_for_other_labels():
-            return self._own_metrics(head)
-        probed = self._to_probe()
-        figures: dict[str, Any] = {}
+        if self.scorer.head:
+            return self._own_metrics(self.scorer.head)
+        probed: dict[str, Any] = {}
+        if isinstance(self.data, RecordSample) and "label_column" in self.options.given_columns:
+            probed = probe(self.scorer, self.data.chosen, self.length, self.warnings)
         if self.scorer.predicts:
-            figures |= self._loss()
-        elif probed:
-            self.warnings.append("The model was saved without its language-model head, so it has no loss.")
-        else:
-            raise InputError(
-                f"{self.fetched.name} has no language-model head, so it has no loss. A probe needs labels."
-            )
-        if probed:
-            if head:
-                self.warnings.append(
-                    "The model's classes are none of these labels, so the accuracy is a probe's."
-                )
-            figures |= probe(self.scorer, probed, self.length)
-        return figures
-
-    def _is_for_other_labels(self) -> bool:
-        """A classifier from elsewhere that knows none of the labels was made for another task."""
-        if isinstance(self.data, Dataset) or Path(self.fetched.address, JSON_FILE).is_file():
-            return False
-        labels = self.data.labels
-        return bool(labels) and labels.keys().isdisjoint(class_numbers(self.scorer.classes))
+            return self._loss() | probed
+        no_loss = f"{self.fetched.name} has no language-model head, so it has no loss."
+        if not probed:
+            raise InputError(f"{no_loss} For a probe, give {flag('label_column')}.")
+        self.warnings.append(no_loss)
+        return probed
 
     def _own_metrics(self, saved: Head) -> dict[str, Any]:
-        task = self.data.task if isinstance(self.data, RecordSample) else task_of(self.data.manifest)
+        task = self.options.task if isinstance(self.data, RecordSample) else task_of(self.data.manifest)
         head = task.head
         if not head or (head.architecture, head.problem_type) != (saved.architecture, saved.problem_type):
             raise _needs_own_data(saved)
@@ -192,9 +210,8 @@ class _Evaluation:
         outputs_NC, targets_N = self.scorer.predict(head, task.rows(split, numbers, self.length))
         if task.takes_labels:
             outputs_NC = outputs_NC[:, self._order_of(split.layout.labels)]
-        metrics = {
-            name: np.asarray(value).item() for name, value in head.metrics(outputs_NC, targets_N).items()
-        }
+        metrics = head.metrics(outputs_NC, targets_N)
+        metrics = {name: np.asarray(value).item() for name, value in metrics.items()}
         return {"objective": head.reported_as, "mask_rate": None, "examples": len(targets_N), **metrics}
 
     def _with_targets(self, sample: RecordSample, head: Head) -> Split:
@@ -209,33 +226,17 @@ class _Evaluation:
             raise _needs_own_data(head)
         if len(chosen) < len(sample.chosen):
             self.warnings.append(f"Left out for having no label: {len(sample.chosen) - len(chosen):,}.")
-        encoder = sample.task.encoder(
-            self.scorer.tokenizer, self.length, classes, chosen[0].example.to_encode
-        )
-        return split_of(chosen, sample.task, encoder)
+        task = self.options.task
+        encoder = task.encoder(self.scorer.tokenizer, self.length, classes, chosen[0].example.to_encode)
+        return split_of(chosen, task, encoder)
 
     def _order_of(self, labels: Sequence[str]) -> list[int]:
         """The model's outputs, reordered so that those for the data's `labels` come first."""
         known = class_numbers(self.scorer.classes)
         if lacking := [label for label in labels if as_label(label) not in known]:
-            raise InputError(
-                f"The dataset was prepared with the label {lacking[0]!r}, which the model lacks."
-            )
+            raise InputError(f"The dataset has the label {lacking[0]!r}, which the model lacks.")
         first = [known[as_label(label)] for label in labels]
         return first + [number for number in range(len(self.scorer.classes)) if number not in first]
-
-    def _to_probe(self) -> list[Sampled]:
-        """Unusable labels are an error only if their column was asked for."""
-        asked_for = self.options.given_columns.get("label_column")
-        if isinstance(self.data, Dataset) or not (asked_for or self.data.labels):
-            return []
-        try:
-            return usable_for_probe(self.data.chosen, self.warnings)
-        except InputError as error:
-            if asked_for:
-                raise InputError(f"Cannot probe the column {asked_for!r}. {error}") from None
-            self.warnings.append(f"The column 'label' was not probed. {error}")
-            return []
 
     def _loss(self) -> dict[str, Any]:
         if isinstance(self.data, RecordSample):
@@ -246,20 +247,12 @@ class _Evaluation:
             split, numbers = self._held_out(self.data)
             framing = framing_of(Path(self.fetched.address))
             trained_on = framing.kind if framing else None
-        causal = self.scorer.causal
-        rows = task_of(split.layout).scored_rows(split, numbers, causal, trained_on)
-        loss = self.scorer.loss(rows, numbers, self.length, self.options.mask_rate)
-        return {
-            "loss": loss.mean,
-            "loss_error": loss.standard_error,
-            "perplexity": math.exp(min(loss.mean, 700)) if causal else None,
-            "sequences": len(rows),
-            "tokens": loss.tokens,
-        }
+        rows = task_of(split.layout).scored_rows(split, numbers, self.scorer.causal, trained_on)
+        return self.scorer.loss(rows, numbers, self.length, self.options.mask_rate)
 
     def _as_language(self, sample: RecordSample) -> Split:
         """Of data that is meant for a task's own head, a language model is scored on the text alone."""
-        task = text.TASK if sample.task.head else sample.task
+        task = text.TASK if self.options.task.head else self.options.task
         chosen = texts_of(sample.chosen) if task is text.TASK else sample.chosen
         # Only plain text can be scored in windows, so other records must fit the model.
         seq_len = max(SEQ_LEN, self.length) if task is text.TASK else self.length

@@ -1,9 +1,10 @@
 """Any Hugging Face encoder or decoder on held-out text: its loss, its predictions, and a linear probe."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -16,37 +17,28 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor
 
-from dp_sweeps.checks.sample import SEQ_LEN, Sampled, split_of, texts_of
+from dp_sweeps.data.cells import Example, Row, class_numbers
+from dp_sweeps.data.readers import stored_target
 from dp_sweeps.data.split import NO_LABEL, Rows, Split
 from dp_sweeps.data.tokenizer import TextTokenizer, load_tokenizer
 from dp_sweeps.models.pretrained import Fetched, classes_of, is_causal, load_export, longest_input
+from dp_sweeps.preparation.index import split_in_memory
 from dp_sweeps.spec.errors import InputError, RunError
-from dp_sweeps.tasks import head_in, text
-from dp_sweeps.tasks.base import Head
+from dp_sweeps.tasks import head_in, objectives, text
+from dp_sweeps.tasks.base import Head, Task
+from dp_sweeps.tasks.encoding import Encoder
 from dp_sweeps.tasks.labelled import accuracy_of
-from dp_sweeps.tasks.objectives import (
-    Batch,
-    GivenTokens,
-    Masker,
-    NextToken,
-    Objective,
-    in_windows,
-    own_targets,
-    predictions,
-    targets_for,
-)
 
+SEQ_LEN = 512  # whatever the model's length, so that models with one tokenizer are scored on the same tokens
 _FOLDS = 5
 _PENALTIES = np.logspace(-1, 6, 15)
 _LOGITS_AT_ONCE = 50_000_000
 _TOKENS_AT_ONCE = 8192
 
 
-@dataclass(frozen=True)
-class Loss:
-    mean: float  # for each predicted token, in nats
-    standard_error: float | None
-    tokens: int
+class Sampled(NamedTuple):
+    row: Row
+    example: Example
 
 
 @dataclass(frozen=True)
@@ -86,21 +78,21 @@ class Scorer:
         return replace(self, model=fresh.to(self.model.device).eval())
 
     @torch.no_grad()
-    def loss(self, tokens_BL: NDArray, numbers_B: NDArray, seq_len: int, mask_rate: float) -> Loss:
+    def loss(self, tokens_BL: NDArray, numbers_B: NDArray, seq_len: int, mask_rate: float) -> dict[str, Any]:
         """A sequence's number decides its mask, as in the `eval_loss` of a sweep or a private run.
 
         Sequences may also come with their labels, as from `Task.next_token_rows`.
         """
         special = self.tokenizer.special
         vocab_size = self.tokenizer.vocab_size
-        objective: Objective
+        objective: objectives.Objective
         if tokens_BL.ndim == 3:
-            objective = GivenTokens(special)
+            objective = objectives.GivenTokens(special)
         elif self.causal:
-            objective = NextToken(special)
+            objective = objectives.NextToken(special)
         else:
-            objective = Masker(special, vocab_size, mask_rate, torch.device("cpu"))
-        batch = in_windows(objective, torch.from_numpy(tokens_BL), torch.from_numpy(numbers_B), seq_len)
+            objective = objectives.Masker(special, vocab_size, mask_rate, torch.device("cpu"))
+        batch = objectives.in_windows(objective, torch.tensor(tokens_BL), torch.tensor(numbers_B), seq_len)
         labels_RS = torch.full_like(batch.ids_BS, NO_LABEL).scatter(1, batch.where_BK, batch.labels_BK)
         sums_R = torch.zeros(len(labels_RS), dtype=torch.float64)
         labels_R = (labels_RS != NO_LABEL).sum(1)
@@ -115,14 +107,21 @@ class Scorer:
             raise RunError("The model's loss is not finite. Did its training diverge?")
         # Tokens of one window are not independent, so windows are the units.
         error = (sums_R - mean * labels_R).square().sum().sqrt() / labels_R.sum()
-        return Loss(float(mean), float(error) if len(sums_R) > 1 else None, int(labels_R.sum()))
+        return {
+            "loss": float(mean),
+            "loss_error": float(error) if len(sums_R) > 1 else None,
+            "perplexity": math.exp(min(float(mean), 700)) if self.causal else None,
+            "sequences": len(tokens_BL),
+            "tokens": int(labels_R.sum()),
+        }
 
     @torch.no_grad()
     def predict(self, head: Head, rows: Rows) -> tuple[NDArray, NDArray]:
         """The model's outputs for each target in the rows of a task's own head, and those targets."""
-        whole = own_targets(head, self.tokenizer.special)(torch.from_numpy(rows), torch.zeros(len(rows)))
+        objective = objectives.own_targets(head, self.tokenizer.special)
+        whole = objective(torch.from_numpy(rows), torch.zeros(len(rows)))
         has_targets_R = (whole.labels_BK != NO_LABEL).any(1)
-        batch = Batch(*(part[has_targets_R] for part in whole))
+        batch = objectives.Batch(*(part[has_targets_R] for part in whole))
         # A decoder finds a row's end by its padding token. If it has none, it gets one row at a time.
         pad = self.model.config.get_text_config().pad_token_id
         ids_RS = batch.ids_BS.where(batch.attend_BS, pad or 0)
@@ -130,21 +129,22 @@ class Scorer:
         labels = []
         for rows_B, inputs in self._batches(ids_RS, batch.attend_BS, 1 if pad is None else _TOKENS_AT_ONCE):
             width = inputs["input_ids"].shape[1]
-            outputs_BKC = predictions(self.model(**inputs).logits.cpu(), batch.where_BK[rows_B, :width])
+            logits = self.model(**inputs).logits.cpu()
+            outputs_BKC = objectives.predictions(logits, batch.where_BK[rows_B, :width])
             labels_BK = batch.labels_BK[rows_B, :width]
             outputs.append(outputs_BKC[labels_BK != NO_LABEL])
             labels.append(labels_BK[labels_BK != NO_LABEL])
         outputs_NC = torch.cat(outputs)
         if not outputs_NC.isfinite().all():
             raise RunError("The model's output is not finite. Did its training diverge?")
-        return outputs_NC.numpy(), targets_for(head, torch.cat(labels)).numpy()
+        return outputs_NC.numpy(), objectives.targets_for(head, torch.cat(labels)).numpy()
 
     @torch.no_grad()
     def features(self, split: Split) -> NDArray[np.float64]:
         """For each individual, the mean of the last layer over the tokens of their text."""
         ids_RS = torch.from_numpy(split.gather(np.arange(len(split)))).long()
         owner_R = torch.from_numpy(split.owners())
-        text_RS = NextToken(self.tokenizer.special).is_text(ids_RS)
+        text_RS = objectives.NextToken(self.tokenizer.special).is_text(ids_RS)
         # A decoder's start and end tokens may equal its padding, so they are found by counting.
         attend_RS = torch.arange(ids_RS.shape[1]) < text_RS.sum(1, keepdim=True) + 2
         counts_T = torch.zeros(split.individuals, dtype=torch.int64).index_add(0, owner_R, text_RS.sum(1))
@@ -168,19 +168,14 @@ class Scorer:
         while done < len(order_R):
             length = int(lengths_R[done])
             rows_B = order_R[done : done + max(1, most_tokens // length)]
-            inputs = {
-                "input_ids": ids_RS[rows_B, :length],
-                "attention_mask": attend_RS[rows_B, :length].long(),
-            }
-            yield rows_B, {name: part.to(self.model.device) for name, part in inputs.items()}
+            ids_BS, attend_BS = (part[rows_B, :length].to(self.model.device) for part in (ids_RS, attend_RS))
+            yield rows_B, {"input_ids": ids_BS, "attention_mask": attend_BS.long()}
             done += len(rows_B)
 
 
-def usable_for_probe(chosen: Sequence[Sampled], warnings: list[str]) -> list[Sampled]:
+def _usable_for_probe(chosen: Sequence[Sampled], warnings: list[str]) -> list[Sampled]:
     """The records that a probe can be tested on. No message here names a label, which may be sensitive."""
     labelled = [each for each in chosen if each.example.target]
-    if not labelled:
-        raise InputError("No record has a label.")
     first: dict[str, Sampled] = {}
     for each in labelled:  # A text on both sides of a fold would be remembered, and not predicted.
         first.setdefault(" ".join(each.example.text.casefold().split()), each)
@@ -200,11 +195,12 @@ def usable_for_probe(chosen: Sequence[Sampled], warnings: list[str]) -> list[Sam
     return kept
 
 
-def probe(scorer: Scorer, chosen: Sequence[Sampled], seq_len: int) -> dict[str, Any]:
+def probe(scorer: Scorer, sample: Sequence[Sampled], seq_len: int, warnings: list[str]) -> dict[str, Any]:
     """How well a linear model on frozen features predicts the labels, by cross-validation.
 
     Both baselines are tested on the same folds.
     """
+    chosen = _usable_for_probe(sample, warnings)
     names = [each.example.target for each in chosen]
     # Classes are numbered as they appear, so that their names decide no fold and no tie.
     numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
@@ -223,3 +219,22 @@ def probe(scorer: Scorer, chosen: Sequence[Sampled], seq_len: int) -> dict[str, 
         "untrained_accuracy": correct(linear, scorer.untrained().features(split)) / len(labels),
         "classes": len(numbers),
     }
+
+
+def texts_of(chosen: Sequence[Sampled]) -> list[Sampled]:
+    """The records as plain text, without their targets."""
+    return [Sampled(row, Example(example.text)) for row, example in chosen]
+
+
+def split_of(
+    chosen: Sequence[Sampled], task: Task, encoder: Encoder, most_tokens: int | None = None
+) -> Split:
+    """The records as a split in which each is one individual. `most_tokens` first cuts each one short."""
+    classes = class_numbers(encoder.labels)
+    targets = np.array([stored_target(example, row, classes) for row, example in chosen])
+    encoded = encoder.fitted(encoder.encode([example.to_encode for _, example in chosen]), targets)
+    if not len(encoded.tokens):
+        raise InputError(encoder.why_empty())
+    if most_tokens:
+        encoded = encoded.truncated(most_tokens)
+    return split_in_memory(encoded, targets, encoder.layout(task.name), encoder.width)

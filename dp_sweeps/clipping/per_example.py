@@ -156,21 +156,6 @@ def combined(uses: Sequence[Form]) -> Form:
     return Dense(rows.add_into(each_B) if rows else each_B)
 
 
-def clipping_scale(squares: Sequence[Squares], clip_norm: Tensor | float) -> tuple[Tensor, Tensor]:
-    """Each example's scale, 1 / max(clip_norm, ‖g‖), and its norm. The scale is 0 if the norm is not finite.
-
-    The norm inside the scale is raised by margins for rounding, so no scaled gradient has a norm above 1.
-    """
-    # Rounding can leave a square that cancels to zero slightly negative. Minus infinity is an overflow.
-    each_PB = torch.stack([square_B for square_B, _ in squares])
-    square_B = each_PB.where(each_PB.isfinite(), torch.nan).clamp(min=0).sum(0)
-    margins = [margins_2B for _, margins_2B in squares if margins_2B is not None]
-    scaling_B, cancelling_B = torch.stack([square_B.new_zeros(2, len(square_B)), *margins]).sum(0)
-    slack = 1 + 16 * torch.finfo(square_B.dtype).eps  # for rounding in the sums above
-    bound_B = ((square_B + cancelling_B).sqrt() + scaling_B.sqrt()) * slack
-    return torch.where(bound_B.isfinite(), bound_B.clamp(min=clip_norm).reciprocal(), 0), square_B.sqrt()
-
-
 def saturated(x: Tensor) -> Tensor:
     """Replace NaN and infinity by a finite number whose square overflows, so that a norm still shows it."""
     huge = torch.finfo(x.dtype).max ** 0.75

@@ -11,16 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd import Function
 
-from dp_sweeps.clipping.per_example import (
-    Dense,
-    Jit,
-    Outer,
-    Saturated,
-    at_least_fp32,
-    fp32_product,
-    saturated,
-    uncompiled,
-)
+from dp_sweeps.clipping import per_example
+from dp_sweeps.clipping.per_example import Dense, Jit, Outer, Saturated, at_least_fp32, uncompiled
 from dp_sweeps.clipping.taps import Tap, Use
 
 MOST_LOGITS = {"cpu": 2**27, "cuda": 2**32}  # how many logits to hold at once
@@ -141,7 +133,7 @@ class _ToLayer(Function):
         if ctx.needs_input_grad[0]:
             sliced = logits.weight_gradient(None, g_B)
             forms = map(sliced.of, sliced.slices())
-            parts = (fp32_product(g.flatten(0, 1).T, x.flatten(0, 1)) for g, x in forms)
+            parts = (per_example.fp32_product(g.flatten(0, 1).T, x.flatten(0, 1)) for g, x in forms)
             weight_VD = sum(parts, next(parts))[: logits.vocab_size]
         if ctx.needs_input_grad[1]:
             bias_V = logits.bias_gradient(None, g_B).each_B.sum(0)[: logits.vocab_size]
@@ -188,4 +180,4 @@ def _fused(x_BKD: Tensor, weight_VD: Tensor, bias_V: Any, labels_BK: Tensor) -> 
     at_label_BK1 = logits_BKV.where(is_label_BKV, 0).sum(2, keepdim=True)
     g_BKV = ((logits_BKV - most_BK1).exp() / total_BK1 - is_label_BKV.to(share_BK1.dtype)) * share_BK1
     losses_B = ((total_BK1.log() + most_BK1 - at_label_BK1) * share_BK1).sum((1, 2))
-    return losses_B, saturated(g_BKV).to(x_BKD.dtype)
+    return losses_B, per_example.saturated(g_BKV).to(x_BKD.dtype)

@@ -8,16 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dp_sweeps.clipping.per_example import (
-    Dense,
-    Form,
-    Jit,
-    Runner,
-    Squares,
-    clipping_scale,
-    combined,
-    uncompiled,
-)
+from dp_sweeps.clipping.per_example import Dense, Form, Jit, Runner, Squares, combined, uncompiled
 from dp_sweeps.clipping.sliced_logits import Sliced
 
 # For gradients this small, launching a kernel takes longer than running it, so they are stacked.
@@ -67,6 +58,21 @@ def add_clipped(
             each.add_to(stacked, scale_B, run)
             torch._foreach_add_(totals, stacked.unbind())
     return norms_B
+
+
+def clipping_scale(squares: Sequence[Squares], clip_norm: Tensor | float) -> tuple[Tensor, Tensor]:
+    """Each example's scale, 1 / max(clip_norm, ‖g‖), and its norm. The scale is 0 if the norm is not finite.
+
+    The norm inside the scale is raised by margins for rounding, so no scaled gradient has a norm above 1.
+    """
+    # Rounding can leave a square that cancels to zero slightly negative. Minus infinity is an overflow.
+    each_PB = torch.stack([square_B for square_B, _ in squares])
+    square_B = each_PB.where(each_PB.isfinite(), torch.nan).clamp(min=0).sum(0)
+    margins = [margins_2B for _, margins_2B in squares if margins_2B is not None]
+    scaling_B, cancelling_B = torch.stack([square_B.new_zeros(2, len(square_B)), *margins]).sum(0)
+    slack = 1 + 16 * torch.finfo(square_B.dtype).eps  # for rounding in the sums above
+    bound_B = ((square_B + cancelling_B).sqrt() + scaling_B.sqrt()) * slack
+    return torch.where(bound_B.isfinite(), bound_B.clamp(min=clip_norm).reciprocal(), 0), square_B.sqrt()
 
 
 def _grouped(gradients: Mapping[Tensor, Gradients]) -> list[tuple[list[Tensor], Gradients]]:

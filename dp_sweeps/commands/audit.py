@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from dp_sweeps.checks.options import AuditOptions
+from dp_sweeps.checks import AuditOptions
 from dp_sweeps.commands.command import Command, MechanismKeys
 from dp_sweeps.commands.plan import PlanOrPath, plan_or_location
 from dp_sweeps.commands.prepare import PrepareCommand
@@ -104,7 +104,7 @@ class AuditCommand(AuditOptions, Command):
     def _check_plan(self) -> "Findings":
         from dp_sweeps.checks.audit import direct_findings
         from dp_sweeps.data.dataset import Dataset
-        from dp_sweeps.private_run.request import resolve_training
+        from dp_sweeps.private_run.resolve import resolve_training
         from dp_sweeps.training.weights import resolve_weights
 
         if self.data is None:

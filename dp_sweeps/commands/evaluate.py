@@ -3,7 +3,7 @@
 import time
 from typing import cast
 
-from dp_sweeps.checks.options import EvaluateOptions
+from dp_sweeps.checks import EvaluateOptions
 from dp_sweeps.commands.command import InWorkspace, Warned
 from dp_sweeps.commands.terminal import console, say, show_rows
 from dp_sweeps.options import DataPaths, Device, ModelPath, argument, option

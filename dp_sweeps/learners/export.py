@@ -10,8 +10,8 @@ from torch import Tensor
 from transformers.utils import logging as transformers_logging
 
 from dp_sweeps.data.dataset import Dataset, Manifest
+from dp_sweeps.data.split import Special
 from dp_sweeps.learners.learner import Export, PublicPoint, WrongExport
-from dp_sweeps.models import FlatModel
 from dp_sweeps.privacy.statement import (
     TEXT_FILE,
     Statement,
@@ -23,11 +23,12 @@ from dp_sweeps.spec.numbers import show_count
 from dp_sweeps.spec.run import Declarations, Recipe
 from dp_sweeps.spec.shape import ModelSpec, show_frozen
 from dp_sweeps.tasks import head_of
-from dp_sweeps.tasks.objectives import mean_losses, predictions
+from dp_sweeps.tasks.objectives import Batch, mean_losses, predictions
 from dp_sweeps.training.engines import model_of
-from dp_sweeps.training.trainer import single_predictions
+from dp_sweeps.training.trainer import made_up_tokens
 
 _TOLERANCE: Any = {"atol": 2e-3, "rtol": 1e-3}  # in nats. Merging an adapter rounds its weights.
+_PREDICTIONS = 32
 _FAMILIES = {
     "bert": "BERT",
     "rotary": "pre-norm encoder with rotary positions. It loads as `EsmForMaskedLM`, whose architecture it "
@@ -46,16 +47,54 @@ class TransformerExport(Export):
         self.state = {recipe.optimizer.result_name: self._model.values}
 
     def save(self, folder: Path, check: bool) -> str:
+        shape = self._recipe.shape
+        start = shape.pretrained
         manifest = self._dataset.manifest
+        head = head_of(shape)
         transformers_logging.disable_progress_bar()
-        weights = _save_weights(self._model, manifest, folder, self._merge)
+        stock = self._model.hugging_face(manifest.special)
+        is_adapter = bool(shape.rank) and head.exports_adapter and not self._merge
+        if shape.rank and not is_adapter:
+            from dp_sweeps.models.adapters import merged
+
+            stock = merged(stock)
+        head.finish_export(stock, shape, manifest, folder)
+        if start and is_adapter:
+            stock.peft_config["default"].base_model_name_or_path = start.public_name
+            stock.save_pretrained(folder, save_embedding_layers=False)
+        else:
+            stock.save_pretrained(folder, max_shard_size="1TB")
         copy_tokenizer(self._dataset, folder)
         if check:
-            _check_loads_as_trained(self._model, manifest, folder, weights == ADAPTER_FILE)
-        return weights
+            batch = single_predictions(shape, manifest.special)
+            with torch.no_grad():
+                logits = logits_as_card_says(shape, folder, is_adapter, batch.ids_BS, batch.attend_BS)
+                exported = mean_losses(predictions(logits, batch.where_BK), batch.labels_BK, head)
+                check_same(exported, self._model(batch))
+        return ADAPTER_FILE if is_adapter else WEIGHTS_FILE
 
     def card(self, statement: Statement, last: PublicPoint) -> str:
-        return _card(self._recipe, statement, last, self._dataset.manifest)
+        recipe = self._recipe
+        shape = recipe.shape
+        start = shape.pretrained
+        size = f"{show_count(shape.params)} parameters"
+        if start and start.lora:
+            trained = show_count(shape.trained_params)
+            model = f"A `{start.architecture}` of {size}; trained: {trained}, by LoRA"
+        elif start:
+            frozen = ", ".join(show_frozen(start.frozen)) or "none"
+            model = f"A `{start.architecture}` of {size}; frozen: {frozen}"
+        else:
+            model = f"{shape.name}, {size}: a {_FAMILIES[shape.variant]}"
+        warmup = recipe.schedule.warmup_steps
+        peak = f"at its peak, after {warmup:,} steps" if warmup > 1 else "at the start"
+        batches = f"in batches of {statement.mechanism.batch_size:,}"
+        facts = {
+            "Model": model,
+            "Training": f"{last.updates:,} steps of DP-{recipe.optimizer.title}, {batches}",
+            "Learning rate": f"{recipe.learning_rate:g} {peak}",
+        }
+        return model_card(shape, statement, last, self._dataset.manifest, facts)
 
 
 def copy_tokenizer(dataset: Dataset, folder: Path) -> None:
@@ -63,33 +102,12 @@ def copy_tokenizer(dataset: Dataset, folder: Path) -> None:
         shutil.copyfile(file, folder / file.name)
 
 
-def _save_weights(model: FlatModel, manifest: Manifest, folder: Path, merge: bool) -> str:
-    """Returns the name of the file that holds the trained weights."""
-    start = model.shape.pretrained
-    head = head_of(model.shape)
-    stock = model.hugging_face(manifest.special)
-    is_adapter = bool(start and start.lora)
-    if is_adapter and (merge or not head.exports_adapter):
-        from dp_sweeps.models.adapters import merged
-
-        stock = merged(stock)
-        is_adapter = False
-    head.finish_export(stock, model.shape, manifest, folder)
-    if not (start and is_adapter):
-        stock.save_pretrained(folder, max_shard_size="1TB")
-        return WEIGHTS_FILE
-    stock.peft_config["default"].base_model_name_or_path = start.public_name
-    stock.save_pretrained(folder, save_embedding_layers=False)
-    return ADAPTER_FILE
-
-
-@torch.no_grad()
-def _check_loads_as_trained(model: FlatModel, manifest: Manifest, folder: Path, is_adapter: bool) -> None:
-    """Run the card's own code on the folder, and compare the two models' losses on made-up tokens."""
-    batch = single_predictions(model.shape, manifest.special)
-    logits = logits_as_card_says(model.shape, folder, is_adapter, batch.ids_BS, batch.attend_BS)
-    exported = mean_losses(predictions(logits, batch.where_BK), batch.labels_BK, head_of(model.shape))
-    check_same(exported, model(batch))
+def single_predictions(shape: ModelSpec, special: Special) -> Batch:
+    """Short made-up rows with one label each, so that an example's loss is one log-probability."""
+    ids_BS = torch.from_numpy(made_up_tokens((_PREDICTIONS, min(shape.positions, 8)), shape, special))
+    where_B1 = torch.arange(_PREDICTIONS)[:, None] % ids_BS.shape[1]
+    labels_B1 = ids_BS[:, :1].flip(0) % (len(shape.labels) or shape.vocab_size)
+    return Batch(ids_BS, torch.ones_like(ids_BS, dtype=torch.bool), where_B1, labels_B1)
 
 
 def logits_as_card_says(
@@ -113,29 +131,6 @@ def check_same(exported: Tensor, trained: Tensor) -> None:
             "The export is not the model that was trained: on made-up tokens, their losses differ by up to "
             f"{(exported - trained).abs().max():.3g}."
         )
-
-
-def _card(recipe: Recipe, statement: Statement, last: PublicPoint, manifest: Manifest) -> str:
-    shape = recipe.shape
-    start = shape.pretrained
-    size = f"{show_count(shape.params)} parameters"
-    if start and start.lora:
-        model = f"A `{start.architecture}` of {size}; trained: {show_count(shape.trained_params)}, by LoRA"
-    elif start:
-        model = (
-            f"A `{start.architecture}` of {size}; frozen: {', '.join(show_frozen(start.frozen)) or 'none'}"
-        )
-    else:
-        model = f"{shape.name}, {size}: a {_FAMILIES[shape.variant]}"
-    warmup = recipe.schedule.warmup_steps
-    peak = f"at its peak, after {warmup:,} steps" if warmup > 1 else "at the start"
-    batches = f"in batches of {statement.mechanism.batch_size:,}"
-    facts = {
-        "Model": model,
-        "Training": f"{last.updates:,} steps of DP-{recipe.optimizer.title}, {batches}",
-        "Learning rate": f"{recipe.learning_rate:g} {peak}",
-    }
-    return model_card(shape, statement, last, manifest, facts)
 
 
 def model_card(

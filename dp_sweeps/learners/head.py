@@ -7,7 +7,7 @@ far closer to the accuracy without privacy than fine-tuning does at the same ε.
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 from dp_sweeps.data.dataset import Dataset, Manifest
 from dp_sweeps.learners.learner import Export, FindWeights, Learner
@@ -94,10 +94,6 @@ class HeadLearner(Learner):
     @property
     def title(self) -> str:
         return f"head on {self.shape.name}"
-
-    @property
-    def logged_settings(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"shape"})
 
     def check_public(self, public: Dataset) -> None:
         public.manifest.check_scores(self.shape)

@@ -14,7 +14,13 @@ import torch
 from transformers.utils import logging as transformers_logging
 
 from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.learners.export import check_same, copy_tokenizer, logits_as_card_says, model_card
+from dp_sweeps.learners.export import (
+    check_same,
+    copy_tokenizer,
+    logits_as_card_says,
+    model_card,
+    single_predictions,
+)
 from dp_sweeps.learners.head import HeadLearner
 from dp_sweeps.learners.head_trainer import CONSTANT, encoded, head_inputs
 from dp_sweeps.learners.learner import Export, PublicPoint
@@ -22,7 +28,6 @@ from dp_sweeps.models.pretrained import reload
 from dp_sweeps.privacy.statement import Statement
 from dp_sweeps.privacy.verification import WEIGHTS_FILE
 from dp_sweeps.spec.numbers import show_count
-from dp_sweeps.training.trainer import single_predictions
 
 _MEAN_WEIGHT = 1e6  # The block adds the mean to the first token's own state, which this drowns.
 _SHRINK = 2**-11

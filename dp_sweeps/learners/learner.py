@@ -103,11 +103,6 @@ class Learner(Settings, ABC):
         """The model's name in messages and in MLflow."""
         return self.trained.model
 
-    @property
-    def logged_settings(self) -> dict[str, Any]:
-        """The settings that MLflow shows."""
-        return self.model_dump()
-
     def export_bytes(self, merge: bool) -> int:
         return 4 * self.trained.params
 

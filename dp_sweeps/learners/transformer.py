@@ -1,6 +1,6 @@
 """The learner for a transformer, from scratch or pretrained, whole or through an adapter."""
 
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from dp_sweeps.data.dataset import Dataset, Manifest
 from dp_sweeps.learners.learner import Export, FindWeights, Learner
@@ -62,10 +62,6 @@ class TransformerLearner(Recipe, Learner):
     @property
     def title(self) -> str:
         return self.shape.name
-
-    @property
-    def logged_settings(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"shape", "schedule"})
 
     def export_bytes(self, merge: bool) -> int:
         is_adapter = self.shape.rank and not merge and head_of(self.shape).exports_adapter

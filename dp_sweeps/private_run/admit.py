@@ -1,8 +1,6 @@
 """The second stage of a private run: every reason not to start or resume it. It writes nothing."""
 
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 
 from dp_sweeps import cluster
 from dp_sweeps.data.dataset import Dataset
@@ -22,14 +20,8 @@ from dp_sweeps.store.s3 import S3Path
 from dp_sweeps.store.workspace import Workspace
 
 
-@dataclass(frozen=True)
-class Admitted:
-    past: Past  # to enter in the ledger before the run
-    summary: Summary  # of the ledger as it will be with the run
-    warnings: list[str]
-
-
-def admit(job: Resolved, out: Location, again: bool, dry_run: bool) -> Admitted:
+def admit(job: Resolved, out: Location, again: bool, dry_run: bool) -> tuple[Past, Summary]:
+    """Returns what to enter in the ledger before the run, and the ledger as it will be with the run."""
     run = job.run
     ledger = job.ledger
     refuse_job_tempdir(job.workspace.root, "The workspace")
@@ -39,9 +31,8 @@ def admit(job: Resolved, out: Location, again: bool, dry_run: bool) -> Admitted:
     start = run.learner.starting_weights
     parent = statement_of_weights(start.address, start.revision) if start else None
     past = _past(job, parent)
-    warnings = []
     if past.runs:
-        warnings.append(
+        job.warnings.append(
             f"The ledger lacked these earlier runs on this data, which now count: {', '.join(past.runs)}."
         )
     if not job.is_reserved:
@@ -60,13 +51,13 @@ def admit(job: Resolved, out: Location, again: bool, dry_run: bool) -> Admitted:
     summary = ledger.summary(preview=history, keep=False)
     if len(summary.runs) > 1 and not (job.is_reserved or again):
         if not dry_run:
-            raise InputError(needs_again(job, summary))
-        warnings.append(needs_again(job, summary))
+            raise InputError(_needs_again(job, summary))
+        job.warnings.append(_needs_again(job, summary))
     rehearse(job, out, summary)  # It loads torch, so it comes last.
-    return Admitted(past, summary, warnings)
+    return past, summary
 
 
-def needs_again(job: Resolved, summary: Summary) -> str:
+def _needs_again(job: Resolved, summary: Summary) -> str:
     earlier = [each for each in summary.runs if each.run != job.run.name]
     names = ", ".join(each.run for each in earlier[-5:])
     message = f"This data has already spent privacy, on {names}."
@@ -189,30 +180,27 @@ def _refuse_rollback(job: Resolved, out: Location) -> None:
             f"{ledger.folder} lacks. If the workspace was restored from a backup, restore its newest copy, "
             f"or that run's cost is forgotten. If not, choose another {flag('out')}."
         )
-    released = list(_steps_released(job, out))  # The ledger is read last, since it is written first.
-    recorded = ledger.recorded(run.name) if ledger.holds(run.name) else 0
-    for witness, steps in released:
+    home = job.workspace
+    # Every other record of the run shows some steps. The first worker checks the checkpoints.
+    released = {
+        "the pointers to its ledger": ledger.witnessed(run.name),
+        "its own record": max((point.step for point in run.points), default=0),
+    }
+    for folder in {out, home.root / "models" / run.name}:
+        if (statement := readable_statement_in(folder)) and statement.run == run.name:
+            released[f"the statement in {folder}"] = statement.steps_charged
+    if home.private(run.name).exists():
+        with suppress(RunError):  # MLflow is only a mirror, and may be down.
+            released["MLflow"] = logged_steps(home, run)
+    recorded = ledger.recorded(run.name) if ledger.holds(run.name) else 0  # read last, since written first
+    for witness, steps in released.items():
         if steps > recorded:
             raise InputError(
                 f"By {witness}, {run.name} has released {steps:,} steps, and the ledger in {ledger.folder} "
                 f"has only {recorded:,} of them, as after restoring an old backup. Going on would release "
                 "them twice and pass its ε. Restore the newest copy of the workspace. If that is lost, "
-                f"delete {job.workspace.private(run.name)}, and pay for a new run with {flag('again', True)}."
+                f"delete {home.private(run.name)}, and pay for a new run with {flag('again', True)}."
             )
-
-
-def _steps_released(job: Resolved, out: Location) -> Iterator[tuple[str, int]]:
-    """Each other record of the run, and the steps that it shows. The first worker checks the checkpoints."""
-    run = job.run
-    workspace = job.workspace
-    yield "the pointers to its ledger", job.ledger.witnessed(run.name)
-    yield "its own record", max((point.step for point in run.points), default=0)
-    for folder in {out, workspace.root / "models" / run.name}:
-        if (statement := readable_statement_in(folder)) and statement.run == run.name:
-            yield f"the statement in {folder}", statement.steps_charged
-    if workspace.private(run.name).exists():
-        with suppress(RunError):  # MLflow is only a mirror, and may be down.
-            yield "MLflow", logged_steps(workspace, run)
 
 
 def _check_reach(job: Resolved) -> None:

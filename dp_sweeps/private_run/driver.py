@@ -4,12 +4,14 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from dp_sweeps import cluster
 from dp_sweeps.cluster import MLFLOW_SECONDS, RETRIES, every, run_together
+from dp_sweeps.ledger.ledger import Past
+from dp_sweeps.privacy.summary import Summary
 from dp_sweeps.private_run import exporting
-from dp_sweeps.private_run.admit import Admitted, admit
+from dp_sweeps.private_run.admit import admit
 from dp_sweeps.private_run.publish import find_finished, foreseen, log_progress, publish
 from dp_sweeps.private_run.record import PrivateAssignment, PrivateRun
 from dp_sweeps.private_run.resolve import Resolved
@@ -19,7 +21,7 @@ from dp_sweeps.store.files import Location, remove_folder
 from dp_sweeps.store.outages import waiting_out_outages
 from dp_sweeps.store.workspace import exclusive_lock, machine_id
 
-T = TypeVar("T")
+Progress = Callable[[Any], None]
 
 
 def train_privately(
@@ -29,7 +31,7 @@ def train_privately(
     registered_as: tuple[str, str] | None,
     again: bool,
     dry_run: bool,
-    progress: Callable[[Any], None],
+    progress: Progress,
 ) -> dict[str, Any]:
     """Start, resume or find the run that `resolve` gave. Every check comes before the reservation."""
     if job.run.exported is not None:
@@ -39,24 +41,26 @@ def train_privately(
         return publish(job, run, registered_as)
 
     out = out or job.workspace.root / "models" / job.run.name
-    admitted = admit(job, out, again, dry_run)
-    job.warnings.extend(admitted.warnings)
-    if dry_run:
-        return foreseen(job, admitted.summary, measured(job))
-
-    with executed(job, admitted, progress):
-        run = exporting.export(job, out)
+    past, summary = admit(job, out, again, dry_run)
+    with _placed(job.request.spec.execution) as execution:
+        if dry_run:
+            return foreseen(job, summary, _measure(job, execution))
+        with _locked(job):
+            run = _execute(job, execution, past, summary, out, progress)
     return publish(job, run, registered_as)
 
 
-@contextmanager
-def executed(job: Resolved, admitted: Admitted, progress: Callable[[Any], None]) -> Iterator[None]:
-    """Train the run to its last step. It stays locked during the block, in which it is exported."""
+def _execute(
+    job: Resolved, execution: Execution, past: Past, summary: Summary, out: Location, progress: Progress
+) -> PrivateRun:
+    """Train the run to its last step, and export it."""
+    from dp_sweeps.private_run.worker import execute_private
+
     run = job.run
     workspace = job.workspace
     ledger = job.ledger
     about = {"run": run.name, "resumed": job.is_reserved, "epsilon": job.epsilon, "delta": run.delta}
-    about |= run.mechanism.reported | {"warnings": [*job.warnings, *admitted.summary.notices]}
+    about |= run.mechanism.reported | {"warnings": [*job.warnings, *summary.notices]}
 
     def report() -> None:
         points = PrivateRun.read(workspace, run.name).points
@@ -66,36 +70,35 @@ def executed(job: Resolved, admitted: Admitted, progress: Callable[[Any], None])
     def mirror() -> None:
         with suppress(RunError):  # Registering tries again, and warns.
             if ledger.holds(run.name):
-                log_progress(workspace, PrivateRun.read(workspace, run.name), job.epsilon, job.predict)
+                log_progress(job, PrivateRun.read(workspace, run.name))
 
-    with _placed(job.request.spec.execution) as execution, _locked(job):
-        report()  # The warnings come before anything is reserved.
-        ledger.enter(admitted.past)
-        assignment = PrivateAssignment(
-            run=run.name,
-            data=job.dataset.path,
-            eval_data=job.eval_data,
-            workspace=workspace.root,
-            charged_in=ledger.workspace.root,
-            earlier_runs=(*job.earlier_runs, *admitted.past.runs),
-            machine=machine_id(),
-            log_every=job.request.spec.steps_per_point,
-            execution=execution,
-        )
-        with every(workspace.refresh_seconds, report), every(MLFLOW_SECONDS, mirror):
-            failed = f"{run.name} failed. The same command resumes it."
-            _on_workers(partial(_execute, assignment), execution, RETRIES, failed)
-        with waiting_out_outages():
-            ledger.update_pointers()
-            report()
-            yield
+    report()  # The warnings come before anything is reserved.
+    ledger.enter(past)
+    assignment = PrivateAssignment(
+        run=run.name,
+        data=job.dataset.path,
+        eval_data=job.eval_data,
+        workspace=workspace.root,
+        charged_in=ledger.workspace.root,
+        earlier_runs=(*job.earlier_runs, *past.runs),
+        machine=machine_id(),
+        log_every=job.request.spec.steps_per_point,
+        execution=execution,
+    )
+    with every(workspace.refresh_seconds, report), every(MLFLOW_SECONDS, mirror):
+        failed = f"{run.name} failed. The same command resumes it."
+        _on_workers(partial(execute_private, assignment), execution, RETRIES, failed)
+    with waiting_out_outages():
+        ledger.update_pointers()
+        report()
+        return exporting.export(job, out)
 
 
-def measured(job: Resolved) -> dict[str, Any]:
-    """The time and memory of a step on made-up rows."""
-    with _placed(job.request.spec.execution) as execution:
-        work = partial(_measure, job.run.learner, job.run.mechanism, job.dataset, execution)
-        return _on_workers(work, execution, 0, "The dry run failed.")
+def _measure(job: Resolved, execution: Execution) -> dict[str, Any]:
+    from dp_sweeps.private_run.worker import measure
+
+    work = partial(measure, job.run.learner, job.run.mechanism, job.dataset, execution)
+    return _on_workers(work, execution, 0, "The dry run failed.")
 
 
 @contextmanager
@@ -130,13 +133,10 @@ def _placed(execution: Execution) -> Iterator[Execution]:
         with cluster.connected():
             yield cluster.place(execution, cluster.nodes(execution.device))
     else:
-        from dp_sweeps.training.placement import Placement
-
-        Placement.of(execution)
         yield execution
 
 
-def _on_workers(work: Callable[[], T], execution: Execution, retries: int, failed: str) -> T:
+def _on_workers(work: Callable[[], Any], execution: Execution, retries: int, failed: str) -> Any:
     if not _on_ray(execution):
         return work()
     from ray.train import TrainingFailedError
@@ -149,16 +149,3 @@ def _on_workers(work: Callable[[], T], execution: Execution, retries: int, faile
 
 def _on_ray(execution: Execution) -> bool:
     return execution.workers > 1 or bool(os.environ.get("RAY_ADDRESS"))
-
-
-def _execute(assignment: PrivateAssignment) -> None:
-    from dp_sweeps.private_run.worker import execute_private
-
-    with waiting_out_outages():
-        execute_private(assignment)
-
-
-def _measure(*arguments: Any) -> dict[str, Any]:
-    from dp_sweeps.private_run.worker import measure
-
-    return measure(*arguments)

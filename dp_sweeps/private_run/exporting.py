@@ -19,19 +19,8 @@ from dp_sweeps.privacy.verification import ADAPTER_FILE, WEIGHTS_FILE, hashes_of
 from dp_sweeps.private_run.record import PrivateRun
 from dp_sweeps.private_run.resolve import Resolved
 from dp_sweeps.spec.errors import InputError, RunError, flag
-from dp_sweeps.store.files import (
-    Location,
-    cache_folder,
-    locate,
-    names_in,
-    names_under,
-    publish_folder,
-    remove_folder,
-    scratch_folder,
-    sha256_of,
-    staging_folder,
-    write_bytes,
-)
+from dp_sweeps.store import files
+from dp_sweeps.store.files import Location
 from dp_sweeps.store.s3 import S3Path
 from dp_sweeps.store.workspace import Workspace, base_file
 from dp_sweeps.training import checkpoints
@@ -78,10 +67,10 @@ def export(job: Resolved, out: Location) -> PrivateRun:
             ) from None
     start = run.learner.starting_weights
     if start and start.lora and not start.revision:  # The adapter does not say where its base's folder is.
-        write_bytes(base_file(start.sha256), start.address.encode())
+        files.write_bytes(base_file(start.sha256), start.address.encode())
     run = run.model_copy(update={"points": points, "exported": str(out)})
     run.write(job.workspace)
-    remove_folder(folder)
+    files.remove_folder(folder)
     return run
 
 
@@ -96,7 +85,7 @@ def rehearse(job: Resolved, out: Location, ledger: Summary) -> None:
     generator = torch.Generator().manual_seed(0)
     for tensor in model.state.values():
         tensor.add_(torch.randn(tensor.shape, generator=generator), alpha=_MOVED_BY)
-    with scratch_folder() as folder:
+    with files.scratch_folder() as folder:
         try:
             _write_model(job, ledger, model, _NO_STEP, folder)
         except WrongExport as error:
@@ -111,7 +100,7 @@ def _write_model(job: Resolved, ledger: Summary, model: Export, last: PublicPoin
     start = run.learner.starting_weights
     with checkpoints.full_disk_as_os_error(folder):
         weights_file = model.save(folder, check=not last.diverged)
-    files = hashes_of(folder)
+    hashes = hashes_of(folder)
     statement = make_statement(
         run=run.name,
         dataset=job.dataset.manifest.name,
@@ -122,8 +111,8 @@ def _write_model(job: Resolved, ledger: Summary, model: Export, last: PublicPoin
         released=_RELEASED,
         ledger=ledger,
         software={"torch": version("torch")},
-        weights_sha256=files[weights_file],
-        files=files,
+        weights_sha256=hashes[weights_file],
+        files=hashes,
         starting_weights=StartingWeights.of(start) if start else None,
         clip_norm=run.learner.clip_norm,
         trained=run.learner.trained,
@@ -134,7 +123,8 @@ def _write_model(job: Resolved, ledger: Summary, model: Export, last: PublicPoin
     )
     card = folder / "README.md"
     card.write_text(model.card(statement, last), encoding="utf-8")
-    statement.model_copy(update={"files": files | {card.name: sha256_of(card)}}).write(folder / JSON_FILE)
+    hashes = hashes | {card.name: files.sha256_of(card)}
+    statement.model_copy(update={"files": hashes}).write(folder / JSON_FILE)
 
 
 def _check_room(job: Resolved, out: Location) -> None:
@@ -143,21 +133,18 @@ def _check_room(job: Resolved, out: Location) -> None:
     model = learner.export_bytes(job.request.spec.merge) + _bytes_in(job.dataset.tokenizer_path)
     checkpoint = (4 + learner.optimizer.bytes_per_param) * learner.trained.trained_params
     # The cache holds the rehearsal and, one file at a time, whatever goes to S3.
-    needs = [(cache_folder(), model if isinstance(workspace.root, Path) else max(model, checkpoint))]
-    if isinstance(workspace.root, Path):
-        saved = _bytes_in(workspace.root / "private" / job.run.name / "checkpoints")
-        needs.append((workspace.root, max((checkpoints.KEPT + 1) * checkpoint - saved, 0)))
-    needs += [
-        (place, size) for place, size in ((out, model), (job.ledger.folder, 0)) if isinstance(place, Path)
-    ]
-
+    cached = model if isinstance(workspace.root, Path) else max(model, checkpoint)
+    saved = _bytes_in(workspace.private(job.run.name) / "checkpoints")
+    unsaved = max((checkpoints.KEPT + 1) * checkpoint - saved, 0)
+    cache = files.cache_folder()
     on_disk: Counter[int] = Counter()
-    for place, size in reversed(needs):
-        real = place.resolve()
-        existing = next(each for each in (real, *real.parents) if each.exists())
+    for place, size in ((job.ledger.folder, 0), (out, model), (workspace.root, unsaved), (cache, cached)):
+        if not isinstance(place, Path):
+            continue
+        existing = _nearest_existing(place)
         disk = existing.stat().st_dev
         # The rehearsal's files are gone before the others come.
-        on_disk[disk] = max(on_disk[disk], size) if place == needs[0][0] else on_disk[disk] + size
+        on_disk[disk] = max(on_disk[disk], size) if place == cache else on_disk[disk] + size
         needed = on_disk[disk] + _SPARE_BYTES
         free = shutil.disk_usage(existing).free
         if needed > free:
@@ -167,8 +154,14 @@ def _check_room(job: Resolved, out: Location) -> None:
             )
 
 
-def _bytes_in(folder: Path) -> int:
-    return sum(entry.stat().st_size for entry in os.scandir(folder)) if folder.is_dir() else 0
+def _bytes_in(folder: Location) -> int:
+    on_disk = isinstance(folder, Path) and folder.is_dir()
+    return sum(entry.stat().st_size for entry in os.scandir(str(folder))) if on_disk else 0
+
+
+def _nearest_existing(place: Path) -> Path:
+    real = Path(os.path.realpath(place))
+    return next(each for each in (real, *real.parents) if os.path.lexists(each))
 
 
 def check_out(folder: Location, run: str, workspace: Workspace) -> None:
@@ -183,12 +176,9 @@ def check_out(folder: Location, run: str, workspace: Workspace) -> None:
     if isinstance(folder, S3Path):
         folder.check_writable()
         return
-    real = Path(os.path.realpath(folder))
-    nearest = next(each for each in (real, *real.parents) if os.path.lexists(each))
+    nearest = _nearest_existing(folder)
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise InputError(
-            f"Cannot write the model under {nearest}. Choose another {flag('out')}.", field="out"
-        )
+        raise InputError(f"Cannot write the model under {nearest}. Choose another {flag('out')}.", "out")
 
 
 @contextmanager
@@ -199,20 +189,20 @@ def building(out: Location, run: str) -> Iterator[Path]:
     out.mkdir(0o777, parents=True, exist_ok=True)
     mark = out / _UPLOADING
     mark.write_bytes(run.encode())
-    with staging_folder(out, inside=True) as built:
+    with files.staging_folder(out, inside=True) as built:
         mode = built.stat().st_mode & 0o666  # the umask's, where safetensors would leave 0600
         yield built
         for name in (JSON_FILE, *_OF_ONE_FORM):  # A start may have been killed before it recorded its export.
             (out / name).unlink(missing_ok=True)
-        for name in names_under(built):
+        for name in files.names_under(built):
             (built / name).chmod(mode)
-        publish_folder(built, out, JSON_FILE)
+        files.publish_folder(built, out, JSON_FILE)
     mark.unlink(missing_ok=True)
 
 
 def find_model(run: PrivateRun, workspace: Workspace, out: Location | None) -> Location | None:
     """Where a finished run's model is now. It may have been moved, alone or with its workspace."""
-    places = workspace.places_of(locate(run.exported)) if run.exported else []
+    places = workspace.places_of(files.locate(run.exported)) if run.exported else []
     whole = (place for place in (*places, out) if place and (place / JSON_FILE).is_file())
     return next((place for place in whole if _holds(place, run.name)), None)
 
@@ -229,7 +219,7 @@ def _holds(folder: Location, run: str) -> bool:
 
 
 def _check_is_free(folder: Location, run: str) -> None:
-    contents = folder.files() if isinstance(folder, S3Path) else names_in(folder)
+    contents = folder.files() if isinstance(folder, S3Path) else files.names_in(folder)
     if (folder.is_file() or any(contents)) and not _holds(folder, run):
         raise InputError(f"{folder} exists and is not empty. Choose another {flag('out')}.", field="out")
 

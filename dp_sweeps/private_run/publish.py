@@ -1,9 +1,12 @@
-"""The last stage of a private run: registering its model, and the result that `train` returns."""
+"""The last stage of a private run: registering its model, and the result that `train` returns.
+
+MLflow gets only what the guarantee covers.
+"""
 
 import re
 import shutil
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -11,7 +14,7 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from dp_sweeps import tracking
-from dp_sweeps.privacy.statement import JSON_FILE, TEXT_FILE, code_span
+from dp_sweeps.privacy.statement import JSON_FILE, TEXT_FILE, Statement, code_span
 from dp_sweeps.privacy.summary import Headline, Summary
 from dp_sweeps.privacy.verification import ADAPTER_FILE, read_statement
 from dp_sweeps.private_run.exporting import find_model
@@ -20,18 +23,9 @@ from dp_sweeps.private_run.resolve import Resolved
 from dp_sweeps.spec.errors import InputError, RunError, flag, setting
 from dp_sweeps.store.files import Location, local_copy, locate
 from dp_sweeps.store.workspace import Workspace
+from dp_sweeps.tracking import registry
 from dp_sweeps.tracking.client import artifact_link, experiment_id, log_metrics, log_params
-from dp_sweeps.tracking.registry import (
-    ALIAS,
-    BASE_FOLDER,
-    has_mlflow_store,
-    reaching_mlflow,
-    register_version,
-    save_pyfunc,
-)
 
-_TRAINED = "These settings were already trained on this data"
-_MEASURED = ("device", "workers", "microbatch", "memory_bytes", "device_memory_bytes", "seconds_per_step")
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
@@ -39,29 +33,25 @@ _ABOUT = "Private models trained by dp-sweeps."
 _EXPERIMENT = "private runs"
 _TAG = "dp_sweeps.private_run"
 _STEPS_TAG = "dp_sweeps.steps_released"
-Prediction = Callable[[int], float | None]  # the law's loss after so many updates
+_TRAINED = "These settings were already trained on this data"
+_MEASURED = ("device", "workers", "microbatch", "memory_bytes", "device_memory_bytes", "seconds_per_step")
 
 
 def find_finished(job: Resolved, out: Location | None) -> PrivateRun:
     """A run that was exported earlier, with the place where its model is now."""
     run = job.run
-    again = (
-        f"Training its plan with {flag('again', True)} makes another, and spends more of the privacy budget."
-    )
-    if folder := find_model(run, job.workspace, out):
-        remark = again if str(folder) == run.exported else f"It is now in {folder}."
-        job.warnings.append(f"{_TRAINED}, so this is the earlier model. {remark}")
-        if job.request.spec.merge:
-            job.warnings.append(
-                "It is exported as it was. PEFT's merge_and_unload() merges an adapter at no cost in ε."
-            )
-        return run.model_copy(update={"exported": str(folder)})
-    if run.exported:
+    again = f"Training with {flag('again', True)} makes another, and spends more of the privacy budget."
+    folder = find_model(run, job.workspace, out)
+    if folder is None:
+        lost = f"is not at {run.exported}" if run.exported else "was lost"
         raise InputError(
-            f"{_TRAINED}, as {run.name}, but its model is not at {run.exported}. If it was moved, give its "
-            f"folder as {flag('out')}. Only if it is gone: {again}"
+            f"{_TRAINED}, as {run.name}, but its model {lost}. If it was moved, give its folder as "
+            f"{flag('out')}. Only if it is gone: {again}"
         )
-    raise InputError(f"{_TRAINED}, as {run.name}, but its model was lost. {again}")
+    job.warnings.append(f"{_TRAINED}, so this is the earlier model. {again}")
+    if job.request.spec.merge:
+        job.warnings.append("It is exported as it was. PEFT's merge_and_unload() merges it at no cost in ε.")
+    return run.model_copy(update={"exported": str(folder)})
 
 
 def publish(job: Resolved, run: PrivateRun, registered_as: tuple[str, str] | None) -> dict[str, Any]:
@@ -71,7 +61,7 @@ def publish(job: Resolved, run: PrivateRun, registered_as: tuple[str, str] | Non
     warnings = job.warnings
     if run.diverged:
         with suppress(RunError):
-            log_progress(job.workspace, run, job.epsilon, job.predict)
+            log_progress(job, run)
         loss = "" if last.eval_loss is None else f", with a loss of {last.eval_loss:.3g} on public text"
         raise RunError(
             f"{run.name} had diverged at step {last.step:,}{loss}, so its model is of no use and is not "
@@ -85,7 +75,7 @@ def publish(job: Resolved, run: PrivateRun, registered_as: tuple[str, str] | Non
             f"The run stopped {lost:,} steps early: it had been charged for steps that a kill lost."
         )
     try:
-        model_uri, said = register_model(job.workspace, run, job.epsilon, job.predict, registered_as)
+        model_uri, said = register_model(job, run, statement, registered_as)
         warnings += said
     except RunError as error:
         model_uri = None
@@ -135,33 +125,28 @@ def foreseen(job: Resolved, summary: Summary, measured: Mapping[str, Any]) -> di
     }
 
 
-def log_progress(workspace: Workspace, run: PrivateRun, epsilon: float, predict: Prediction) -> None:
-    with reaching_mlflow(workspace, f"log {run.name}") as client:
-        logged = _logged(client, workspace, run, epsilon, predict)
+def log_progress(job: Resolved, run: PrivateRun) -> None:
+    with registry.reaching_mlflow(job.workspace, f"log {run.name}") as client:
+        logged = _logged(client, job, run)
         if run.exported and run.diverged:
             client.set_terminated(logged.run_id, "FAILED", end_time=logged.start_time)
 
 
 def register_model(
-    workspace: Workspace,
-    run: PrivateRun,
-    epsilon: float,
-    predict: Prediction,
-    registered_as: tuple[str, str] | None,
+    job: Resolved, run: PrivateRun, statement: Statement, registered_as: tuple[str, str] | None
 ) -> tuple[str, list[str]]:
     """Log the exported folder in a pyfunc model, and register it, once. Returns its address and warnings.
 
     By default it gets its dataset's name, and never takes that name's alias from an unrelated model.
     """
-    folder = locate(str(run.exported))
-    statement = read_statement(folder / JSON_FILE)
-    name, alias = registered_as or (_as_name(statement.dataset), ALIAS)
-    with reaching_mlflow(workspace, f"register {name}") as client:
-        logged = _logged(client, workspace, run, epsilon, predict)
+    default_name = re.sub(r"[^\w.-]+", "-", statement.dataset).strip("-.") or "private-model"
+    name, alias = registered_as or (default_name, registry.ALIAS)
+    with registry.reaching_mlflow(job.workspace, f"register {name}") as client:
+        logged = _logged(client, job, run)
         if versions := client.search_model_versions(f"name = '{name}' and run_id = '{logged.run_id}'"):
             number = int(versions[0].version)
         else:
-            _log_model(client, logged.run_id, run, folder)
+            _log_model(client, logged.run_id, run)
             about = (
                 f"A {run.learner.trained.task} trained by dp-sweeps on {code_span(statement.dataset)} at "
                 f"{statement.headline.figures}. {statement.headline.basis}\n\n"
@@ -169,13 +154,14 @@ def register_model(
                 + f"[The privacy statement]({artifact_link(logged, TEXT_FILE)}) says what that covers."
             )
             tags = {"dataset": statement.dataset, "model": run.learner.title}
-            number = register_version(client, logged, name, _ABOUT, about, tags)
+            number = registry.register_version(client, logged, name, _ABOUT, about, tags)
         client.set_terminated(logged.run_id, end_time=logged.start_time)
         if statement.score and statement.score.is_useless:
             return f"models:/{name}/{number}", [f"{statement.score.sentence} It gets no alias in MLflow."]
-        holder = _holder(client, name, alias)
-        in_this_ledger = [each.run for each in statement.ledger.runs]
-        is_unrelated = holder is not None and _run_of(client, holder) not in in_this_ledger
+        model = client.get_registered_model(name)
+        holder = client.get_model_version_by_alias(name, alias) if alias in model.aliases else None
+        held_by = client.get_run(holder.run_id).data.tags.get(_TAG) if holder and holder.run_id else None
+        is_unrelated = holder is not None and held_by not in [each.run for each in statement.ledger.runs]
         if is_unrelated and registered_as is None:
             return f"models:/{name}/{number}", [
                 f"models:/{name}@{alias} names another model, and still does. To give this one an alias, "
@@ -187,30 +173,21 @@ def register_model(
     return address, [moved] if is_unrelated else []
 
 
-def _as_name(dataset: str) -> str:
-    return re.sub(r"[^\w.-]+", "-", dataset).strip("-.") or "private-model"
-
-
-def _run_of(client: "MlflowClient", version: Any) -> str | None:
-    """The private run that made a version, if one did."""
-    return client.get_run(version.run_id).data.tags.get(_TAG) if version.run_id else None
-
-
-def _holder(client: "MlflowClient", name: str, alias: str) -> Any:
-    """The version that has this alias, if one does."""
-    models = client.search_registered_models(f"name = '{name}'")
-    return client.get_model_version_by_alias(name, alias) if models and alias in models[0].aliases else None
-
-
-def _log_model(client: "MlflowClient", run_id: str, run: PrivateRun, folder: Location) -> None:
+def _log_model(client: "MlflowClient", run_id: str, run: PrivateRun) -> None:
     """The statement is also at the top of the run's artifacts, since the model's folder lies three deep."""
     start = run.learner.starting_weights
     adapters = [f"peft=={version('peft')}"] if run.learner.trained.lora else []
-    with TemporaryDirectory() as scratch, local_copy(folder) as exported:
+    with TemporaryDirectory() as scratch, local_copy(locate(str(run.exported))) as exported:
         artifacts = {"folder": str(exported)}
         if start and not start.revision and (exported / ADAPTER_FILE).is_file():
-            artifacts["base"] = _weights_alone(Path(start.address), Path(scratch, BASE_FOLDER))
-        save_pyfunc(
+            # An adapter does not say where its base's folder is, so the model carries those weights.
+            base = Path(scratch, registry.BASE_FOLDER)
+            base.mkdir()
+            for pattern in ("*config.json", "*.safetensors*", "pytorch_model*"):
+                for file in Path(start.address).glob(pattern):
+                    shutil.copyfile(file, base / file.name)
+            artifacts["base"] = str(base)
+        registry.save_pyfunc(
             Path(scratch, "model"),
             Path(tracking.__file__).with_name("private_model_code.py"),
             artifacts,
@@ -220,20 +197,11 @@ def _log_model(client: "MlflowClient", run_id: str, run: PrivateRun, folder: Loc
         client.log_artifact(run_id, str(exported / TEXT_FILE))
 
 
-def _weights_alone(base: Path, copy: Path) -> str:
-    """An adapter does not say where its base's folder is, so the registered model carries those weights."""
-    copy.mkdir()
-    for pattern in ("*config.json", "*.safetensors*", "pytorch_model*"):
-        for file in base.glob(pattern):
-            shutil.copyfile(file, copy / file.name)
-    return str(copy)
-
-
 def logged_steps(workspace: Workspace, run: PrivateRun) -> int:
     """How many of the run's steps MLflow has seen released. A server outlives a restore of the workspace."""
-    if not has_mlflow_store(workspace):
+    if not registry.has_mlflow_store(workspace):
         return 0
-    with reaching_mlflow(workspace, f"look up {run.name}") as client:
+    with registry.reaching_mlflow(workspace, f"look up {run.name}") as client:
         experiment = client.get_experiment_by_name(_EXPERIMENT)
         found = experiment and client.search_runs([experiment.experiment_id], f"tags.`{_TAG}` = '{run.name}'")
         return _steps_of(found)
@@ -243,21 +211,19 @@ def _steps_of(found: Any) -> int:
     return int(found[0].data.tags.get(_STEPS_TAG, 0)) if found else 0
 
 
-def _logged(
-    client: "MlflowClient", workspace: Workspace, run: PrivateRun, epsilon: float, predict: Prediction
-) -> Any:
+def _logged(client: "MlflowClient", job: Resolved, run: PrivateRun) -> Any:
     """The run in MLflow, brought up to date. Its times are all midnight, since speed depends on the data."""
-    experiment = experiment_id(client, workspace, _EXPERIMENT)
+    experiment = experiment_id(client, job.workspace, _EXPERIMENT)
     midnight = int(time.time()) // 86_400 * 86_400_000
     found = client.search_runs([experiment], f"tags.`{_TAG}` = '{run.name}'")
     logged = (found[0] if found else client.create_run(experiment, midnight, {_TAG: run.name}, run.name)).info
     settings = {
-        "epsilon": epsilon,
+        "epsilon": job.epsilon,
         "delta": run.delta,
         "model": run.learner.title,
         "params": run.learner.trained.params,
         **run.mechanism.model_dump(exclude_none=True),
-        **run.learner.logged_settings,
+        **run.learner.model_dump(exclude={"shape", "schedule"}),
     }
     if not (found and found[0].data.params):
         log_params(client, logged.run_id, settings)
@@ -265,7 +231,7 @@ def _logged(
         client.set_tag(logged.run_id, _STEPS_TAG, run.points[-1].step)
     # MLflow stores a value once if its step and time repeat too.
     losses = [("public_eval_loss", point.eval_loss, point.step) for point in run.points]
-    losses += [("predicted_loss", predict(point.updates), point.step) for point in run.points]
+    losses += [("predicted_loss", job.predict(point.updates), point.step) for point in run.points]
     for point in run.points:
         figures = point.score.model_dump(exclude={"metric"}) if point.score else {}
         losses += [(f"score_{name}", figure, point.step) for name, figure in figures.items()]

@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field
 
@@ -36,19 +36,10 @@ class PrivateRun(Settings):
     generator: GeneratorName = "cryptographic"
 
     @classmethod
-    def new(
-        cls, manifest: Manifest, learner: Learner, mechanism: Mechanism, delta: float, held_out: int = 0
-    ) -> Self:
+    def new(cls, manifest: Manifest, **settings: Any) -> Self:
         name = f"private-{secrets.token_hex(6)}"
-        return cls(
-            name=name,
-            data_check=_data_check(name, manifest),
-            groups_key=secrets.token_hex(32),
-            learner=learner,
-            mechanism=mechanism,
-            delta=delta,
-            held_out=held_out,
-        )
+        groups_key = secrets.token_hex(32)
+        return cls(name=name, data_check=_data_check(name, manifest), groups_key=groups_key, **settings)
 
     @classmethod
     def read(cls, workspace: Workspace, name: str) -> Self:

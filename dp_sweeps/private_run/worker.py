@@ -29,6 +29,7 @@ from dp_sweeps.private_run.record import PrivateAssignment, PrivateRun
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.files import Location
+from dp_sweeps.store.outages import waiting_out_outages
 from dp_sweeps.store.workspace import Workspace, machine_id, machine_lock, state_folder
 from dp_sweeps.training import checkpoints
 from dp_sweeps.training.direct_checks import check_directly
@@ -41,6 +42,7 @@ _TIMED_SECONDS = 1.0
 _MOST_TIMED_STEPS = 20
 
 
+@waiting_out_outages()
 def execute_private(assignment: PrivateAssignment) -> None:
     workspace = Workspace(assignment.workspace)
     dataset = Dataset.open(assignment.data)
@@ -69,9 +71,8 @@ def execute_private(assignment: PrivateAssignment) -> None:
     key = Key(bytes(secret))
     groups_key = Key(bytes.fromhex(run.groups_key), legacy_shuffle=run.legacy_shuffle)
     held_out = held_out_people(mechanism.individuals, run.held_out, groups_key)
-    job = TrainingJob(
-        run.learner, mechanism, key, trainer.rows_of(dataset, key), groups_key, held_out=held_out
-    )
+    rows = trainer.rows_of(dataset, key)
+    job = TrainingJob(run.learner, mechanism, key, rows, groups_key, held_out=held_out)
 
     while charged < mechanism.steps:
         upto = min((charged // assignment.log_every + 1) * assignment.log_every, mechanism.steps)
@@ -79,14 +80,11 @@ def execute_private(assignment: PrivateAssignment) -> None:
             updates += 1
             trainer.step(job, step, updates)
         point = _point(trainer, evaluate, dataset.manifest, upto, updates)
-        beyond_repair = not trainer.weights_are_finite()
+        beyond_repair = not trainer.optimizer.values.isfinite().all()
         if leads:
-            if (
-                upto == mechanism.steps and run.held_out
-            ):  # It is released with the last step, and so only once.
-                point = point.model_copy(
-                    update={"score": _score(trainer, partial(job.tokens, 0), held_out, mechanism)}
-                )
+            if upto == mechanism.steps and run.held_out:  # A score goes out with the last step, so only once.
+                score = _score(trainer, partial(job.tokens, 0), held_out, mechanism)
+                point = point.model_copy(update={"score": score})
             # The ledger comes first, so that nothing stored depends on a step that it lacks.
             ledger.record(run.name, after=charged, upto=upto)
             points.append(point.model_copy(update={"diverged": point.diverged or beyond_repair}))

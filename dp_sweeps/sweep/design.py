@@ -345,8 +345,8 @@ def sweep_seconds(spec: SweepSpec, shapes: list[ModelSpec], special: Special) ->
     import torch
 
     from dp_sweeps.training.placement import Placement
-    from dp_sweeps.training.steps import scripted
-    from dp_sweeps.training.trainer import Trainer, TrainingJob
+    from dp_sweeps.training.steps import TrainingJob, scripted
+    from dp_sweeps.training.trainer import Trainer
 
     here = {"CPU": float(os.cpu_count() or 1), "GPU": float(torch.cuda.device_count())}
     try:

@@ -1,16 +1,15 @@
 """A model's engine, which sums its clipped gradients, and the check that it does so exactly."""
 
 import warnings
-from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dp_sweeps.clipping.clipper import Clipper, TransformerClipper
 from dp_sweeps.clipping.mixing import perturbed
-from dp_sweeps.clipping.per_example import Dense, clipping_scale, squared_norms
-from dp_sweeps.clipping.summing import Gradients, add_clipped, full_precision
+from dp_sweeps.clipping.per_example import Dense, squared_norms
+from dp_sweeps.clipping.summing import Gradients, add_clipped, clipping_scale, full_precision
 from dp_sweeps.data.split import NO_LABEL
 from dp_sweeps.models import FlatModel
 from dp_sweeps.models.transformer import Transformer
@@ -26,14 +25,6 @@ _BF16_TOLERANCES = 0.25, 0.02  # on a worker with frozen weights in bf16, after 
 _TINY_CLIP_NORM = 1e-6
 
 
-class Engine(Protocol):
-    clip_norm: Tensor | float
-
-    @property
-    def slow_parameters(self) -> Sequence[str]: ...
-    def backward(self, losses: Tensor, rows_per_example: int, *, return_norms: bool) -> Tensor | None: ...
-
-
 class NonPrivate:
     """Ordinary training, as the yardstick for what clipping costs. It gives no privacy."""
 
@@ -42,6 +33,82 @@ class NonPrivate:
 
     def backward(self, losses: Tensor, rows_per_example: int, *, return_norms: bool) -> None:
         losses.sum().backward()
+
+
+class Opacus:
+    """Opacus on our models: an independent check of the Clipper, and the yardstick for its speed.
+
+    Its ghost clipping takes two backward passes, and refuses tied weights. Those take the hooks mode: one
+    pass that holds each example's whole gradient. Opacus leaves no margin for rounding, and in ghost mode a
+    gradient that is not finite spoils the sum. So it never serves a private run.
+    """
+
+    slow_parameters: tuple[str, ...] = ()
+
+    def __init__(self, model: FlatModel) -> None:
+        from opacus.grad_sample import GradSampleModule, GradSampleModuleFastGradientClipping
+
+        self.clip_norm: Tensor | float = 1.0
+        self._trained, self._examples = list[Any](model.trained.values()), 0
+        model.fused_loss = False  # Opacus sees only weights that are used through their layer.
+        for layer in model.modules():
+            # BERT's head lists its output layer's bias as its own too, which Opacus cannot follow.
+            within = {parameter for child in layer.children() for parameter in child.parameters()}
+            for name, parameter in list(layer.named_parameters(recurse=False)):
+                if parameter in within:
+                    delattr(layer, name)
+            if type(layer) is nn.Embedding:
+                layer.register_forward_pre_hook(self._row_for_each)
+        model.register_forward_pre_hook(self._begin)
+        self._ghost = not model.shape.tied
+        mode = GradSampleModuleFastGradientClipping if self._ghost else GradSampleModule
+        self._hooked = mode(model, loss_reduction="sum")
+        for layer in self._hooked.iterate_submodules(model):
+            layer.training = True  # Opacus watches only such layers. Their dropouts stay off.
+
+    def backward(self, losses: Tensor, rows_per_example: int, *, return_norms: bool) -> Tensor:
+        if rows_per_example > 1:
+            raise InputError(
+                "Opacus clips one sequence at a time. Leave out `engine` or `sequences_per_step`."
+            )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Full backward hook is firing")  # Token ids have no gradient.
+            torch.autograd.grad(losses.sum(), self._trained, retain_graph=self._ghost, allow_unused=True)
+            if not self._ghost:
+                each = {
+                    p: Gradients([Dense(p.grad_sample)]) for p in self._trained if p.grad_sample is not None
+                }
+                self._forget()
+                return add_clipped(each, self.clip_norm)
+            scale_B, norms_B = clipping_scale(
+                [(self._hooked.get_norm_sample().square(), None)], self.clip_norm
+            )
+            self._hooked.disable_hooks()
+            try:
+                losses.backward(scale_B)
+            finally:
+                self._hooked.enable_hooks()
+        return norms_B
+
+    def _begin(self, _: nn.Module, inputs: tuple) -> None:
+        self._examples = len(inputs[0].ids_BS)
+        self._forget()  # The last microbatch may have run out of memory half-way.
+
+    def _forget(self) -> None:
+        for parameter in self._trained:
+            vars(parameter).update(grad_sample=None, _forward_counter=0)
+            vars(parameter).pop("_current_grad_sample", None)
+        for layer in self._hooked.modules():
+            vars(layer).pop("activations", None)
+            vars(layer).pop("max_batch_len", None)
+
+    def _row_for_each(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor | None:
+        """Most models look up one row of positions for the whole batch, which would merge its gradients."""
+        shared = inputs[0].shape[:-1].numel() == 1
+        return inputs[0].expand(self._examples, -1) if shared else None
+
+
+Engine = Clipper | Opacus | NonPrivate
 
 
 def model_of(shape: ModelSpec, device: torch.device | str = "cpu", bf16: bool = False) -> FlatModel:
@@ -135,76 +202,3 @@ def _made_up(shape: ModelSpec, device: torch.device) -> Batch:
     if shape.labels:
         where_BK, labels_BK = where_BK[:, :1], torch.tensor([[0], [1]])
     return Batch(*(part.to(device) for part in (ids_BS, attend_BS, where_BK, labels_BK)))
-
-
-class Opacus:
-    """Opacus on our models: an independent check of the Clipper, and the yardstick for its speed.
-
-    Its ghost clipping takes two backward passes, and refuses tied weights. Those take the hooks mode: one
-    pass that holds each example's whole gradient. Opacus leaves no margin for rounding, and in ghost mode a
-    gradient that is not finite spoils the sum. So it never serves a private run.
-    """
-
-    slow_parameters: tuple[str, ...] = ()
-
-    def __init__(self, model: FlatModel) -> None:
-        from opacus.grad_sample import GradSampleModule, GradSampleModuleFastGradientClipping
-
-        self.clip_norm: Tensor | float = 1.0
-        self._trained, self._examples = list[Any](model.trained.values()), 0
-        model.fused_loss = False  # Opacus sees only weights that are used through their layer.
-        for layer in model.modules():
-            # BERT's head lists its output layer's bias as its own too, which Opacus cannot follow.
-            within = {parameter for child in layer.children() for parameter in child.parameters()}
-            for name, parameter in list(layer.named_parameters(recurse=False)):
-                if parameter in within:
-                    delattr(layer, name)
-            if type(layer) is nn.Embedding:
-                layer.register_forward_pre_hook(self._row_for_each)
-        model.register_forward_pre_hook(self._begin)
-        self._ghost = not model.shape.tied
-        mode = GradSampleModuleFastGradientClipping if self._ghost else GradSampleModule
-        self._hooked = mode(model, loss_reduction="sum")
-        for layer in self._hooked.iterate_submodules(model):
-            layer.training = True  # Opacus watches only such layers. Their dropouts stay off.
-
-    def backward(self, losses: Tensor, rows_per_example: int, *, return_norms: bool) -> Tensor:
-        if rows_per_example > 1:
-            raise InputError(
-                "Opacus clips one sequence at a time. Leave out `engine` or `sequences_per_step`."
-            )
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Full backward hook is firing")  # Token ids have no gradient.
-            torch.autograd.grad(losses.sum(), self._trained, retain_graph=self._ghost, allow_unused=True)
-            if not self._ghost:
-                each = {
-                    p: Gradients([Dense(p.grad_sample)]) for p in self._trained if p.grad_sample is not None
-                }
-                self._forget()
-                return add_clipped(each, self.clip_norm)
-            scale_B, norms_B = clipping_scale(
-                [(self._hooked.get_norm_sample().square(), None)], self.clip_norm
-            )
-            self._hooked.disable_hooks()
-            try:
-                losses.backward(scale_B)
-            finally:
-                self._hooked.enable_hooks()
-        return norms_B
-
-    def _begin(self, _: nn.Module, inputs: tuple) -> None:
-        self._examples = len(inputs[0].ids_BS)
-        self._forget()  # The last microbatch may have run out of memory half-way.
-
-    def _forget(self) -> None:
-        for parameter in self._trained:
-            vars(parameter).update(grad_sample=None, _forward_counter=0)
-            vars(parameter).pop("_current_grad_sample", None)
-        for layer in self._hooked.modules():
-            vars(layer).pop("activations", None)
-            vars(layer).pop("max_batch_len", None)
-
-    def _row_for_each(self, _: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor | None:
-        """Most models look up one row of positions for the whole batch, which would merge its gradients."""
-        shared = inputs[0].shape[:-1].numel() == 1
-        return inputs[0].expand(self._examples, -1) if shared else None

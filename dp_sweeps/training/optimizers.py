@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import ClassVar, assert_never
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -79,10 +79,5 @@ class Momentum(Optimizer):
 
 
 def optimizer_for(values: Tensor, settings: OptimizerSpec) -> Optimizer:
-    match settings.name:
-        case "adam" | "adamw":
-            return Adam(values, settings)
-        case "momentum":
-            return Momentum(values, settings)
-        case _:
-            assert_never(settings.name)
+    classes: dict[str, type[Optimizer]] = {"adam": Adam, "adamw": Adam, "momentum": Momentum}
+    return classes[settings.name](values, settings)

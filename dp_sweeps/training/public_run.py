@@ -2,9 +2,9 @@
 
 import math
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from time import monotonic
+from time import monotonic, perf_counter
 
 import numpy as np
 import torch
@@ -20,9 +20,9 @@ from dp_sweeps.store.files import remove_folder
 from dp_sweeps.store.workspace import Assignment, CurvePoint, RunRecord, Status, Workspace
 from dp_sweeps.tasks import sequences_for
 from dp_sweeps.training import checkpoints
-from dp_sweeps.training.microbatches import Members
 from dp_sweeps.training.placement import Placement
-from dp_sweeps.training.trainer import Trainer, TrainingJob, individuals_tokens, loss_has_diverged
+from dp_sweeps.training.steps import Members, TrainingJob
+from dp_sweeps.training.trainer import Trainer, individuals_tokens, loss_has_diverged
 
 _PRUNING_GAP = 0.03
 
@@ -61,9 +61,9 @@ def execute(assignment: Assignment) -> RunRecord:
     saved = monotonic()
     recorded = -math.inf  # The first point is recorded at once, to show where the run is.
     done = points[-1].step if points else 0
-    curve = trainer.curve(_job(spec, dataset), done, spec.log_every, evaluate)
+    coming = curve(trainer, _job(spec, dataset), done, spec.log_every, evaluate)
     while status == "running":
-        point = next(curve)
+        point = next(coming)
         points.append(point)
         status = _status(points, assignment, dataset.manifest.form.loss_slack)
         if status not in ("running", "paused"):
@@ -82,6 +82,43 @@ def execute(assignment: Assignment) -> RunRecord:
         if status not in ("pruned", "paused"):  # a later sweep may want more of this run
             remove_folder(folder)
     return result
+
+
+def curve(
+    trainer: Trainer, job: TrainingJob, done: int, log_every: int, evaluate: Callable[[], float] | None = None
+) -> Iterator[CurvePoint]:
+    """Train on from step `done`, with a point every `log_every` steps and at the end.
+
+    A point's loss and clip rate come from the trainer's `tallies`: no guarantee covers them.
+    """
+    while done < job.mechanism.steps:
+        started = perf_counter()
+        last = min((done // log_every + 1) * log_every, job.mechanism.steps)
+        tallies = torch.zeros_like(trainer.tallies, dtype=torch.float64)
+        for step in range(done + 1, last + 1):
+            trainer.step(job, step)
+            tallies += trainer.tallies
+        loss, clip_rate = (tallies[::2] / tallies[1::2]).tolist()
+        eval_loss = gain = math.nan
+        if evaluate:
+            with trainer.optimizer.averaged():
+                eval_loss = evaluate()
+            if trainer.optimizer.settings.average:
+                gain = evaluate() - eval_loss
+        yield CurvePoint(
+            step=last,
+            loss=_finite(loss),
+            eval_loss=_finite(eval_loss),
+            averaging_gain=_finite(gain),
+            clip_rate=_finite(clip_rate) or 0.0,
+            learning_rate=job.recipe.learning_rate_at(last),
+            examples_per_s=(last - done) * job.mechanism.batch_size / (perf_counter() - started),
+        )
+        done = last
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
 
 
 def _hosts(workers: int) -> tuple[str, ...]:
@@ -148,7 +185,7 @@ def hopeless(points: Sequence[CurvePoint], rival: Sequence[CurvePoint], slack: f
     span = len(rival) // 8
     if not span or 2 * len(points) < len(rival):
         return False
-    own, other = (np.array([p.model_loss for p in curve[: len(points)]]) + slack for curve in (points, rival))
+    own, other = (np.array([p.model_loss for p in run[: len(points)]]) + slack for run in (points, rival))
     gaps = own / other - 1
     now, before = gaps[-span:].mean(), gaps[-2 * span : -span].mean()
     at_end = now + min(0, now - before) * (len(rival) - len(points)) / span

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from time import perf_counter
+from types import SimpleNamespace
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -67,6 +68,8 @@ class TrainingJob:
 class BaseTrainer(ABC):
     """One worker's copy of a model in training. Every worker of a run makes the same calls on its own."""
 
+    microbatch: int | None = None  # how many individuals it takes at a time, if it splits a batch
+
     def __init__(
         self, values: Tensor, optimizer: OptimizerSpec, placement: Placement, tallies: int = 0
     ) -> None:
@@ -112,11 +115,6 @@ class BaseTrainer(ABC):
         """What a private score measures, if this model can have one. It runs on the first worker alone."""
         return None
 
-    @property
-    def microbatch(self) -> int | None:
-        """How many individuals it takes at a time, if it splits a batch."""
-        return None
-
     def has_diverged(self, public_loss: float | None, manifest: Manifest) -> bool:
         """Whether the model is of no use, judged by its weights and by `public_loss` if that was measured."""
         return False
@@ -128,9 +126,6 @@ class BaseTrainer(ABC):
     def reset(self, seed: int) -> None:
         self.initialise(seed)
         self.optimizer.reset()
-
-    def weights_are_finite(self) -> bool:
-        return bool(self.optimizer.values.isfinite().all())
 
     def gradient(self, job: TrainingJob, step: int, then: Callable[[slice], None] = lambda _: None) -> Tensor:
         """The step's noisy mean gradient, the same on every worker. The next call overwrites it."""
@@ -198,13 +193,6 @@ def with_batches(job: TrainingJob, rows: NDArray, batches: Sequence[Members]) ->
         return rows[(members[:, None] * len(each) + each).flatten() % len(rows)]
 
     made_up = replace(job, tokens=tokens)
-    vars(made_up)["sampler"] = _Script(batches)  # This fills the cached property.
+    script = SimpleNamespace(members=lambda step: batches[min(step, len(batches)) - 1])
+    vars(made_up)["sampler"] = script  # This fills the cached property.
     return made_up
-
-
-@dataclass(frozen=True)
-class _Script:
-    batches: Sequence[Members]
-
-    def members(self, step: int) -> Members:
-        return self.batches[min(step, len(self.batches)) - 1]

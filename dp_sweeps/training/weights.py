@@ -36,8 +36,6 @@ def resolve_weights(
 
 def _address(typed: str) -> str:
     typed = typed.strip()
-    if "://" in typed:
-        raise InputError(f"`pretrained` takes a folder or a Hugging Face name, and {typed} is a URL.")
     if (folder := Path(typed).expanduser()).is_dir():
         if not (folder / "config.json").is_file():
             raise InputError(f"{folder} is not a Hugging Face model's folder: it has no config.json.")

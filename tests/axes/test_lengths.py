@@ -13,7 +13,7 @@ from dp_sweeps.law.table import curves_from
 from dp_sweeps.planning.validation import realised_loss
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.private_run.record import PrivateRun
-from dp_sweeps.private_run.request import resolve_training
+from dp_sweeps.private_run.resolve import resolve_training
 from dp_sweeps.report import sections
 from dp_sweeps.spec.files import read_sweep
 from dp_sweeps.store.curves import Provenance, write_curves

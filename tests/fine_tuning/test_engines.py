@@ -128,7 +128,7 @@ def test_an_example_that_is_not_finite_adds_zero_to_a_step(folder, kind):
     others = trainer.gradient(job, 1).double()
     trainer.model.model.get_input_embeddings().weight.data[20], tokens[member, 1:4] = torch.nan, [20, 7, 3]
     assert tiny.error(trainer.gradient(job, 1), others) < 1e-5
-    assert trainer.microbatches.size == (1 if kind == "mixtral" else 13)
+    assert trainer.microbatch == (1 if kind == "mixtral" else 13)
 
 
 def test_what_opacus_gets_wrong_is_refused(folder):

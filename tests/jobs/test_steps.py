@@ -11,9 +11,9 @@ from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.tasks.objectives import objective_for
-from dp_sweeps.training.microbatches import buckets
 from dp_sweeps.training.placement import Placement
-from dp_sweeps.training.trainer import Trainer, TrainingJob, individuals_tokens
+from dp_sweeps.training.steps import TrainingJob
+from dp_sweeps.training.trainer import Trainer, buckets, individuals_tokens
 from tests import tiny
 from tests.fine_tuning import starts
 

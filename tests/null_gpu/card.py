@@ -17,7 +17,7 @@ from dp_sweeps.spec.shape import WeightsRef
 from dp_sweeps.training import engines
 from dp_sweeps.training.placement import Placement
 from dp_sweeps.training.steps import scripted, throwaway_job
-from dp_sweeps.training.trainer import Trainer, random_rows
+from dp_sweeps.training.trainer import Trainer, made_up_rows
 from tests.tiny import SPECIAL
 
 _driver = ctypes.CDLL(os.environ["LD_PRELOAD"])
@@ -56,7 +56,7 @@ def job(shape, sizes, noise_multiplier=1, clip_norm=1, learning_rate=2**-9, **sc
     )
     run = {"individuals": 10**6, "batch_size": sizes[0], "steps": 100, "sampling": "poisson"}
     mechanism = Mechanism(noise_multiplier=noise_multiplier, **run | scheme)
-    return scripted(throwaway_job(recipe, mechanism), random_rows(8, shape, SPECIAL), sizes)
+    return scripted(throwaway_job(recipe, mechanism), made_up_rows(8, shape, SPECIAL), sizes)
 
 
 def trainer(for_job, engine="one-pass", tallies=False, **execution):

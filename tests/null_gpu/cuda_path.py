@@ -54,7 +54,7 @@ def test_steps_are_replayed_without_waiting_or_compiling_again(shape, scheme, wa
     assert (trainer.placement.bf16, trainer.placement.compiled) == (True, True)
     trainer.reset(0)
     trainer.step(first, 1)
-    graph, graphs = trainer.microbatches._graph, compiled_graphs()
+    graph, graphs = trainer._graph, compiled_graphs()
     assert graphs > 0
     assert card.counts().nodes > 100
 
@@ -75,7 +75,7 @@ def test_steps_are_replayed_without_waiting_or_compiling_again(shape, scheme, wa
     with ThreadPoolExecutor(1) as thread:
         second = card.job(shape, sizes, noise_multiplier=2, clip_norm=0.1, learning_rate=2**-5, **scheme)
         thread.submit(run, second, 1).result()
-    assert (trainer.microbatches._graph, compiled_graphs()) == (graph, graphs)
+    assert (trainer._graph, compiled_graphs()) == (graph, graphs)
     assert card.counts().violations == 0
 
 
@@ -127,12 +127,12 @@ def room():
 @causal
 def test_on_a_small_card_the_microbatch_halves_until_it_fits(room):
     trainer = card.trainer(job := card.job(ours("decoder"), [2048]))
-    assert trainer.microbatches.size == 2048
+    assert trainer.microbatch == 2048
     room(1.3e9)
     before = card.counts()
     trainer.step(job, 1)
-    assert trainer.microbatches.size < 2048
-    assert card.counts().replays - before.replays == 2048 // trainer.microbatches.size
+    assert trainer.microbatch < 2048
+    assert card.counts().replays - before.replays == 2048 // trainer.microbatch
     assert card.counts().violations == 0
 
 

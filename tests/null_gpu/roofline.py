@@ -129,13 +129,13 @@ def estimate(shape, engine, batch_size=BATCH_SIZE):
     job = card.job(shape, [batch_size, 0], noise_multiplier=int(private))
     trainer = card.trainer(job, engine)
     trainer.step(job, 1)
-    microbatches, reserved = trainer.microbatches, torch.cuda.memory_reserved()
+    reserved = torch.cuda.memory_reserved()
     with priced() as step:
         trainer.step(job, 2)  # With no members, it is the noise and the optimizer alone.
-    rows, microbatches._graph = microbatches._graph[1], None
+    rows, trainer._graph = trainer._graph[1], None
     torch.cuda.empty_cache()
     with priced() as microbatch:
-        microbatches._add(rows)
+        trainer._add(rows)
     if not private:
         for weight in trainer.model.trained.values():
             if weight.dim() == 2:

@@ -15,7 +15,7 @@ from dp_sweeps.planning.request import Request
 from dp_sweeps.planning.rules import setting_by_rule
 from dp_sweeps.planning.search import PlanBudget
 from dp_sweeps.planning.speed import card_named, is_called
-from dp_sweeps.private_run.request import resolve_training
+from dp_sweeps.private_run.resolve import resolve_training
 from dp_sweeps.spec.shape import shape_named
 from dp_sweeps.training.weights import resolve_weights
 from tests.api.shapes import check

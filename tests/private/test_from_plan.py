@@ -12,7 +12,7 @@ from dp_sweeps.planning.plan import parse_plan
 from dp_sweeps.privacy.accountant import certify
 from dp_sweeps.privacy.bands import optimised
 from dp_sweeps.privacy.calibration import calibrate
-from dp_sweeps.private_run.request import resolve_training
+from dp_sweeps.private_run.resolve import resolve_training
 from dp_sweeps.spec.files import read_sweep
 from dp_sweeps.store.curves import Provenance, write_curves
 from dp_sweeps.store.workspace import CurvePoint, RunRecord

@@ -12,7 +12,7 @@ from dp_sweeps.planning.plan import read_plan
 from dp_sweeps.planning.validation import Validation
 from dp_sweeps.private_run import resolve
 from dp_sweeps.private_run.record import PrivateRun
-from dp_sweeps.private_run.request import resolve_training
+from dp_sweeps.private_run.resolve import resolve_training
 from dp_sweeps.spec.files import read_sweep
 from dp_sweeps.spec.shape import ResolvedWeights
 from dp_sweeps.store.workspace import Workspace
@@ -90,7 +90,7 @@ def test_a_loss_is_measured_only_on_data_of_its_own_form(classifier, decoder, me
             update={"text_hash": dataset.manifest.text_hash, **ENDS, **form}
         )
         learner = TransformerLearner(**dict(decoder.recipe) | {"shape": shape})
-        run = PrivateRun.new(manifest, learner, decoder.mechanism, decoder.delta)
+        run = PrivateRun.new(manifest, learner=learner, mechanism=decoder.mechanism, delta=decoder.delta)
         sensitive = replace(dataset, manifest=manifest)
         return resolve.public_text(PUBLIC.path, None, sensitive, run, Workspace(tmp_path), [])
 

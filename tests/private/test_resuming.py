@@ -21,8 +21,8 @@ from dp_sweeps.private_run.record import PrivateAssignment, PrivateRun
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.training import checkpoints
 from dp_sweeps.training import noise as release
-from dp_sweeps.training.microbatches import Microbatches
 from dp_sweeps.training.placement import Placement
+from dp_sweeps.training.trainer import Trainer
 from tests.data_prep.samples import owners_of
 from tests.privacy.runs import matrix
 from tests.training import worker
@@ -41,7 +41,7 @@ def seen(monkeypatch):
     class Seen(list):
         die_at = None
 
-    steps, accumulate, add_noise = Seen(), Microbatches.accumulate, release.add_noise
+    steps, accumulate, add_noise = Seen(), Trainer.accumulate, release.add_noise
 
     def watched_accumulate(self, members, tokens, *rest):
         steps.append({"members": members.tolist(), "tokens": tokens(members)})
@@ -56,7 +56,7 @@ def seen(monkeypatch):
             raise Killed
 
     worker.without_preflight(monkeypatch)
-    monkeypatch.setattr(Microbatches, "accumulate", watched_accumulate)
+    monkeypatch.setattr(Trainer, "accumulate", watched_accumulate)
     monkeypatch.setattr(release, "add_noise", watched_noise)
     return steps
 
@@ -156,8 +156,6 @@ def test_nothing_is_written_before_the_ledger_has_its_steps(train, tmp_path, mon
 
 
 def test_resuming_continues_from_the_saved_weights_and_moments(train, seen, tmp_path, monkeypatch):
-    from dp_sweeps.training.trainer import Trainer
-
     states, step = {}, Trainer.step
 
     def watched(trainer, job, number, update):

@@ -188,7 +188,7 @@ def failing(error):
     ("target", "fault", "message"),
     [
         ("optimizers.Adam._update", failing(torch.OutOfMemoryError()), "does not fit in this device"),
-        ("microbatches.Microbatches._add", failing(MemoryError()), "even one example at a time"),
+        ("trainer.Trainer._add", failing(MemoryError()), "even one example at a time"),
         ("placement.Placement.memory_bytes", 10_000, "1x16 and its optimizer take"),
         ("noise.add_noise", lambda *_: None, "failed its direct checks .* 0.000 times the stated size"),
     ],

@@ -13,9 +13,8 @@ from dp_sweeps.models.transformer import Embedding
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.training import direct_checks, noise
 from dp_sweeps.training.direct_checks import check_directly
-from dp_sweeps.training.microbatches import Microbatches
 from dp_sweeps.training.steps import scripted
-from dp_sweeps.training.trainer import random_rows
+from dp_sweeps.training.trainer import Trainer, made_up_rows
 from tests import tiny
 
 BANDED = {"sampling": "cyclic-poisson", "bands": 3, "coefficients": (0.8, 0.5, 0.3)}
@@ -47,7 +46,7 @@ def faults_of(job, **execution):
 )
 def test_the_trainer_passes_and_is_left_as_it_was(job, precision):
     trainer, twin = (tiny.trainer(job, precision=precision) for _ in range(2))
-    jobs = [scripted(job, random_rows(5, job.recipe.shape, tiny.SPECIAL), [4]) for _ in range(2)]
+    jobs = [scripted(job, made_up_rows(5, job.recipe.shape, tiny.SPECIAL), [4]) for _ in range(2)]
     for step in (1, 2):
         for each, own in zip((trainer, twin), jobs, strict=True):
             each.step(own, step)
@@ -155,8 +154,8 @@ def test_kernels_that_follow_the_batchs_size_pass_only_as_bf16_rounding(monkeypa
 
 
 def test_clipping_each_sequence_of_an_individual_apart_is_caught(monkeypatch):
-    add = Microbatches._add
-    monkeypatch.setattr(Microbatches, "_add", lambda self, rows: add(self, rows.flatten(0, 1)[:, None]))
+    add = Trainer._add
+    monkeypatch.setattr(Trainer, "_add", lambda self, rows: add(self, rows.flatten(0, 1)[:, None]))
     assert "moved the clipped sum by 2" in faults_of(job_of("decoder", rows=2))
 
 

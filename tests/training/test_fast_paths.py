@@ -68,7 +68,7 @@ def test_traced_in_bf16_with_a_padded_vocabulary_an_example_adds_at_most_one(mon
     members = job.sampler.members(1)[:5]
 
     def total(some):
-        trainer.microbatches.accumulate(some, partial(job.tokens, 1), 7, 1e-4)
+        trainer.accumulate(some, partial(job.tokens, 1), 7, 1e-4)
         return trainer.total.double().clone()
 
     def spoil_the_first(layer, inputs, output):

@@ -25,14 +25,14 @@ def compiling(monkeypatch, before):
 def test_running_out_of_memory_while_compiling_halves_the_microbatch(monkeypatch):
     def autotune():
         try:
-            if trainer.microbatches.size > 2:
+            if trainer.microbatch > 2:
                 raise torch.OutOfMemoryError
         except torch.OutOfMemoryError as error:
             raise BackendCompilerFailed(autotune, error, None) from None  # as Dynamo does
 
     trainer = compiling(monkeypatch, autotune)
     assert tiny.error(trainer.gradient(JOB, 1), tiny.mean_gradient(trainer, JOB, 1)) < 1e-4
-    assert trainer.microbatches.size == 2
+    assert trainer.microbatch == 2
 
 
 def test_a_missing_compiler_is_named_with_its_remedy(monkeypatch):

@@ -15,6 +15,7 @@ from dp_sweeps.privacy.randomness import Key, PoissonSampler
 from dp_sweeps.spec.errors import RunError
 from dp_sweeps.spec.run import Schedule
 from dp_sweeps.training import noise as release
+from dp_sweeps.training.public_run import curve
 from tests import tiny
 
 SHAPE = tiny.shape("rotary")
@@ -140,7 +141,7 @@ def test_empty_batches_and_retries_leave_each_steps_noise_as_it_is(bands, monkey
         plain.release(wanted := torch.zeros(SHAPE.params), SHAPE.params, step, trainer.workers)
         noise = trainer.gradient(job, step).clone() - trainer.gradient(quiet, step)
         torch.testing.assert_close(noise, wanted, rtol=0, atol=1e-6)
-    assert trainer.microbatches.size == 1
+    assert trainer.microbatch == 1
     assert min(len(job.sampler.members(step)) for step in range(1, 21)) == 0
 
 
@@ -157,7 +158,7 @@ def test_running_out_of_memory_lowers_the_microbatch_and_keeps_the_result(monkey
     job = tiny.job(SHAPE)
     trainer = tiny.trainer(job)
     assert tiny.error(trainer.gradient(job, 1), tiny.mean_gradient(trainer, job, 1)) < 1e-5
-    assert trainer.microbatches.size == 4
+    assert trainer.microbatch == 4
     room = 0
     with pytest.raises(RunError, match="does not fit"):
         trainer.gradient(job, 1)
@@ -181,7 +182,7 @@ def test_a_point_is_the_mean_loss_for_each_label_since_the_last():
     job = tiny.job(SHAPE, clip_norm=9)
     frozen = replace(job, recipe=job.recipe.model_copy(update={"learning_rate": 0.0}))
     trainer = tiny.trainer(job, tallies=True)
-    points = list(trainer.curve(frozen, 0, log_every=3))
+    points = list(curve(trainer, frozen, 0, log_every=3))
     assert [point.step for point in points] == [3, 5]
 
     batches = [tiny.batch_of(job, step) for step in (4, 5)]
