@@ -89,6 +89,10 @@ def as_text(value: Any) -> str:
     return with_plain_newlines(as_string(value, "text")).strip()
 
 
+def plain_text(row: Row) -> Example:
+    return Example(as_text(row.cells[0]))
+
+
 def as_string(value: Any, role: str) -> str:
     if isinstance(value, str) and value.isascii():
         return value

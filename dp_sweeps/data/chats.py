@@ -44,6 +44,10 @@ class Chat(NamedTuple):
     def text(self) -> str:
         return with_plain_newlines("\n".join(message.content for message in self.messages)).strip()
 
+    @property
+    def has_reply(self) -> bool:
+        return any(message.learned and message.content.strip() for message in self.messages)
+
 
 def from_messages(cell: Any, place: str) -> Chat:
     """Every reply of the assistant bears loss."""

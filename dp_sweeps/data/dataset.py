@@ -4,13 +4,13 @@ import hashlib
 import json
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from mmap import mmap
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,19 +20,8 @@ from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.run import Declarations
 from dp_sweeps.spec.settings import Count, Settings, Whole, as_input_error
 from dp_sweeps.spec.shape import ModelSpec
-from dp_sweeps.store.files import (
-    Format,
-    Location,
-    StrPath,
-    cache_folder,
-    fetch_once,
-    fetch_unnamed,
-    locate,
-    names_under,
-    publish_folder,
-    sha256_of,
-    staging_folder,
-)
+from dp_sweeps.store import files
+from dp_sweeps.store.files import Format, Location, StrPath, locate, names_under
 from dp_sweeps.store.s3 import S3Path
 
 DATASET = Format("dataset", 3)
@@ -51,7 +40,6 @@ INDEX_ROW_V1 = np.dtype([("start", "<i8"), ("length", "<i4"), ("individual", "<u
 # `label` holds the record's target, and `ends` says whether this is the record's last piece.
 INDEX_ROW = np.dtype([*INDEX_ROW_V1.descr, ("label", "<u4"), ("ends", "?")])
 FIRSTS_ROW = np.dtype("<i8")
-T = TypeVar("T")
 _OURS = re.compile(
     r"(manifest|ledger-address|sketch)\.json|tokens-\d+\.bin|(train|eval)-(index|packs|firsts)\.bin"
     r"|tokenizer(/tokenizer(_config)?\.json)?|(.*/)?\.DS_Store"
@@ -152,7 +140,7 @@ class Dataset:
 
     path: Location
     manifest: Manifest
-    _unnamed_copies: dict[str, mmap] = field(default_factory=dict, init=False, repr=False, compare=False)
+    _copies: dict[str, Path | mmap] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
     def open(cls, path: StrPath) -> "Dataset":
@@ -174,21 +162,15 @@ class Dataset:
     def tokenizer_path(self) -> Path:
         """A folder on this machine, for `AutoTokenizer.from_pretrained`."""
         others = [name for name in self.manifest.sha256 if name.startswith(f"{TOKENIZER_FOLDER}/")]
-        files = [self._file(name) for name in dict.fromkeys([*TOKENIZER_FILES, *others])]
-        return files[0].parent
+        copies = [self._local(name) for name in dict.fromkeys([*TOKENIZER_FILES, *others])]
+        return cast(Path, copies[0]).parent
 
     def verify(self) -> None:
         """Read every file, and refuse one that differs from what `prepare` wrote."""
         for name, sha256 in self.manifest.sha256.items():
-            if self._is_unnamed(name):
-                self._unnamed_copy(name)  # checked as it is fetched
-                continue
-            file = self._file(name)
-            if sha256_of(file) == sha256:
-                continue
-            if not isinstance(self.path, Path):
-                raise InputError(f"{file}, this machine's copy of {self.path / name}, is damaged. Delete it.")
-            raise self._damaged(f"{name} does not have the hash that its manifest gives")
+            copy = self._local(name)  # A copy without a name is checked as it is fetched.
+            if isinstance(copy, Path) and files.sha256_of(copy) != sha256:
+                raise self._damaged(f"{name} does not have the hash that its manifest gives")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process maps the files itself, instead of being sent every token."""
@@ -218,50 +200,42 @@ class Dataset:
         return index
 
     def _mapped(self, name: str, dtype: np.dtype, count: int) -> NDArray:
-        if self._is_unnamed(name):
-            content = self._unnamed_copy(name)
-            if len(content) != count * dtype.itemsize:
-                raise self._damaged(f"{name} has the wrong size")
-            return np.frombuffer(content, dtype)
-        file = self._file(name)
-        if file.stat().st_size != count * dtype.itemsize:
-            if not isinstance(self.path, Path):
-                raise InputError(f"{file}, this machine's copy of {self.path / name}, is cut. Delete it.")
+        copy = self._local(name)
+        if (copy.stat().st_size if isinstance(copy, Path) else len(copy)) != count * dtype.itemsize:
             raise self._damaged(f"{name} has the wrong size")
-        return np.asarray(np.memmap(file, dtype, mode="r"))
+        return np.frombuffer(np.memmap(copy, mode="r") if isinstance(copy, Path) else copy, dtype)
 
-    def _is_unnamed(self, name: str) -> bool:
-        """Whether this is a sensitive file on S3. The tokenizer is not: every model publishes it."""
-        public = self.manifest.public or name.startswith(f"{TOKENIZER_FOLDER}/")
-        return isinstance(self.path, S3Path) and not public
-
-    def _unnamed_copy(self, name: str) -> mmap:
-        """The copy lasts as long as this object or one of its splits."""
-        if name not in self._unnamed_copies:
-            self._unnamed_copies[name] = self._fetched(name, fetch_unnamed)
-        return self._unnamed_copies[name]
-
-    def _file(self, name: str) -> Path:
+    def _local(self, name: str) -> Path | mmap:
+        """A sensitive file from S3 gets a copy without a name, which lasts as long as this or its splits."""
         source = self.path / name
+        if name in self._copies:
+            return self._copies[name]
         if isinstance(source, Path):
             if not source.is_file():
                 raise self._damaged(f"{name} is missing")
             return source
-        kept = {each: sha256 for each, sha256 in self.manifest.sha256.items() if not self._is_unnamed(each)}
+        sha256 = self.manifest.sha256.get(name, "")
+        kept = {each: value for each, value in self.manifest.sha256.items() if self._is_public(each)}
         content = hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:32]
-        return self._fetched(name, partial(fetch_once, copy=cache_folder() / "public" / content / name))
-
-    def _fetched(self, name: str, fetch: Callable[..., T | None]) -> T:
+        copy: Path | mmap | None
         try:
-            copy = fetch(self.path / name, self.manifest.sha256.get(name, ""))
+            if self._is_public(name):
+                copy = files.fetch_once(source, sha256, files.cache_folder() / "public" / content / name)
+            else:
+                copy = files.fetch_unnamed(source, sha256)
         except FileNotFoundError:
             raise self._damaged(f"{name} is missing") from None
         if copy is None:
             raise self._damaged(f"{name} does not have the hash that its manifest gives")
-        return copy
+        return self._copies.setdefault(name, copy)
+
+    def _is_public(self, name: str) -> bool:
+        """The tokenizer always is, since every model publishes it."""
+        return self.manifest.public or name.startswith(f"{TOKENIZER_FOLDER}/")
 
     def _damaged(self, how: str) -> InputError:
-        return InputError(f"The dataset at {self.path} is damaged: {how}. Prepare it again.")
+        cached = f", or delete its copy in {files.cache_folder()}" if isinstance(self.path, S3Path) else ""
+        return InputError(f"The dataset at {self.path} is damaged: {how}. Prepare it again{cached}.")
 
 
 def check_replaceable(out: Location) -> None:
@@ -270,21 +244,18 @@ def check_replaceable(out: Location) -> None:
         return
     if out.is_file() or not out.is_dir():
         raise InputError(f"{flag('out')} must be a folder, and {out} is a file.", field="out")
+    if isinstance(out, Path) and (out.is_mount() or out == Path.cwd()):
+        raise InputError(
+            f"{out} cannot be replaced as a whole. Give {flag('out')} a folder inside it.", "out"
+        )
     if isinstance(out, S3Path):
         names = (file.relative_to(out) for file in out.files())
-    elif out.is_mount() or out == Path.cwd():
-        raise InputError(
-            f"{flag('out')} is replaced as a whole, which {out} cannot be. Name a new folder inside it.",
-            field="out",
-        )
     else:
         names = (entry.relative_to(out).as_posix() for entry in out.rglob("*"))
     ours = is_dataset(out)
     for name in names:
         if not (ours and _OURS.fullmatch(name)):
-            raise InputError(
-                f"{out} holds {name}, which is no part of a dataset. Choose a new or empty folder."
-            )
+            raise InputError(f"{out} holds {name}, which is no part of a dataset. Choose an empty folder.")
 
 
 def described(folder: Location) -> dict[str, Any]:
@@ -299,7 +270,7 @@ def replacing_folder(out: Location, private: bool) -> Iterator[Path]:
     """A folder whose dataset replaces `out` if the block succeeds. Only its owner may enter a private one."""
     if isinstance(out, S3Path):
         out.check_writable()
-    with staging_folder(out, 0o700 if private else 0o777) as built:
+    with files.staging_folder(out, 0o700 if private else 0o777) as built:
         yield built
         check_replaceable(out)  # again, since the work may have taken hours
         obsolete = []
@@ -307,7 +278,7 @@ def replacing_folder(out: Location, private: bool) -> Iterator[Path]:
             obsolete = _begin_upload(built, out)
         elif (out / LEDGER_FILE).is_file() and _keeps_ledger(out, built):
             shutil.copy(out / LEDGER_FILE, built)
-        publish_folder(built, out, MANIFEST_FILE, obsolete)
+        files.publish_folder(built, out, MANIFEST_FILE, obsolete)
 
 
 def _keeps_ledger(out: Location, built: Path) -> bool:

@@ -14,7 +14,7 @@ from dp_sweeps.store.files import Location, StrPath, local_path, locate
 from dp_sweeps.store.s3 import S3Path, is_s3, objects_at
 from dp_sweeps.store.text import COMPRESSIONS, read_lines
 
-_LONGEST_PATH = 255
+_PREPARED = "is a prepared dataset already. Give the text that it was made from."
 _FORMATS = {
     ".txt": "text", ".text": "text", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl",
     ".csv": "csv", ".tsv": "csv", ".parquet": "parquet", ".pq": "parquet", ".arrow": "arrow",
@@ -44,7 +44,10 @@ def find_files(
             else:
                 skipped.append(file)
         if not readable:
-            raise InputError(f"{typed} holds no file of text. {_known_endings()}")
+            raise InputError(
+                f"{typed} holds no file with a known ending: {', '.join(_FORMATS)}. Text may be compressed "
+                f"({', '.join(COMPRESSIONS)}). For another ending, give {flag('format')}."
+            )
     if not found:
         raise InputError("Give at least one file, folder or glob to read.")
     if skipped:
@@ -52,13 +55,6 @@ def find_files(
     if repeated:
         warnings.append(f"Given more than once, and read once: {_some(repeated)}.")
     return list(found.values())
-
-
-def _known_endings() -> str:
-    return (
-        "Known endings: .txt, .jsonl, .json, .csv and .tsv (each also with .gz, .bz2, .zst or .lz4), "
-        f".parquet and .arrow. For another ending, give {flag('format')}."
-    )
 
 
 def _format_of(path: Location) -> str | None:
@@ -87,10 +83,7 @@ def _without_bookkeeping(files: list[Location], warnings: list[str]) -> list[Loc
             kept.append(file)
         else:
             splits = [folder for folder in shards if folder.parent == file.parent]
-            if len(splits) > 1:
-                warnings.append(
-                    f"Read every split of {file.parent}: {_some(splits)}. For one, give its folder."
-                )
+            warnings.append(f"Read every split of {file.parent}: {_some(splits)}. For one, give its folder.")
     if lost := [shard for listed in shards.values() for shard in listed if not shard.is_file()]:
         raise InputError(f"{lost[0]} is missing from its dataset. Save or copy the dataset again.")
     return kept
@@ -101,22 +94,16 @@ def _objects(address: str) -> list[S3Path]:
     objects = objects_at(address)
     datasets = [each.parent for each in objects if each.name == MANIFEST_FILE and is_dataset(each.parent)]
     if S3Path.at(address) in datasets:
-        raise _prepared_already(address)
+        raise InputError(f"{address} {_PREPARED}")
     prefixes = tuple((folder / "").key for folder in datasets)
     return [each for each in objects if not each.key.startswith(prefixes)]
-
-
-def _prepared_already(address: object) -> InputError:
-    return InputError(f"{address} is a prepared dataset already. Give the text that it was made from.")
 
 
 def _expand(typed: StrPath, format: str | None, remedy: str) -> Iterator[Path]:
     path = local_path(typed)
     # Unlike a path's own methods, these return False for a name that is too long.
-    if os.path.isfile(path) and not (format or _format_of(path)):
-        raise InputError(f"Cannot tell the format of {path} from its name. {_known_endings()}")
     if os.path.isdir(path) and is_dataset(path):
-        raise _prepared_already(path)
+        raise InputError(f"{path} {_PREPARED}")
     if not str(typed).strip():
         raise InputError("An input's name is empty.")
     pattern = os.path.expanduser(str(typed))
@@ -177,9 +164,8 @@ def _bad_labels(problem: str) -> InputError:
 
 
 def _named(given: StrPath) -> list[Any]:
-    listed = isinstance(given, str) and "," in given
-    if listed and (len(str(given).encode()) > _LONGEST_PATH or not locate(given).is_file()):
-        return str(given).split(",")
+    if isinstance(given, str) and "," in given and not os.path.isfile(given):
+        return given.split(",")
     path = locate(given)
     if not path.is_file():
         raise _bad_labels(f"takes A,B,… or a file of labels, and there is no file at {given}.")

@@ -5,7 +5,7 @@ import math
 import re
 import string
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count, repeat
 from operator import itemgetter
@@ -21,7 +21,6 @@ from dp_sweeps.data.cells import (
     InputFile,
     Position,
     Row,
-    as_text,
     as_user,
     class_numbers,
     person_of,
@@ -29,28 +28,17 @@ from dp_sweeps.data.cells import (
 from dp_sweeps.data.doubts import IdCheck, RepeatCheck, RowCheck
 from dp_sweeps.spec.errors import InputError, flag, suggestion
 from dp_sweeps.store.files import Location, opened
-from dp_sweeps.store.text import (
-    MAX_RECORD_CHARS,
-    column_key,
-    first_line,
-    opened_text,
-    read_lines,
-    read_table,
-    too_long,
-)
+from dp_sweeps.store.text import MAX_RECORD_CHARS, column_key, opened_text, read_lines, read_table, too_long
 
 Reader = Callable[[Row], Example]
 Rows = Iterator[tuple[Position, tuple[Any, ...], Any]]  # each row's cells and its user, as stored
 _ABSENT = object()
 FIELD_WITHIN = 1000  # A column is missing from JSON if none of its first so many objects has it.
 _ROWS_AT_ONCE = 256
-_USER_NAME = re.compile(
-    r"([a-z]{1,20}[_.]?)?(id|author|user|customer|client|patient|person|sender|speaker|member|account|owner"
-    r"|employee|student|agent|name|e_?mail|from|source)([_.]?(id|name|number|no))?|u"
-)
 _EXACT_UP_TO = {pa.float16(): 2**11, pa.float32(): 2**24}  # whole numbers
 _DECODER = json.JSONDecoder(strict=False)
-_GAP = re.compile(r"[\s\ufeff]*")
+_BEFORE_ITEM = re.compile(r"\s*[\[,]\s*(?=\{)")
+_ARRAY_END = re.compile(r"\s*[\[,]?\s*\]\s*")
 _FORMS = "Give JSON Lines, with one object on each line, or one array of objects."
 
 
@@ -76,19 +64,12 @@ class Reading:
         names = [name or "text" for name in self.columns.values()]
         return [*names, self.user_column or names[0]]
 
-    def option_for(self, name: str) -> str:
-        return [*self.columns, "user_column"][self.names.index(name)]
-
 
 class Record(NamedTuple):
     text: str  # empty when the row has none
     user: str | None  # None without a user column, or if the row has neither text nor id
     target: int  # as `stored_target` gives it
     content: Any  # what the task's encoder is given
-
-
-def plain_text(row: Row) -> Example:
-    return Example(as_text(row.cells[0]))
 
 
 def read_rows(file: InputFile, reading: Reading, read: Reader) -> Iterator[tuple[Row, Example, str | None]]:
@@ -119,14 +100,12 @@ def stored_target(example: Example, row: Row, classes: Mapping[str, int]) -> int
             raise InputError(f"{row.place} has a number that is missing or not finite.")
         return int(np.float32(target).view(np.uint32))
     if target not in classes:
-        raise InputError(
-            f"{row.place} has a label that is not among {flag('labels')}. Add it there, or remove the record."
-        )
+        raise InputError(f"{row.place} has a label that is not among {flag('labels')}. Add it there.")
     return classes[target]
 
 
 def read_records(
-    files: list[InputFile], reading: Reading, read: Reader = plain_text, labels: Sequence[str] = ()
+    files: list[InputFile], reading: Reading, read: Reader, labels: Sequence[str] = ()
 ) -> Iterator[Record]:
     """After the last record, what is doubtful about them all is added to the reading's doubts."""
     ids = IdCheck()
@@ -137,10 +116,9 @@ def read_records(
             text = example.text
             if example.target == "" and text:
                 raise InputError(
-                    f"{row.place} has text but no label in {reading.names[-2]!r}. "
-                    "Fill it in, or remove the record."
+                    f"{row.place} has no label in {reading.names[-2]!r}. Fill it in, or remove it."
                 )
-            target = 0 if example.target is None else stored_target(example, row, classes)
+            target = stored_target(example, row, classes)
             if len(text) > MAX_RECORD_CHARS:
                 raise too_long(row.place)
             if user == "" and text:
@@ -199,7 +177,7 @@ def read_csv(path: Location, reading: Reading) -> Rows:
     keep_spaces = "text_column" not in reading.columns  # Spaces matter around a prompt and its completion.
     table = read_table(path, lambda cells: all(key in cells for key in keys), keep_spaces=keep_spaces)
     if table is None:
-        if not first_line(path):
+        if all(line.isspace() for line in read_lines(path)):
             return
         nearest = read_table(path, lambda cells: keys[0] in cells) or read_table(path, any)
         names = nearest.columns if nearest else []
@@ -232,12 +210,12 @@ def read_jsonl(path: Location, reading: Reading) -> Rows:
     for number, row in json_objects(path):
         objects += 1
         if unseen:
-            unseen = [name for name in unseen if _field(row, name) is _ABSENT]
+            unseen = [name for name in unseen if _field(row, name, _ABSENT) is _ABSENT]
             keys = keys or list(row)
             if unseen and objects == FIELD_WITHIN:
                 break
-        user = _value(row, user_name) if reading.user_column else None
-        yield number, tuple(map(_value, repeat(row), names)), user
+        user = _field(row, user_name) if reading.user_column else None
+        yield number, tuple(map(_field, repeat(row), names)), user
     if objects and unseen:
         raise _no_column(path, unseen[0], keys, reading, reading.public)
 
@@ -262,26 +240,9 @@ def read_arrow(path: Location, reading: Reading) -> Rows:
         reader = pa.ipc.open_file(source) if is_file else pa.ipc.open_stream(source)
         chosen = _chosen(path, reader.schema, reading)
         stored = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
-        batches = (
-            batch.slice(start, _ROWS_AT_ONCE)
-            for batch in stored
-            for start in range(0, len(batch), _ROWS_AT_ONCE)
-        )
+        whole = (pa.Table.from_batches([batch]) for batch in stored)
+        batches = (batch for table in whole for batch in table.to_batches(_ROWS_AT_ONCE))
         yield from _rows_of(batches, chosen, path, reading)
-
-
-def likely_user_columns(path: Location, format: str) -> list[str]:
-    """Columns whose names suggest an author. Only such names are given, since a header may be missing."""
-    names: Iterable[str] = ()
-    with suppress(InputError, pa.ArrowException):
-        if format == "csv":
-            table = read_table(path, lambda cells: len(cells) > 1 and any(map(_USER_NAME.fullmatch, cells)))
-            names = table.columns if table else ()
-        elif format == "jsonl":
-            names = next(json_objects(path), (0, {}))[1]
-        elif format == "parquet":
-            names = map(".".join, _leaves(pq.read_schema(opened(path))))
-    return [name for name in names if _USER_NAME.fullmatch(column_key(name))]
 
 
 READERS = {
@@ -347,28 +308,23 @@ def _matching(name: str, names: Iterable[str]) -> list[str]:
     return [name] if name in close else close
 
 
-def _value(row: dict[str, Any], name: str) -> Any:
-    value = row[name] if name in row else _field(row, name)
-    return None if value is _ABSENT else value
-
-
-def _field(row: Any, name: str) -> Any:
+def _field(row: Any, name: str, absent: object = None) -> Any:
     """The value under `name`, where a dot steps into a nested object."""
     if not isinstance(row, dict):
-        return _ABSENT
+        return absent
     if name in row:
         return row[name]
     outer, dot, inner = name.partition(".")
     if dot and outer in row:
-        return _field(row[outer], inner)
+        return _field(row[outer], inner, absent)
     if matches := _matching(name, row):
         return row[matches[0]]
-    return _field(_field(row, outer), inner) if dot else _ABSENT
+    return _field(_field(row, outer), inner, absent) if dot else absent
 
 
 def _no_column(path: Location, name: str, present: list[str], reading: Reading, may_list: bool) -> InputError:
     """A sensitive file's first line may be data and not a header, so its cells are never listed."""
-    option = reading.option_for(name)
+    option = [*reading.columns, "user_column"][reading.names.index(name)]
     remedy = f"Name the right one with {flag(option)}"
     if option == "text_column" and "messages" in present:
         remedy += f" or, for chats, {flag('messages_column')}"
@@ -381,10 +337,9 @@ def _no_column(path: Location, name: str, present: list[str], reading: Reading, 
 def json_objects(path: Location) -> Iterator[tuple[Position, dict[str, Any]]]:
     with opened_text(path) as text:
         is_array = text.read(1000).lstrip().startswith("[")
-    return _array_items(path) if is_array else _lines(path)
-
-
-def _lines(path: Location) -> Iterator[tuple[Position, dict[str, Any]]]:
+    if is_array:
+        yield from _array_items(path)
+        return
     for number, line in enumerate(read_lines(path), 1):
         if line.isspace():
             continue
@@ -398,37 +353,25 @@ def _lines(path: Location) -> Iterator[tuple[Position, dict[str, Any]]]:
 
 
 def _array_items(path: Location) -> Iterator[tuple[Position, dict[str, Any]]]:
-    """Arrays may follow one another, where files were joined. A whole array is often on one line."""
-    follows = {"": "[", "[": "{]", "{": ",]", ",": "{]", "]": "["}  # "{" stands for a whole object.
-    buffer = last = ""
-    at = items = 0
+    """A whole array is often on one line, so it is read in blocks that each hold a record or more."""
+    buffer = ""
+    at = 0
     line = 1
     with opened_text(path) as text:
-        while True:
+        for item in count(1):
             if len(buffer) - at <= MAX_RECORD_CHARS and (more := text.read(2 * MAX_RECORD_CHARS)):
                 buffer = buffer[at:] + more
                 at = 0
-            if at == len(buffer):
+            gap = _BEFORE_ITEM.match(buffer, at)
+            if not gap:
                 break
-            end = _GAP.match(buffer, at).end()  # type: ignore[union-attr]
-            if end == at:
-                mark = buffer[at]
-                end = at + 1
-                if mark not in follows[last]:
-                    raise InputError(f"{path}, line {line}, is not one JSON object. {_FORMS}")
-                last = mark
-                if mark == "{":
-                    items += 1
-                    place = f"line {line}, item {items}"
-                    try:
-                        row, end = _DECODER.raw_decode(buffer, at)
-                    except (ValueError, RecursionError):
-                        raise InputError(
-                            f"{path}, {place}, is not valid JSON, or is longer than the limit of "
-                            f"{MAX_RECORD_CHARS:,} characters for one record."
-                        ) from None
-                    yield place, row
-            line += buffer.count("\n", at, end)
-            at = end
-    if last != "]":
-        raise InputError(f"{path} ends at line {line}, inside its array. Was it cut short?")
+            line += gap[0].count("\n")
+            place = f"line {line}, item {item}"
+            try:
+                row, at = _DECODER.raw_decode(buffer, gap.end())
+            except (ValueError, RecursionError):
+                raise too_long(f"{path}, {place}, is not valid JSON, or") from None
+            yield place, row
+            line += buffer.count("\n", gap.end(), at)
+    if not _ARRAY_END.fullmatch(buffer, at):
+        raise InputError(f"{path} is cut short after line {line}, or has no object there. {_FORMS}")

@@ -7,9 +7,10 @@ import re
 import sysconfig
 import textwrap
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from dp_sweeps.data.cells import plain_text
 from dp_sweeps.data.inputs import find_files
 from dp_sweeps.data.readers import Reading, read_records
 from dp_sweeps.spec.errors import InputError
@@ -18,15 +19,7 @@ from dp_sweeps.store.files import StrPath, local_path, replacing
 _PUBLIC_CHARS = 8_000_000
 _MESSAGE_CHARS = 120  # about four of the demo's sequences
 _LEAST_MESSAGES = 20
-_SKIPPED_FOLDERS = {
-    "site-packages",
-    "dist-packages",
-    "test",
-    "tests",
-    "idle_test",
-    "encodings",
-    "__pycache__",
-}
+_SKIPPED = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "__pycache__"}
 _ROLE = re.compile(r":(?:\w+:)+(?=`)|`+~?")  # reStructuredText's :class:`~Name`
 _WORD = re.compile(r"[(\"'*]*[A-Za-z][a-z]*(?:['-][A-Za-z]+)*[)\"'*]*[.,;:?!]?\)?")
 _CODE = re.compile(
@@ -37,13 +30,14 @@ _CODE = re.compile(
 def write_corpus(path: StrPath) -> None:
     """Write the prose of Python's and torch's docstrings, importing none, as JSON Lines: `text`, `source`."""
     seen: set[str] = set()
-    with replacing(local_path(path)) as scratch, scratch.open("w", encoding="utf-8") as out:
-        for source, file in _source_files():
-            for docstring in _docstrings(file.read_text(encoding="utf-8", errors="replace")):
-                paragraphs = [text for text in dict.fromkeys(prose(docstring)) if text not in seen]
-                seen.update(paragraphs)
-                if paragraphs:
-                    out.write(json.dumps({"text": "\n".join(paragraphs), "source": source}) + "\n")
+    rows: list[dict[str, object]] = []
+    for source, file in _source_files():
+        for docstring in _docstrings(file.read_text(encoding="utf-8", errors="replace")):
+            paragraphs = [text for text in dict.fromkeys(prose(docstring)) if text not in seen]
+            seen.update(paragraphs)
+            if paragraphs:
+                rows.append({"text": "\n".join(paragraphs), "source": source})
+    _write_lines(path, rows)
 
 
 def prose(docstring: str) -> Iterator[str]:
@@ -70,7 +64,7 @@ def _source_files() -> Iterator[tuple[str, Path]]:
         roots["torch"] = Path(torch.origin).parent
     for name, root in roots.items():
         for folder, folders, files in os.walk(root):
-            folders[:] = sorted(set(folders) - _SKIPPED_FOLDERS)
+            folders[:] = sorted(set(folders) - _SKIPPED)
             for file in (Path(folder, file) for file in sorted(files) if file.endswith(".py")):
                 yield f"{name}/{file.relative_to(root).as_posix()}", file
 
@@ -82,26 +76,24 @@ def set_aside(inputs: Sequence[StrPath], text_column: str | None, public: Path, 
     """
     warnings: list[str] = []
     reading = Reading(True, {"text_column": text_column}, warnings=warnings)
-    records = read_records(find_files(inputs, None, warnings), reading)
-    kept = written = 0
-    with (
-        replacing(public) as public_path,
-        replacing(messages) as messages_path,
-        public_path.open("w") as public_file,
-        messages_path.open("w") as messages_file,
-    ):
-        for text, *_ in records:
-            if zlib.crc32(text.encode()) % 3:
-                print(json.dumps({"text": text}), file=public_file)
-                kept += len(text)
-                if kept >= _PUBLIC_CHARS:
-                    break
-            else:
-                for message in textwrap.wrap(text, _MESSAGE_CHARS):
-                    written += 1
-                    print(json.dumps({"text": message, "author": written}), file=messages_file)
-        if written < _LEAST_MESSAGES or not kept:
-            raise InputError(
-                "This is too little text for the demo: it needs about 10 kB, in several records."
-            )
+    kept: list[dict[str, object]] = []
+    aside: list[str] = []
+    size = 0
+    for text, *_ in read_records(find_files(inputs, None, warnings), reading, plain_text):
+        if zlib.crc32(text.encode()) % 3:
+            kept.append({"text": text})
+            size += len(text)
+            if size >= _PUBLIC_CHARS:
+                break
+        else:
+            aside += textwrap.wrap(text, _MESSAGE_CHARS)
+    if len(aside) < _LEAST_MESSAGES or not size:
+        raise InputError("This is too little text for the demo: it needs about 10 kB, in several records.")
+    _write_lines(public, kept)
+    _write_lines(messages, ({"text": text, "author": number} for number, text in enumerate(aside, 1)))
     return warnings
+
+
+def _write_lines(path: StrPath, rows: Iterable[dict[str, object]]) -> None:
+    with replacing(local_path(path)) as scratch, scratch.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, models
 
 from dp_sweeps.data.dataset import Dataset, is_dataset, token_dtype
 from dp_sweeps.data.split import Special
-from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec.errors import InputError
 from dp_sweeps.store.files import local_copy
 from dp_sweeps.store.s3 import S3Path, is_s3
 
@@ -32,7 +32,8 @@ _ROLES = (*_USUAL, "bos", "eos")
 _SAMPLE = "The Café's  naïve owner paid $1,024.50 for 東京 maps;\n\tUNBELIEVABLE, isn't it?"
 _GENERIC_CLASS = "PreTrainedTokenizerFast"
 _KEPT = ("chat_template", "model_max_length", "clean_up_tokenization_spaces")  # of tokenizer_config.json
-Parts = tuple[Tokenizer, dict[str, str], dict[str, Any]]  # the backend, each role's token, and the `_KEPT`
+Roles = dict[str, str]  # each role's token
+Parts = tuple[Tokenizer, Roles, dict[str, Any]]  # The last are the `_KEPT` settings.
 Tokenised = tuple[NDArray, NDArray[np.int64]]  # the ids of all the texts end to end, and how many each has
 _MOST_CHARS = 3_000_000  # about 300,000 words, in 45 MB
 # The last two bytes in UTF-8 of each space beyond ASCII. U+180E was one until Unicode 6.3.
@@ -45,13 +46,7 @@ _SPACE_ENDINGS = [
 class TextTokenizer:
     """Encodes text as text: no special token is added, and none can be spelled."""
 
-    def __init__(
-        self,
-        backend: Tokenizer,
-        roles: Mapping[str, str],
-        name: str,
-        settings: Mapping[str, Any] | None = None,
-    ) -> None:
+    def __init__(self, backend: Tokenizer, roles: Roles, name: str, settings: dict | None = None) -> None:
         """`roles` gives the token for pad and unk, and for cls, sep and mask or, in a decoder's, bos and eos.
 
         `{id}` in `name` is a content id. `settings` are further entries for tokenizer_config.json.
@@ -128,10 +123,6 @@ class TextTokenizer:
         return (tuple(encoding.ids[: own[0]]), tuple(encoding.ids[own[-1] + 1 :])) if own else ((), ())
 
     @property
-    def chat_template(self) -> str | None:
-        return self.settings.get("chat_template")
-
-    @property
     def named_tokens(self) -> dict[str, str]:
         """Such as `eos_token`, as the saved tokenizer has them and a chat template reads them."""
         config = {f"{role}_token": token for role, token in self._roles.items()} | self.settings
@@ -168,10 +159,7 @@ def load_tokenizer(address: str) -> TextTokenizer:
         with local_copy(folder) as copy:
             return _load(str(copy), f"{folder.resolve().name}-{{id}}")
     if is_s3(address) or folder.exists() or address.startswith((".", "~", "/")) or address.count("/") > 1:
-        raise InputError(
-            f"{flag('tokenizer')} takes a folder or a Hugging Face name, and {address} is neither.",
-            field="tokenizer",
-        )
+        raise InputError(f"The tokenizer {address} is neither a folder nor a Hugging Face name.", "tokenizer")
     return _load(address, address)
 
 
@@ -195,7 +183,7 @@ def _load(address: str, name: str) -> TextTokenizer:
     return tokenizer
 
 
-def _used(roles: dict[str, str], address: str) -> dict[str, str]:
+def _used(roles: Roles, address: str) -> Roles:
     """An encoder's roles if it has them all. Else a decoder's, whose end token fills in for any other."""
     lacking = [role for role in _NEEDED if role not in roles]
     if not lacking:

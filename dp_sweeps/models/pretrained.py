@@ -12,11 +12,7 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 from torch import nn
-from transformers import (
-    AutoConfig,
-    AutoModelForMaskedLM,
-    PretrainedConfig,
-)
+from transformers import AutoConfig, AutoModelForMaskedLM, PretrainedConfig
 from transformers.utils import logging as transformers_logging
 
 from dp_sweeps.data.dataset import Manifest
@@ -86,9 +82,7 @@ def load_partly(
         torch.manual_seed(0)
         config = AutoConfig.from_pretrained(address, **where)
         if config.is_encoder_decoder:
-            raise InputError(
-                "it is an encoder-decoder, and only masked and causal language models work here."
-            )
+            raise InputError("it is an encoder-decoder, and only masked and causal models work here.")
         if head:
             config.id2label = dict(enumerate(labels))
             config.label2id = {label: number for number, label in enumerate(labels)}
@@ -164,10 +158,10 @@ def reload(shape: ModelSpec) -> Any:
     start = shape.pretrained
     assert start
     head = head_of(shape) if shape.labels else None
-    key = (start.sha256, start.address, head, shape.labels)
+    key = (start.sha256, start.address, (head, shape.labels))
     if key not in _last_read:
         model, fresh = load(start.address, start.revision, head, shape.labels)
-        start.check_is(_remember(model, fresh, start.address, start.revision, head, shape.labels))
+        start.check_is(_remember(model, fresh, start.address, start.revision, (head, shape.labels)))
     model = _last_read[key][0]
     return copy.deepcopy(model, {id(p): nn.Parameter(p.data) for p in model.parameters()})
 
@@ -218,14 +212,12 @@ def describe(start: WeightsRef, manifest: Manifest | None, labels: tuple[str, ..
     name = address if revision else Path(address).name
     _check_frozen(model, name, frozen, fresh)
     if start.lora and frozen:
-        raise InputError(
-            "An adapter freezes all the weights, so leave out `freeze`. `target_modules` places it."
-        )
+        raise InputError("An adapter freezes all the weights, so leave out `freeze`.")
     pretrained = WeightsInfo(
         name=start.name or (f"{name} lora={start.lora.rank}" if start.lora else name),
         address=address,
         revision=revision,
-        sha256=_remember(model, fresh, address, revision, head, labels),
+        sha256=_remember(model, fresh, address, revision, (head, labels)),
         architecture=type(model).__name__,
         params=1,
         frozen=frozen,
@@ -312,16 +304,9 @@ def _as_ours(model: Any) -> tuple[Any, dict[str, Any]] | None:
     return variant, {"feed_width": feed, "norm_epsilon": epsilon, "tanh_gelu": activation in _TANH_GELUS}
 
 
-def _remember(
-    model: Any,
-    fresh: list[str],
-    address: str,
-    revision: str | None,
-    head: Head | None,
-    labels: tuple[str, ...],
-) -> str:
-    """Keep this model in place of the last one, and return its hash."""
+def _remember(model: Any, fresh: list[str], address: str, revision: str | None, outputs: tuple) -> str:
+    """Keep this model in place of the last one, and return its hash. `outputs` are its head and labels."""
     sha256 = content_hash(model, fresh, address, revision)
     _last_read.clear()
-    _last_read[sha256, address, head, labels] = model, fresh
+    _last_read[sha256, address, outputs] = model, fresh
     return sha256

@@ -11,16 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from dp_sweeps.data import dataset
 from dp_sweeps.data.cells import person_of
-from dp_sweeps.data.dataset import (
-    FIRSTS_FILE,
-    FIRSTS_ROW,
-    INDEX_FILE,
-    INDEX_ROW,
-    INDEX_ROW_V1,
-    PACKS_FILE,
-    SplitSize,
-)
+from dp_sweeps.data.dataset import FIRSTS_ROW, INDEX_ROW, INDEX_ROW_V1, SplitSize
 from dp_sweeps.data.split import Layout, Split
 from dp_sweeps.spec.errors import RunError
 from dp_sweeps.tasks.encoding import Encoded
@@ -38,12 +31,11 @@ class Owners:
     numbered in order of first appearance, which says nothing about their ids.
     """
 
-    def __init__(self, path: Path, by_user: bool) -> None:
-        self._path = path
+    def __init__(self, table: sqlite3.Connection, by_user: bool) -> None:
         self.by_user = by_user
         self._count = 0
         self._key = secrets.token_bytes(32)
-        self._table = sqlite3.connect(path)
+        self._table = table
         self._table.executescript(
             "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA temp_store = FILE;"
             "CREATE TABLE records (start INTEGER, length INTEGER, label INTEGER, owner)"
@@ -121,23 +113,19 @@ class Owners:
             if len(rows):
                 yield rows
 
-    def close(self) -> None:
-        self._table.close()
-        self._path.unlink(missing_ok=True)
-
     def _hashed(self, user: str) -> bytes:
         return hashlib.blake2b(user.encode(errors="surrogatepass"), key=self._key, digest_size=16).digest()
 
 
 @contextmanager
 def grouping_by_owner(folder: Path, by_user: bool) -> Iterator[Owners]:
+    path = folder / "owners.sqlite"
     try:
-        with closing(Owners(folder / "owners.sqlite", by_user)) as owners:
-            yield owners
+        with closing(sqlite3.connect(path)) as table:
+            yield Owners(table, by_user)
     except sqlite3.OperationalError as error:
-        raise RunError(
-            f"Cannot group the records: {error}. Is there room in {folder.parent} and $TMPDIR?"
-        ) from None
+        raise RunError(f"Cannot sort the records: {error}. Is {folder.parent} or $TMPDIR full?") from None
+    path.unlink()
 
 
 def hashed_as_version_1(layout: Layout) -> bool:
@@ -149,9 +137,9 @@ class SplitWriter:
     """Appends sequences, given in order of individual, and numbers the individuals anew from 0."""
 
     def __init__(self, folder: Path, name: str, layout: Layout) -> None:
-        self._index = folder / INDEX_FILE.format(name)
-        self._firsts = folder / FIRSTS_FILE.format(name)
-        self._packs = folder / PACKS_FILE.format(name) if layout.packed else None
+        self._index = folder / dataset.INDEX_FILE.format(name)
+        self._firsts = folder / dataset.FIRSTS_FILE.format(name)
+        self._packs = folder / dataset.PACKS_FILE.format(name) if layout.packed else None
         self._hashed_row = INDEX_ROW_V1 if hashed_as_version_1(layout) else INDEX_ROW
         self._pieces = self._sequences = self._individuals = 0
         self._last = -1

@@ -11,9 +11,6 @@ from dp_sweeps.spec.settings import AnyCase, Count, Settings
 from dp_sweeps.tasks import COLUMN_OPTIONS, TASKS, task_with
 from dp_sweeps.tasks.base import Task
 
-if TYPE_CHECKING:
-    from dp_sweeps.data.readers import Reading
-
 MIN_VOCAB_SIZE = 128
 MAX_VOCAB_SIZE = 1_000_000
 
@@ -127,11 +124,6 @@ class Options(TextOptions):
     vocab_size: Annotated[Count, Field(ge=MIN_VOCAB_SIZE, le=MAX_VOCAB_SIZE)] | None = option(
         "The vocabulary size of the tokenizer that is trained. Default: 30522.", None
     )
-
-    def reading(self, warnings: list[str]) -> "Reading":
-        from dp_sweeps.data.readers import Reading
-
-        return Reading(self.public, self.columns_to_read, self.user_column, self.record, warnings)
 
     @model_validator(mode="after")
     def _refuse_conflicts(self) -> Self:

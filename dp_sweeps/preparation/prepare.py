@@ -6,37 +6,24 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dp_sweeps.data import dataset
 from dp_sweeps.data.cells import InputFile
-from dp_sweeps.data.dataset import (
-    SHARD_FILE,
-    SKETCH_FILE,
-    TOKENIZER_FOLDER,
-    Manifest,
-    check_replaceable,
-    described,
-    replacing_folder,
-)
+from dp_sweeps.data.dataset import SHARD_FILE, SKETCH_FILE, TOKENIZER_FOLDER, Manifest
 from dp_sweeps.data.inputs import find_files
-from dp_sweeps.data.readers import Reading, Record, likely_user_columns, read_records
+from dp_sweeps.data.readers import Reading, Record, read_records
 from dp_sweeps.data.sketch import Sketcher
 from dp_sweeps.data.split import Layout
 from dp_sweeps.data.tokenizer import TextTokenizer, load_tokenizer
-from dp_sweeps.preparation.index import (
-    HELD_OUT_EVERY,
-    Owners,
-    append,
-    grouping_by_owner,
-    hashed_as_version_1,
-    write_splits,
-)
+from dp_sweeps.preparation import index
 from dp_sweeps.preparation.options import Options
-from dp_sweeps.preparation.vocabulary import Origin, origin_of, train_wordpiece, with_vocabulary
+from dp_sweeps.preparation.vocabulary import origin_of, train_wordpiece, with_vocabulary
 from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.run import Declarations
 from dp_sweeps.store.files import Location, StrPath, names_under, sha256_of
@@ -55,37 +42,28 @@ _BATCH_RECORDS = 5000
 _BATCHES_IN_FLIGHT = 2
 _TEMPLATE_MARKS = ("<|im_start|>", "<|start_header_id|>", "<start_of_turn>", "[/INST]", "<|assistant|>")
 _SEARCHED_FOR_MARKS = 100  # records of each batch
+Progress = Callable[[int], None]
 # A mapper encodes batches, and gives the results in the same order.
 Mapper = Callable[[Encoder, Iterator[list[Any]]], Generator[Encoded, None, None]]
 
 
 class ShardWriter:
-    def __init__(self, folder: Path, encoder: Encoder, owners: Owners, sensitive: bool) -> None:
+    def __init__(self, folder: Path, encoder: Encoder, owners: index.Owners, options: Options) -> None:
         self._folder = folder
         self._encoder = encoder
         self._tokenizer = tokenizer = encoder.tokenizer
         self._owners = owners
-        self._sensitive = sensitive
-        template = tokenizer.chat_template or ""
-        self._template_marks = [
-            *_TEMPLATE_MARKS,
-            *(each for each in tokenizer.special_tokens if each in template),
-        ]
+        self._options = options
         self._counts = np.zeros(tokenizer.vocab_size, np.int64)  # of the ids that a model learns
-        self.sketcher = Sketcher(sensitive)
+        self.sketcher = Sketcher(sensitive=not options.public)
         self.digest = hashlib.sha256()
         self.shards: list[int] = []  # the number of tokens in each
         self.records = self.empty = self.tokens = 0
         self.looks_templated = False
 
-    def write(
-        self,
-        records: Iterable[Record],
-        mapper: Mapper,
-        max_tokens: int | None,
-        progress: Callable[[int], None],
-    ) -> None:
+    def write(self, records: Iterable[Record], mapper: Mapper, progress: Progress) -> None:
         """Write all the records, or those up to the one that reaches `max_tokens`."""
+        max_tokens = self._options.max_tokens
         waiting: deque[list[Record]] = deque()
 
         def contents() -> Iterator[list[Any]]:
@@ -119,7 +97,7 @@ class ShardWriter:
         self.sketcher.add([record.text for record in batch], [record.user for record in batch])
         if not (self._encoder.marked or self.looks_templated):
             sample = "".join(record.text for record in batch[:_SEARCHED_FOR_MARKS])
-            self.looks_templated = any(mark in sample for mark in self._template_marks)
+            self.looks_templated = any(mark in sample for mark in _TEMPLATE_MARKS)
         targets = np.array([record.target for record in batch])
         tokens, lengths, _ = self._encoder.fitted(encoded, targets)
         self._add_owners(batch, lengths, targets)
@@ -127,7 +105,7 @@ class ShardWriter:
             return
         if not self.shards or self.shards[-1] >= SHARD_TOKENS:
             self.shards.append(0)
-        append(self._folder / SHARD_FILE.format(len(self.shards) - 1), tokens)
+        index.append(self._folder / SHARD_FILE.format(len(self.shards) - 1), tokens)
         self.shards[-1] += len(tokens)
         self.tokens += len(tokens)
         self._counts += np.bincount(self._encoder.learned_ids(tokens), minlength=len(self._counts))
@@ -138,7 +116,9 @@ class ShardWriter:
         kept = np.array([bool(record.text) for record in batch]) if self._encoder.marked else lengths > 0
         self.records += int(kept.sum())
         self.empty += int((~kept).sum())
-        if self._sensitive:  # An owner counts even without text, so that N says nothing about the text.
+        if (
+            not self._options.public
+        ):  # An owner counts even without text, so that N says nothing about the text.
             kept = np.array([bool(record.user) or not self._owners.by_user for record in batch])
         starts = self.tokens + np.cumsum(lengths) - lengths
         users = [batch[number].user for number in np.flatnonzero(kept).tolist()]
@@ -172,37 +152,43 @@ def _batches(records: Iterable[Record]) -> Iterator[list[Record]]:
 
 
 def prepare_dataset(
-    inputs: Sequence[StrPath],
-    out: Location,
-    options: Options,
-    mapper: Mapper,
-    progress: Callable[[int], None],
+    inputs: Sequence[StrPath], out: Location, options: Options, mapper: Mapper, progress: Progress
 ) -> tuple[Manifest, list[str], list[str]]:
     """Write the dataset at `out`. Returns its manifest, doubts about who wrote what, and other warnings."""
     warnings: list[str] = []
     files = find_files(inputs, options.format, warnings)
-    check_replaceable(out)
-    reading = options.reading(warnings)
+    dataset.check_replaceable(out)
+    reading = Reading(options.public, options.columns_to_read, options.user_column, options.record, warnings)
     task = options.task
     # A wrong column is reported before any download.
-    first = next((record for record in _records(files, options) if record.text), None)
+    first = next((record for record in _preview(files, reading, options) if record.text), None)
     if first is None:
         raise InputError("The input holds no text.")
-    _require_a_unit(files[0], options)
-    tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else _trained(files, options)
+    if not (options.public or options.user_column or options.one_record_each):
+        raise InputError(
+            f"Say who is protected. Give {flag('user_column')}, so that all of a person's records count as "
+            f"one. Or, if no one has several records, declare that with {flag('one_record_each', True)}. "
+            "Someone with ten records would then get several times the stated ε."
+        )
+    tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else _trained(files, reading, options)
     origin = origin_of(options)
     encoder = task.encoder(tokenizer, options.seq_len, options.labels or task.outputs, first.content)
-    with waiting_out_outages(), replacing_folder(out, private=not options.public) as folder:
-        with grouping_by_owner(folder, bool(options.user_column)) as owners:
-            shards = ShardWriter(folder, encoder, owners, sensitive=not options.public)
-            shards.write(_records(files, options, reading), mapper, options.max_tokens, progress)
+    with waiting_out_outages(), dataset.replacing_folder(out, private=not options.public) as folder:
+        with index.grouping_by_owner(folder, bool(options.user_column)) as owners:
+            shards = ShardWriter(folder, encoder, owners, options)
+            shards.write(read_records(files, reading, task.read, options.labels), mapper, progress)
             _refuse_useless(shards, encoder, options)
             layout = encoder.layout(task.name, options.pack)
-            splits = write_splits(folder, owners, layout, encoder.width, hold_out=options.public)
-            doubts = [*reading.doubts, *_doubts_about_one_id(owners.largest_share(), shards.records, options)]
+            splits = index.write_splits(folder, owners, layout, encoder.width, hold_out=options.public)
+            doubts = [*reading.doubts, *_doubts_about_one_id(owners.largest_share(), shards.records)]
         _refuse_doubts(doubts, options)
         sketch = with_vocabulary(shards.sketcher.sketch(), origin, options)
         tokenizer.save(folder / TOKENIZER_FOLDER)
+        declared = Declarations(
+            one_record_each=options.one_record_each,
+            accept_doubts=options.accept_doubts,
+            public_tokenizer=origin.unknown,
+        )
         manifest = Manifest(
             **dict(layout),
             name=options.name.strip(),
@@ -222,25 +208,25 @@ def prepare_dataset(
             eval=splits.eval,
             sha256={name: sha256_of(folder / name) for name in sorted(names_under(folder))},
             loss_tokens=encoder.loss_tokens,
-            declared=_declared(origin, options),
+            declared=Declarations() if options.public else declared,
         )
         manifest.write(folder)
         sketch.write(folder / SKETCH_FILE)
         warnings += _advice(manifest, options, encoder, shards, splits.by_individual)
-        if described(out).get("fingerprint", manifest.fingerprint) != manifest.fingerprint:
+        if dataset.described(out).get("fingerprint", manifest.fingerprint) != manifest.fingerprint:
             warnings.append(f"Replaced a different dataset at {out}.")
     return manifest, doubts, warnings
 
 
-def _records(files: list[InputFile], options: Options, reading: Reading | None = None) -> Iterator[Record]:
-    """Without a `reading` to hold them, the warnings and doubts are discarded."""
-    return read_records(files, reading or options.reading([]), options.task.read, options.labels)
+def _preview(files: list[InputFile], reading: Reading, options: Options) -> Iterator[Record]:
+    """The records, without the warnings and doubts that the last pass over them will give."""
+    return read_records(files, replace(reading, warnings=[], doubts=[]), options.task.read, options.labels)
 
 
-def _trained(files: list[InputFile], options: Options) -> TextTokenizer:
+def _trained(files: list[InputFile], reading: Reading, options: Options) -> TextTokenizer:
     def texts() -> Iterator[str]:
         size = 0
-        for text, *_ in _records(files, options):
+        for text, *_ in _preview(files, reading, options):
             if text:
                 yield text
             size += len(text)
@@ -251,23 +237,10 @@ def _trained(files: list[InputFile], options: Options) -> TextTokenizer:
         return train_wordpiece(texts(), options.vocab_size or _BERT_VOCAB_SIZE)
 
 
-def _require_a_unit(file: InputFile, options: Options) -> None:
-    if options.public or options.user_column or options.one_record_each:
-        return
-    likely = " or ".join(map(repr, likely_user_columns(file.path, file.format)[:5]))
-    raise InputError(
-        f"Say who is protected. Give {flag('user_column')}, so that all of a person's records count as one"
-        f"{f' (the file has {likely})' if likely else ''}. Or, if no person has more than one record, "
-        f"declare that with {flag('one_record_each', True)}. Someone with ten records would then get several "
-        "times the stated ε."
-    )
-
-
-def _doubts_about_one_id(largest_share: float, records: int, options: Options) -> Iterator[str]:
+def _doubts_about_one_id(largest_share: float, records: int) -> Iterator[str]:
     if largest_share > 0.5 and records >= _ENOUGH_RECORDS:
-        effect = "" if options.public else "They count as one person's, and so hardly affect the model. "
         yield (
-            f"One id owns most of the records: {largest_share:.0%}. {effect}Check that {flag('user_column')} "
+            f"One id owns most of the records: {largest_share:.0%}. Check that {flag('user_column')} "
             "names the author, and that this id is not a bot's or a placeholder."
         )
 
@@ -282,17 +255,6 @@ def _refuse_doubts(doubts: list[str], options: Options) -> None:
             + f"Correct the file. Or, if it is right, give {flag('accept_doubts', True)}, which the "
             "statement records."
         )
-
-
-def _declared(origin: Origin, options: Options) -> Declarations:
-    """The operator's declarations, whether or not anything in the text called for one."""
-    if options.public:
-        return Declarations()
-    return Declarations(
-        one_record_each=options.one_record_each,
-        accept_doubts=options.accept_doubts,
-        public_tokenizer=origin.unknown,
-    )
 
 
 def _unit(files: list[InputFile], options: Options) -> str:
@@ -317,7 +279,7 @@ def _refuse_useless(shards: ShardWriter, encoder: Encoder, options: Options) -> 
 
 def _fingerprint(layout: Layout, tokenizer: TextTokenizer, hashes: Sequence[str]) -> str:
     content = f"{tokenizer.fingerprint} {layout.seq_len} {' '.join(hashes)}"
-    if not hashed_as_version_1(layout):
+    if not index.hashed_as_version_1(layout):
         content += json.dumps([layout.kind, layout.packed, layout.labels, layout.framing.model_dump()])
     return hashlib.sha256(content.encode()).hexdigest()[:32]
 
@@ -337,22 +299,13 @@ def _advice(
             f"instead, under the same {flag('name')}, so that the ledger knows them."
         )
     if options.pack and not options.user_column:
-        yield (
-            f"{flag('pack')} joins only one individual's records, so without {flag('user_column')} it joins "
-            "none."
-        )
+        yield f"{flag('pack')} joined nothing, since it needs {flag('user_column')}."
     if options.public and manifest.eval is None:
         yield "One sequence is too little to split, so there is no evaluation split."
     elif options.public and not split_by_individual:
-        few = f"fewer than {HELD_OUT_EVERY}" if manifest.individuals < HELD_OUT_EVERY else "so few small"
         yield (
-            f"With {few} individuals, the evaluation split is every "
-            f"{HELD_OUT_EVERY}th sequence, so its authors may also be in the training split."
+            f"Too few individuals can be held out, so the evaluation split is every {index.HELD_OUT_EVERY}th "
+            "sequence. Its authors may also be in the training split."
         )
-    if options.vocab_size and manifest.vocab_size < options.vocab_size:
-        yield f"The text has words for only {manifest.vocab_size:,} of {options.vocab_size:,} tokens."
     if shards.unknown_share > 0.05:
-        yield (
-            f"{shards.unknown_share:.0%} of the tokens are unknown to the tokenizer. Does it suit this "
-            "language?"
-        )
+        yield f"{shards.unknown_share:.0%} of the tokens are unknown. Does the tokenizer suit this language?"

@@ -6,7 +6,7 @@ A model publishes its vocabulary, so that must never come from sensitive text.
 import string
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
@@ -25,8 +25,7 @@ _LONGEST_WORD = 100  # WordPiece makes a longer one [UNK]
 _SAMPLE_CHARS = 12_000_000
 
 
-@dataclass(frozen=True)
-class Origin:
+class Origin(NamedTuple):
     unknown: bool = False
     learned_from: Sketch | None = None  # the text, if `prepare` learned the vocabulary for another dataset
 

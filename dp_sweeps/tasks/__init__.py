@@ -13,7 +13,7 @@ from dp_sweeps.data.split import Draws, Layout, ModelFraming, Rows, Split
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.tasks.base import Head, Task
-from dp_sweeps.tasks.text import LANGUAGE_HEADS
+from dp_sweeps.tasks.text import CAUSAL, MASKED
 
 _MODULES = (
     "text",
@@ -43,7 +43,7 @@ def task_of(layout: Layout | ModelFraming) -> Task:
 
 
 def head_of(shape: ModelSpec) -> Head:
-    return next(head for head in (*LANGUAGE_HEADS, *_OWN_HEADS) if head.name == shape.task)
+    return next(head for head in (MASKED, CAUSAL, *_OWN_HEADS) if head.name == shape.task)
 
 
 def head_in(config: Any) -> Head | None:

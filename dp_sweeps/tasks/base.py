@@ -16,17 +16,15 @@ from numpy.typing import ArrayLike, NDArray
 
 from dp_sweeps.data.cells import Example, Row, as_text
 from dp_sweeps.data.dataset import Manifest
-from dp_sweeps.data.split import Draws, Rows, Special, Split
+from dp_sweeps.data.split import Draws, Rows, Split
 from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.tasks.encoding import Encoder, TruncatingEncoder
 
 if TYPE_CHECKING:
-    import torch
     from torch import Tensor
 
     from dp_sweeps.data.tokenizer import TextTokenizer
-    from dp_sweeps.tasks.objectives import Objective
 
 _LABELS_COUNTED = 100_000
 
@@ -62,14 +60,6 @@ class Head:
     def metrics(self, outputs_NC: NDArray, targets_N: NDArray) -> dict[str, Any]:
         """The figures that `evaluate` reports, by name."""
         return {}
-
-    def objective(
-        self, shape: ModelSpec, special: Special, mask_rate: float, device: torch.device, fixed_shape: bool
-    ) -> Objective:
-        """What turns this head's rows into batches."""
-        from dp_sweeps.tasks.objectives import own_targets
-
-        return own_targets(self, special)
 
     def finish_export(self, model: Any, shape: ModelSpec, manifest: Manifest, folder: Path) -> None:
         """Adjust the Hugging Face model before it is saved in `folder`, and write any other files."""
@@ -121,6 +111,7 @@ class Task:
 
     def rows(self, split: Split, indices: ArrayLike, seq_len: int) -> Rows:
         """[n, 2, seq_len] for the task's own head: the ids, and at each position a target or `NO_LABEL`."""
+        assert issubclass(self.encoder_class, TruncatingEncoder)
         return self.encoder_class.rows(split, indices, seq_len)
 
     def next_token_rows(

@@ -10,16 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dp_sweeps.data.cells import Example, Row
-from dp_sweeps.data.chats import (
-    Chat,
-    Message,
-    Rendered,
-    Span,
-    Template,
-    TemplateError,
-    from_messages,
-    from_pair,
-)
+from dp_sweeps.data.chats import Chat, Rendered, Span, Template, TemplateError, from_messages, from_pair
 from dp_sweeps.data.dataset import Manifest
 from dp_sweeps.data.split import NO_LABEL, Draws, Rows, Split
 from dp_sweeps.spec.errors import InputError, flag
@@ -94,10 +85,11 @@ class ChatEncoder(Encoder):
         super().__init__(tokenizer, seq_len)
         self.width = seq_len
         self._first_place = first_place
-        self._unanswered = self._emptied = self._dropped_turns = 0
+        self._unanswered = 0
         if not templated:
             return
-        if not tokenizer.chat_template:
+        source = tokenizer.settings.get("chat_template")
+        if not source:
             raise InputError(
                 f"The tokenizer {tokenizer.name} has no chat template, which lists of messages need. Give "
                 f"{flag('tokenizer')} an instruction-tuned model, or give prompts and completions as plain "
@@ -106,65 +98,47 @@ class ChatEncoder(Encoder):
         self._backend = tokenizer.trusting_backend()
         ids = tokenizer.special_tokens
         try:
-            self._template = Template(tokenizer.chat_template, tokenizer.named_tokens, ids)
+            self._template = Template(source, tokenizer.named_tokens, ids)
         except TemplateError as error:
-            raise InputError(
-                f"The chat template of {tokenizer.name} fails on a simple chat: {error}"
-            ) from None
+            raise InputError(f"The template of {tokenizer.name} fails on a simple chat: {error}") from None
         ends = dict.fromkeys([*(ids[token] for token in self._template.ends), tokenizer.special.sep])
         self.framing = self.framing.model_copy(update={"end": tuple(ends), "templated": True})
 
     def encode(self, contents: list[Chat]) -> Encoded:
-        """The notes on each chat are its dropped turns, its dropped tokens, and whether it has text."""
         for chat in contents:
             if self._first_place and chat.templated != self.framing.templated and chat.text:
                 raise InputError(
                     f"{chat.place} and {self._first_place} differ: one has plain strings, and one has lists "
                     "of messages. Give every prompt and completion in one of the two forms."
                 )
-        kept = []
-        notes = []
-        for chat, whole in zip(contents, self._encode_all(contents), strict=True):
-            turns, ids = self._shortened(chat, whole)
-            kept.append(ids)
-            notes.append((len(chat.messages) - turns, max(len(whole.ids) - len(ids), 0), bool(chat.text)))
-        return Encoded(np.concatenate(kept), np.array([len(ids) for ids in kept], np.int64), np.array(notes))
+        wholes = self._encode_all(contents)
+        kept = list(map(self._shortened, contents, wholes))
+        lengths = np.array([len(ids) for ids in kept], np.int64)
+        return Encoded(np.concatenate(kept), lengths, np.array([len(each.ids) for each in wholes]) - lengths)
 
     def fitted(self, encoded: Encoded, targets: NDArray) -> Encoded:
-        assert encoded.notes is not None
-        turns, tokens, has_text = encoded.notes.T
-        is_empty = encoded.lengths == 0
-        is_cut = (tokens > 0) | ((turns > 0) & ~is_empty)
-        self.cut += int(is_cut.sum())
-        self.dropped += int(tokens.sum())
+        assert encoded.dropped is not None
+        self.cut += int(np.count_nonzero(encoded.dropped))
+        self.dropped += int(encoded.dropped.sum())
         self.loss_tokens += int((encoded.tokens < 0).sum())
-        self._unanswered += int(has_text[is_empty & ~is_cut].sum())
-        self._emptied += int((is_cut & is_empty).sum())
-        self._dropped_turns += int(turns[is_cut].sum())
+        self._unanswered += int((encoded.lengths == 0).sum())
         return encoded
 
     def learned_ids(self, tokens: NDArray) -> NDArray:
         return ~tokens[tokens < 0]
 
     def why_empty(self) -> str:
-        if self._emptied:
+        if self.cut:
             return f"No chat's first reply fits in {self.seq_len:,} tokens. Raise {flag('seq_len')}."
         return "The input holds no reply to learn from."
 
     def advice(self, manifest: Manifest) -> Iterator[str]:
+        yield from super().advice(manifest)
         if self._unanswered:
-            yield f"Records with no reply to learn from: {self._unanswered:,}. Their owners still count."
-        if self.cut:
-            share = self.dropped / (self.dropped + sum(manifest.shards))
-            emptied = f" Nothing is left of {self._emptied:,}, whose owners still count as individuals."
-            yield (
-                f"{self.cut:,} of {manifest.records:,} records are too long for {self.seq_len:,} tokens. "
-                f"Dropped {self._dropped_turns:,} whole turns from their ends: {self.dropped:,} tokens, "
-                f"{share:.1%} of all.{emptied if self._emptied else ''} Raise {flag('seq_len')} to keep more."
-            )
+            yield f"Records with no reply, or none that fits: {self._unanswered:,}. Their owners still count."
 
-    def _shortened(self, chat: Chat, encoded: _Encoded) -> tuple[int, NDArray]:
-        """Keep the most turns from the start that fit and end with a reply. Returns their number and ids.
+    def _shortened(self, chat: Chat, encoded: _Encoded) -> NDArray:
+        """The ids of the most turns from the start that fit and end with a reply.
 
         The shorter chat is rendered anew, since a template may write the last turn otherwise than the rest.
         """
@@ -174,15 +148,15 @@ class ChatEncoder(Encoder):
             reach = zip(stops, encoded.reply_ends, strict=False)
             turns = max((stop for stop, end in reach if end <= self.seq_len and stop < turns), default=0)
             (encoded,) = self._encode_all([chat._replace(messages=chat.messages[:turns])])
-        return (turns if len(encoded.ids) else 0), encoded.ids
+        return encoded.ids
 
     def _encode_all(self, chats: list[Chat]) -> list[_Encoded]:
         """A chat with no reply has nothing to learn from, and gets no ids."""
-        answered = [chat for chat in chats if _has_reply(chat.messages)]
+        answered = [chat for chat in chats if chat.has_reply]
         encode = self._through_template if self.framing.templated else self._plain
         done = iter(encode(answered) if answered else ())
         nothing = _Encoded(np.zeros(0, np.int32), np.zeros(0))
-        return [next(done) if _has_reply(chat.messages) else nothing for chat in chats]
+        return [next(done) if chat.has_reply else nothing for chat in chats]
 
     def _plain(self, chats: list[Chat]) -> list[_Encoded]:
         """The prompt is tokenised alone, as it will be when the model is asked to complete it."""
@@ -198,11 +172,7 @@ class ChatEncoder(Encoder):
     def _through_template(self, chats: list[Chat]) -> list[_Encoded]:
         rendered = [self._rendered(chat) for chat in chats]
         encodings = self._backend.encode_batch([each.text for each in rendered], add_special_tokens=False)
-        encoded = []
-        for each, encoding in zip(rendered, encodings, strict=True):
-            ids, offsets = self._without_spelled(each, np.array(encoding.ids), np.array(encoding.offsets))
-            encoded.append(self._marked(each, ids, offsets))
-        return encoded
+        return list(map(self._marked, rendered, encodings))
 
     def _rendered(self, chat: Chat) -> Rendered:
         try:
@@ -233,7 +203,8 @@ class ChatEncoder(Encoder):
             parts.append((ids[after : after + 1], offsets[after : after + 1]))
         return np.concatenate([part[0] for part in parts]), np.concatenate([part[1] for part in parts])
 
-    def _marked(self, rendered: Rendered, ids: NDArray, offsets: NDArray) -> _Encoded:
+    def _marked(self, rendered: Rendered, encoding: Any) -> _Encoded:
+        ids, offsets = self._without_spelled(rendered, np.array(encoding.ids), np.array(encoding.offsets))
         learned = _overlapping(offsets, [reply.span for reply in rendered.replies])
         learned[0] = False  # nothing comes before it
         reply_ends = np.searchsorted(offsets[:, 0], [reply.span[1] for reply in rendered.replies])
@@ -242,10 +213,6 @@ class ChatEncoder(Encoder):
         if last.end is None:  # the template writes no end token, without which a model cannot learn to stop
             ids = np.append(ids[: reply_ends[-1]], np.int32(~self.tokenizer.special.sep))
         return _Encoded(ids, reply_ends)
-
-
-def _has_reply(messages: tuple[Message, ...]) -> bool:
-    return any(message.learned and message.content.strip() for message in messages)
 
 
 def _overlapping(offsets: NDArray, spans: list[Span]) -> NDArray[np.bool_]:

@@ -23,18 +23,18 @@ CONTEXT = -101  # in a row of targets, where the model reads the token and predi
 class Encoded(NamedTuple):
     tokens: NDArray  # the values of all the records, end to end
     lengths: NDArray[np.int64]  # how many values each record has
-    notes: NDArray | None = None  # a row for each record, which `encode` may pass on to `fitted`
+    dropped: NDArray | None = None  # how many tokens of each record `encode` left out, if it leaves any out
 
     def first(self, records: int) -> Encoded:
         lengths = self.lengths[:records]
-        notes = None if self.notes is None else self.notes[:records]
-        return Encoded(self.tokens[: lengths.sum()], lengths, notes)
+        dropped = None if self.dropped is None else self.dropped[:records]
+        return Encoded(self.tokens[: lengths.sum()], lengths, dropped)
 
     def truncated(self, most: int) -> Encoded:
         """With no more than `most` values of each record."""
         starts = np.cumsum(self.lengths) - self.lengths
         within = np.arange(len(self.tokens)) - np.repeat(starts, self.lengths)
-        return Encoded(self.tokens[within < most], np.minimum(self.lengths, most), self.notes)
+        return Encoded(self.tokens[within < most], np.minimum(self.lengths, most))
 
 
 class Encoder:
@@ -102,11 +102,6 @@ class Encoder:
                 f"were cut: {self.dropped:,} tokens dropped. Raise {flag('seq_len')} to keep more."
             )
 
-    @staticmethod
-    def rows(split: Split, indices: ArrayLike, seq_len: int) -> Rows:
-        """Read stored records back, as `Task.rows` describes."""
-        raise ValueError("These records have no targets.")
-
 
 class TruncatingEncoder(Encoder):
     """Stores each text as one sequence, and drops what does not fit. A record has one target."""
@@ -118,11 +113,7 @@ class TruncatingEncoder(Encoder):
         self.width = seq_len * self.values_per_token
         self._added = len(self.framing.added_before) + len(self.framing.added_after)
         if seq_len <= self._added:
-            raise InputError(
-                f"{flag('seq_len')} leaves no room beside the {self._added} tokens that {tokenizer.name} "
-                "adds.",
-                field="seq_len",
-            )
+            raise InputError(f"{flag('seq_len')} leaves no room beside {self._added} special tokens.")
 
     def fitted(self, encoded: Encoded, targets: NDArray) -> Encoded:
         beyond = encoded.lengths // self.values_per_token - (self.seq_len - self._added)

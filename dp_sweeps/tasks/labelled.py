@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dp_sweeps.data.cells import as_label
-from dp_sweeps.data.dataset import TRAINED_PREFIX, Manifest
 from dp_sweeps.data.split import Draws, Rows, Split, Stored
 from dp_sweeps.spec.shape import CLASSIFIER, ModelSpec
 from dp_sweeps.tasks.base import Head, Task
@@ -65,7 +63,6 @@ class LabelledEncoder(TruncatingEncoder):
         if len(set(prompts)) < len(prompts):  # The tokenizer cannot tell some of the names apart.
             prompts = [self._ids(f"{number} {label}:\n") for number, label in enumerate(labels)]
         self.framing = self.framing.model_copy(update={"label_prompts": tuple(prompts)})
-        self._cut_after_prompt = 0
 
     def _ids(self, text: str) -> tuple[int, ...]:
         return tuple(self.tokenizer.encode([text])[0].tolist())
@@ -76,19 +73,8 @@ class LabelledEncoder(TruncatingEncoder):
         prompts = np.array([len(self.framing.start + prompt) for prompt in self.framing.label_prompts])
         # The last token that is predicted need not be shown, which makes room for one more.
         room = np.maximum(self.seq_len + 1 - prompts[targets[with_text]], 0)
-        self._cut_after_prompt += int((predicted > room).sum())
         self.loss_tokens += int(np.minimum(predicted, room).sum())
         return super().fitted(encoded, targets)
-
-    def advice(self, manifest: Manifest) -> Iterator[str]:
-        yield from super().advice(manifest)
-        # An encoder's own tokenizer serves no model that generates.
-        may_generate = manifest.special.mask is None or manifest.tokenizer.startswith(TRAINED_PREFIX)
-        if may_generate and self._cut_after_prompt > self.cut:
-            yield (
-                "A model that generates text is shown each record after its label's name, so for it "
-                f"{self._cut_after_prompt:,} records are cut. A classifier is not affected."
-            )
 
 
 class Labelled(Task):

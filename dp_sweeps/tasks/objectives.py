@@ -167,14 +167,19 @@ class TokenTargets(GivenTokens):
 
 
 def own_targets(head: Head, special: Special) -> Objective:
-    """The objective of a task's own head."""
     return TokenTargets(special) if head.architecture == "TokenClassification" else SequenceTargets(special)
 
 
 def objective_for(
     shape: ModelSpec, special: Special, mask_rate: float, device: torch.device, fixed_shape: bool = False
 ) -> Objective:
-    return head_of(shape).objective(shape, special, mask_rate, device, fixed_shape)
+    if shape.labels:
+        return own_targets(head_of(shape), special)
+    if not shape.causal:
+        return Masker(special, shape.vocab_size, mask_rate, device)
+    if not shape.ends:
+        return NextToken(special)
+    return GivenTokens(special, select=shape.runs_their_code and not fixed_shape)
 
 
 def at_positions(x_BSD: Tensor, where_BK: Tensor) -> Tensor:

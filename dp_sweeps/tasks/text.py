@@ -1,29 +1,20 @@
 """Plain text, and the two language-model heads: one predicts masked tokens, and one each next token."""
 
-from __future__ import annotations
-
-import copy
 import json
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dp_sweeps.data.cells import Example, Row, as_text
+from dp_sweeps.data.cells import plain_text
 from dp_sweeps.data.dataset import Manifest
-from dp_sweeps.data.split import FRAMING_FILE, NO_LABEL, Draws, Layout, Rows, Special, Split, Stored, framed
+from dp_sweeps.data.split import FRAMING_FILE, NO_LABEL, Draws, Layout, Rows, Split, Stored, framed
 from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.tasks.base import Head, Task
 from dp_sweeps.tasks.encoding import Encoder
-
-if TYPE_CHECKING:
-    import torch
-
-    from dp_sweeps.tasks.objectives import Objective
 
 _FROM_START = """
 import torch
@@ -69,13 +60,6 @@ class MaskedTokens(LanguageHead):
     pipeline = "fill-mask"
     loss_unit = "nats for each masked token"
 
-    def objective(
-        self, shape: ModelSpec, special: Special, mask_rate: float, device: torch.device, fixed_shape: bool
-    ) -> Objective:
-        from dp_sweeps.tasks.objectives import Masker
-
-        return Masker(special, shape.vocab_size, mask_rate, device)
-
     def usage_code(self, manifest: Manifest, adapter: bool) -> str:
         return ""
 
@@ -87,17 +71,13 @@ class NextTokens(LanguageHead):
     pipeline = "text-generation"
     loss_unit = "nats for each token"
 
-    def objective(
-        self, shape: ModelSpec, special: Special, mask_rate: float, device: torch.device, fixed_shape: bool
-    ) -> Objective:
-        from dp_sweeps.tasks.objectives import GivenTokens, NextToken
-
-        if not shape.ends:
-            return NextToken(special)
-        return GivenTokens(special, select=shape.runs_their_code and not fixed_shape)
-
     def finish_export(self, model: Any, shape: ModelSpec, manifest: Manifest, folder: Path) -> None:
-        model.generation_config = _saveable(model.generation_config)
+        from transformers import GenerationConfig
+
+        try:
+            model.generation_config.validate(strict=True)
+        except ValueError:  # Such settings, as a `temperature` without sampling, load but cannot be saved.
+            model.generation_config = GenerationConfig(eos_token_id=model.generation_config.eos_token_id)
         if shape.ends:
             model.generation_config.eos_token_id = list(manifest.framing.end)
             about = {"kind": manifest.kind, "seq_len": shape.seq_len, "labels": manifest.labels}
@@ -112,22 +92,6 @@ class NextTokens(LanguageHead):
             return _CHATTING.format(stop=stop)
         start = framing.start + (framing.label_prompts[0] if framing.label_prompts else ())
         return _FROM_START.format(start="".join(f"{token}, " for token in start), stop=stop)
-
-
-def _saveable(generation_config: Any) -> Any:
-    """Without the settings that transformers refuses to save, such as `temperature` without sampling."""
-    from transformers import GenerationConfig
-
-    settings = generation_config.to_diff_dict()
-    valid = GenerationConfig()
-    # Whether the other settings are valid depends on these two, so they go first.
-    for name in sorted(settings, key=lambda name: name not in ("do_sample", "num_beams")):
-        trial = copy.copy(valid)
-        setattr(trial, name, settings[name])
-        with suppress(ValueError):
-            trial.validate(strict=True)
-            valid = trial
-    return valid
 
 
 class TextEncoder(Encoder):
@@ -149,9 +113,7 @@ class Text(Task):
     packs = True
     usual_seq_len = None
     encoder_class = TextEncoder
-
-    def read(self, row: Row) -> Example:
-        return Example(as_text(row.cells[0]))
+    read = staticmethod(plain_text)
 
     def next_token_rows(
         self, split: Split, indices: ArrayLike, seq_len: int, draws: Draws | None = None
@@ -191,5 +153,4 @@ def rows_after_prompt(texts: Stored, prompt: tuple[int, ...], layout: Layout, se
 
 MASKED = MaskedTokens()
 CAUSAL = NextTokens()
-LANGUAGE_HEADS = (MASKED, CAUSAL)
 TASK = Text()

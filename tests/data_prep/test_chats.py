@@ -163,10 +163,7 @@ def test_a_long_chat_keeps_the_most_whole_turns_that_fit(chats, model, template)
     for seq_len, turns in ((size[5], 5), (size[5] - 1, 3)):
         result, dataset = chats([conversation], tokenizer=folder, seq_len=seq_len)
         assert_as_transformers(dataset, [conversation[:turns]], folder)
-        assert (
-            f"Dropped {8 - turns} whole turns from their ends: {size[8] - size[turns]} tokens"
-            in result["warnings"][0]
-        )
+        assert f"were cut: {size[8] - size[turns]} tokens dropped" in result["warnings"][0]
 
 
 @pytest.mark.parametrize("pack", [False, True])
@@ -177,8 +174,8 @@ def test_a_person_whose_turns_are_all_dropped_stays_in_n(chats, pack):
     )
     assert (result["individuals"], dataset.train.individuals) == (4, 4)
     assert learned(dataset) == [[], ["two<|im_end|>"], [], []]
-    assert "no reply to learn from: 1." in result["warnings"][0]
-    assert "Nothing is left of 4" in result["warnings"][1]
+    assert "4 of 6 records are too long" in result["warnings"][0]
+    assert "no reply, or none that fits: 5." in result["warnings"][1]
     with pytest.raises(InputError, match="first reply fits in 32 tokens"):
         chats([long], seq_len=32)
 

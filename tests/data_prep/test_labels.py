@@ -51,15 +51,6 @@ def test_a_decoder_learns_each_text_after_its_labels_name(labelled):
     assert result["loss_tokens"] == 12
 
 
-def test_only_a_tokenizer_that_may_serve_a_generator_warns_of_its_cuts(labelled, vocabulary):
-    def warns(tokenizer):
-        result, _ = labelled(["w10", "w20", "w10"], tokenizer=tokenizer, seq_len=6)
-        return any("A model that generates" in warning for warning in result["warnings"])
-
-    assert warns(vocabulary)
-    assert not warns(f"{vocabulary}/tokenizer")  # as an encoder's folder gives it
-
-
 def test_labels_that_the_tokenizer_cannot_spell_get_distinct_prompts(labelled):
     assert len(set(labelled(["☃"], "☃,☂")[1].manifest.framing.label_prompts)) == 2
 

@@ -38,7 +38,7 @@ def arrow(new=pa.ipc.new_stream, **columns):
 OBJECTS = [{"author": author, "text": text} for author, text in zip(AUTHORS, TEXTS, strict=True)]
 SAME = {
     "array.json": json.dumps(OBJECTS),
-    "joined arrays.json": "\ufeff\n" + json.dumps(OBJECTS[:1], indent=2) + "\n[]" + json.dumps(OBJECTS[1:]),
+    "indented.json": "\ufeff\n" + json.dumps(OBJECTS, indent=2),
     "stream.arrow": arrow(author=AUTHORS, text=TEXTS),
     "file.arrow": arrow(pa.ipc.new_file, author=AUTHORS, text=TEXTS),
     "excel.CSV": "\ufeff" + CSV.replace(",", ";").replace("\n", "\r\n"),
@@ -148,7 +148,7 @@ BAD = [
     ("a.jsonl", '{"text": "SECRET", "author": NaN}', "line 1, has text but no id"),
     ("a.jsonl", '{"text": "SECRET"}', "line 1, has text but no id"),
     ("a.jsonl", '\n{"text": "SECRET', "line 2, is not one JSON object"),
-    ("a.jsonl", "[" * 100_000, "line 1, is not one JSON object"),
+    ("a.jsonl", "[" * 100_000, "after line 1, or has no object"),
     ("a.jsonl", '{"SECRET": "SECRET"}', "no column 'text'"),
     ("a.jsonl", '{"text": ["SECRET"], "author": 1}', "a list where the text should be"),
     ("a.jsonl", '{"text": "SECRET", "author": {"SECRET": 1}}', "a dict where the user id should be"),
@@ -163,12 +163,13 @@ BAD = [
         '[{"text": "SECRET", "author": 1},\n{"text": "SECRET"}]',
         "line 2, item 2, has text but no id",
     ),
-    ("a.json", '[{"text": "SECRET", "author": 1},\n', "inside its array"),
+    ("a.json", '[{"text": "SECRET", "author": 1},\n', "cut short"),
+    ("a.json", '[{"text": "SECRET", "author": 1}]\n[{"text": "SECRET"}]', "one array of objects"),
     ("a.json", '[{"text": "SECRET', "item 1, is not valid JSON"),
-    ("a.json", '[\n"SECRET"]', "line 2, is not one JSON object"),
+    ("a.json", '[\n"SECRET"]', "after line 1, or has no object"),
     ("a.arrow", "SECRET" * 10, "as Arrow"),
     ("a.txt", "SECRET", "plain text, so it has no column"),
-    ("a.xlsx", "SECRET", "Cannot tell the format"),
+    ("a.xlsx", "SECRET", "no file with a known ending"),
 ]
 
 
