@@ -11,6 +11,7 @@ import secrets
 import sys
 import time
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from statistics import median
 
@@ -30,8 +31,8 @@ def serve(checkout, setting, connection):
     try:
         from dp_sweeps.training.steps import TrainingJob, scripted
     except ImportError:  # The other checkout may be of an earlier release.
-        from dp_sweeps.commands.auto.job import Job as TrainingJob
-        from dp_sweeps.training.steps import scripted
+        TrainingJob = import_module("dp_sweeps.training.trainer").Job
+        scripted = import_module("dp_sweeps.training.made_up").scripted
 
     if setting == "plan":
         shape = shape_named("1x32", "decoder", 1024, 16)

@@ -78,7 +78,7 @@ def with_opacus(
 
 
 def ours(table: pd.DataFrame, labels: list[str], model: str, epsilon: float, encoded: dict) -> tuple:
-    """A run in a workspace and a state folder of its own. Returns the folder that holds them, and its result."""
+    """A run in a workspace and a state folder of its own. It returns that folder, and the result."""
     from dp_sweeps import api
     from dp_sweeps.learners.head_trainer import HeadTrainer
 
@@ -152,9 +152,7 @@ def main() -> None:
                     figures.append(scores(predictions(result["model"], features), wanted))
                 inside += result["score"]["low"] <= figures[-1][0] / 100 <= result["score"]["high"]
             accuracy, f1 = np.mean(figures, 0)
-            print(
-                f"{name}, ε = {epsilon:g}: {accuracy:.2f}, macro-F1 {f1:.2f}; in the score's interval {inside} times"
-            )
+            print(f"{name}, ε = {epsilon:g}: {accuracy:.2f}, macro-F1 {f1:.2f}; {inside} in their interval")
     if given.records == 1:
         compare(torch.from_numpy(encoded["dp-sweeps"]["rows"]), features, wanted, given.epsilons)
 

@@ -2,8 +2,7 @@
 
 import inspect
 import re
-import subprocess
-import sys
+import textwrap
 from pathlib import Path
 
 from dp_sweeps import api
@@ -42,14 +41,15 @@ def definition(name: str) -> str:
         lambda found: "..." if "<" in found[0] else "",
         signature,
     )
-    return f'def {name}{signature}:\n    """{function.__doc__.splitlines()[0]}"""\n'
+    # Each parameter is one word to `wrap`, so that no line breaks inside it.
+    unbroken = re.sub(r"(?<!,) |(?<=,) (?![*\w]+[:,] )", "\0", f"def {name}{signature}:")
+    lines = textwrap.wrap(unbroken, 110, subsequent_indent="    ", break_long_words=False)
+    return "\n".join([*lines, f'    """{function.__doc__.splitlines()[0]}"""\n']).replace("\0", " ")
 
 
 def stub() -> str:
     names = [name for name in api.__all__ if getattr(getattr(api, name), "__module__", "") == api.__name__]
-    text = "\n".join([HEAD, *map(definition, names)])
-    ruff = [sys.executable, "-m", "ruff", "format", "--stdin-filename", str(STUB)]
-    return subprocess.run(ruff, input=text, capture_output=True, encoding="utf-8", check=True).stdout
+    return "\n".join([HEAD, *map(definition, names)])
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from contextlib import redirect_stdout
 from importlib import metadata
 from inspect import Parameter, Signature
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 from unittest.mock import patch
 
 import typer
@@ -41,6 +41,9 @@ class _Subcommand(TyperCommand):
             if count > 1 and not option.multiple and not is_switch:
                 spelled = " or ".join([*option.opts, *option.secondary_opts])
                 ctx.fail(f"{spelled} is given {count} times. Give it once.")
+        for option in cast(list[Any], self.params):
+            if option.required and option.secondary_opts and option not in given and "--help" not in args:
+                ctx.fail(f"Give one of {option.opts[0]} and {option.secondary_opts[0]}. {option.help}")
         return super().parse_args(ctx, args)
 
 

@@ -211,6 +211,8 @@ def public_text(
     address = given or swept_on
     try:
         if address is None:
+            if run.held_out:  # The score says how good the model is.
+                return None
             raise InputError(f"Give a public dataset as {flag('eval_data')}.")
         public = Dataset.open(address)
         if not public.manifest.public or public.manifest.text_hash == manifest.text_hash:

@@ -64,14 +64,24 @@ def test_an_error_carries_its_field():
 
 def test_no_module_below_the_command_line_writes_a_flag_by_hand():
     """It would reach Python's users as it is. The modules left out write commands for a shell."""
-    shell = {"cli", "kubeflow", "report", "tracking", "export.py", "errors.py", "sweep.py"}
+    shell = {
+        "cli",
+        "kubeflow",
+        "report",
+        "tracking",
+        "export.py",
+        "errors.py",
+        "sweep.py",
+    }
     left, seen = set(), 0
     for file in Path(dp_sweeps.__file__).parent.rglob("*.py"):
         tree = ast.parse(file.read_text(encoding="utf-8"))
-        keywords = {node.value for node in ast.walk(tree) if isinstance(node, ast.keyword)}
+        inner = {node.value for node in ast.walk(tree) if isinstance(node, ast.keyword)}
+        inner |= {part for node in ast.walk(tree) if isinstance(node, ast.JoinedStr) for part in node.values}
         for node in ast.walk(tree):
-            if isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in keywords:
-                flags = re.findall(r"(?<![\w-])--[a-z][a-z-]*", re.sub(r"`[^`]*`", "", node.value))
+            if isinstance(node, ast.Constant | ast.JoinedStr) and node not in inner:
+                text = "".join(str(part.value) for part in getattr(node, "values", [node]))
+                flags = re.findall(r"(?<![\w-])--[a-z][a-z-]*", re.sub(r"`[^`]*`|^dp-sweeps .*", "", text))
                 seen += len(flags)
                 if not shell & {file.name, file.parent.name}:
                     left |= {(file.name, flag) for flag in flags}

@@ -74,5 +74,5 @@ def test_the_command(tmp_path, vocabulary):
     assert public["fingerprint"] == Dataset.open(tmp_path / "public").manifest.fingerprint
     arguments = ["prepare", table, "--out", tmp_path / "secret", "--tokenizer", vocabulary, *columns]
     assert "2 (values of 'who')" in cli(*arguments, "--sensitive").stdout
-    assert "exactly one of --public" in cli_error(*arguments)
-    assert "exactly one of --public" in cli_error(*arguments, "--public", "--sensitive")
+    assert "one of --public and --sensitive" in cli_error(*arguments)
+    assert "--public or --sensitive is given 2" in cli_error(*arguments, "--public", "--sensitive")

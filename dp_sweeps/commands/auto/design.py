@@ -4,15 +4,15 @@ It comes from dry runs. Until the sweep has given a law, a plan from rules of th
 """
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, cast
 
 import yaml
 
 from dp_sweeps.cluster import joins
-from dp_sweeps.commands.auto import AutoDesign
+from dp_sweeps.commands.auto import AutoCommand, AutoDesign
 from dp_sweeps.commands.auto.job import Job, Question
+from dp_sweeps.commands.command import Command
 from dp_sweeps.commands.fit import FitCommand, FitResult, load_law
 from dp_sweeps.commands.models import shape_of, usual_variant
 from dp_sweeps.commands.plan import PlanCommand, PlanResult
@@ -20,10 +20,14 @@ from dp_sweeps.commands.report import ReportCommand, ReportResult
 from dp_sweeps.commands.sweep import SweepCommand, SweepResult
 from dp_sweeps.commands.train import TrainCommand, TrainDryRun
 from dp_sweeps.data.dataset import Dataset
+from dp_sweeps.planning.request import PlanningHints
+from dp_sweeps.preparation.options import Vouched
 from dp_sweeps.privacy import limits
 from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec.files import overridden
 from dp_sweeps.spec.numbers import show_duration
-from dp_sweeps.spec.run import Optimization
+from dp_sweeps.spec.run import Execution, Optimization
+from dp_sweeps.spec.settings import as_input_error
 from dp_sweeps.spec.shape import WeightsRef
 from dp_sweeps.store.files import Location, write_bytes
 
@@ -47,14 +51,28 @@ def first_flops(question: Question) -> float:
 class Calls:
     """The arguments of each command, which its dry run and its real one share."""
 
-    name: str
+    asked: AutoCommand
     question: Question
+    folder: Location  # which has the job's name
     sensitive: Dataset
     public: Dataset | None
-    workspace: Location
-    sweep_overrides: Mapping[str, Any]
-    planning: dict[str, Any]
-    training: Mapping[str, Any]
+
+    @property
+    def hints(self) -> dict[str, Any]:
+        """For the planner. A cluster's workers may have other memory than this machine."""
+        from dp_sweeps.training.placement import Placement
+
+        hints = self.asked.fields_of(PlanningHints)
+        if not (hints["memory"] or joins()):
+            with as_input_error("execution"):
+                execution = Execution.model_validate(
+                    overridden({}, self.asked.overrides).get("execution", {})
+                )
+            hints["memory"] = Placement.of(execution).memory_bytes / 1e9
+        return hints
+
+    def _run(self, command: type[Command], **options: Any) -> Any:
+        return command.of(**options, workspace=self.asked.workspace).run()
 
     def budget(self, flops: float) -> dict[str, Any]:
         """By default δ is the power of ten at or below 1/(10·N), and 1e-5 at most."""
@@ -66,24 +84,25 @@ class Calls:
         assert self.public
         models = [_as_written(model) for model in self.question.models]
         first = models[0] if models else "1x16"
-        settings: dict[str, Any] = {"name": f"auto-{self.name}"} | ({"models": models} if models else {})
+        settings: dict[str, Any] = {"name": f"auto-{self.folder.name}"} | (
+            {"models": models} if models else {}
+        )
         if isinstance(first, str):
             settings["variant"] = self.question.variant or usual_variant(first)
-        settings |= {**self.sweep_overrides, "data": str(self.public.path)}
-        options["other_people"] = self.training["other_people"]
-        return SweepCommand.of(
-            overrides=settings, **self.budget(flops), **options, workspace=self.workspace
-        ).run()
+        settings |= {**self.asked.sweep_overrides, "data": str(self.public.path)}
+        options |= self.budget(flops)
+        return self._run(SweepCommand, overrides=settings, other_people=self.asked.other_people, **options)
 
     def fit(self, swept: SweepResult, out: Location) -> FitResult:
-        return FitCommand.of(source=swept, out=out, register=swept["name"], workspace=self.workspace).run()
+        return self._run(FitCommand, source=swept, out=out, register=swept["name"])
 
     def report(self, planned: PlanResult, fitted: FitResult | None, out: Location) -> ReportResult:
-        return ReportCommand.of(law=fitted, out=out, workspace=self.workspace).on_plan(planned, self.planning)
+        return ReportCommand.of(law=fitted, out=out, workspace=self.asked.workspace).on_plan(
+            planned, self.hints
+        )
 
     def plan(self, flops: float, **options: Any) -> PlanResult:
-        options |= self.budget(flops) | self.planning
-        return PlanCommand.of(**options, data=self.sensitive.path, workspace=self.workspace).run()
+        return self._run(PlanCommand, data=self.sensitive.path, **self.budget(flops), **self.hints, **options)
 
     def plan_by_rule(self, flops: float, model: str | WeightsRef, **options: Any) -> PlanResult:
         variant = self.question.variant if isinstance(model, str) else None
@@ -92,23 +111,24 @@ class Calls:
 
     @property
     def head_spec(self) -> Location:
-        return self.workspace / "auto" / self.name / "head.yaml"
+        return self.folder / "head.yaml"
 
     def train(self, planned: PlanResult | None, **options: Any) -> Any:
         """With no plan, it trains a head."""
-        options |= self.training
+        asked = self.asked
         if planned is None:
-            budget = self.budget(0)
-            spec = {
-                "learner": "head",
-                "model": self.question.encoder,
-                "epsilon": budget["epsilon"],
-                "delta": budget["delta"],
-            }
-            write_bytes(self.head_spec, yaml.safe_dump(spec, sort_keys=False).encode())
-        return TrainCommand.of(
-            plan=planned or self.head_spec, data=self.sensitive.path, **options, workspace=self.workspace
-        ).run()
+            spec = {"learner": "head", "model": self.question.encoder, "epsilon": asked.epsilon}
+            write_bytes(self.head_spec, yaml.safe_dump(spec | {"delta": self.budget(0)["delta"]}).encode())
+        return self._run(
+            TrainCommand,
+            plan=planned or self.head_spec,
+            data=self.sensitive.path,
+            overrides=asked.overrides | {"score": True},
+            eval_data=asked.eval_data or (self.public and self.public.path),
+            register=asked.register_ or f"{self.folder.name}-model",
+            **asked.model_dump(include={"workers", "other_people", "out", *Vouched.model_fields}),
+            **options,
+        )
 
 
 def design(calls: Calls, job: Job) -> AutoDesign:
@@ -198,17 +218,14 @@ def _at(calls: Calls, job: Job, flops: float) -> AutoDesign:
     run: TrainDryRun = calls.train(planned, dry_run=True, again=provisional)
     if "sweep" in job.results:
         swept = None
-    if (
-        swept and planned and swept["seconds"] is None
-    ):  # It would run on a cluster, so it is taken at the run's pace.
+    if swept and planned and swept["seconds"] is None:  # On a cluster, assume the private run's pace.
         swept["seconds"] = run["seconds"] * swept["flops"] / planned["flops"]
-    budget = calls.budget(flops)
     return {
         "dry_run": True,
-        "name": calls.name,
-        "epsilon": budget["epsilon"],
-        "delta": budget["delta"],
-        "individuals": budget["individuals"],
+        "name": calls.folder.name,
+        "epsilon": calls.question.epsilon,
+        "delta": run["delta"],
+        "individuals": run["individuals"],
         "flops": flops,
         "unit": run["unit"],
         "seq_len": planned["seq_len"] if planned else job.seq_len,

@@ -8,9 +8,12 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
+from dp_sweeps.commands.auto import AutoCommand
+from dp_sweeps.learners.head import ENCODER
 from dp_sweeps.planning.plan import parse_plan
 from dp_sweeps.privacy import limits
 from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec.files import overridden
 from dp_sweeps.spec.settings import Count, Positive, Settings, as_input_error
 from dp_sweeps.spec.shape import NameOrWeights, Variant, WeightsRef
 from dp_sweeps.store.files import Format, Location
@@ -32,6 +35,42 @@ class Question(Settings):
     vocab_size: Count | None
     sweep_overrides: dict[str, str]
     wants_head: bool = False  # A head on a frozen encoder takes one pass over the text, and needs no budget.
+
+    @classmethod
+    def of(cls, asked: AutoCommand, is_labelled: bool) -> Self:
+        models = [asked.tuned(model) for model in asked.models]
+        # A head is trained unless something asks for a sweep, or for more than a head.
+        asks_more = (
+            asked.model_fields_set & {"flops", "hours", "lora", "freeze", "variant"} or asked.public_text
+        )
+        plain = all(
+            isinstance(each, WeightsRef) and each == WeightsRef(pretrained=each.pretrained) for each in models
+        )
+        wants_head = is_labelled and plain and not asks_more
+        if wants_head and not models:
+            models = [WeightsRef(pretrained=ENCODER)]
+        if not asked.public_text and len(models) != 1:
+            raise InputError(
+                "Without public text, nothing can choose a model. Give one model as "
+                f"{asked.spelled('models')}, or {flag('public_text')} to sweep on."
+            )
+        if not models and (asked.lora or asked.freeze is not None):
+            raise InputError(
+                f"{flag('lora')} and {flag('freeze')} need pretrained weights as {asked.spelled('models')}."
+            )
+        if others := sorted(overridden({}, asked.overrides).keys() - {"execution", "log_every"}):
+            raise InputError(
+                f"`auto` plans the run itself, so it cannot set {others[0]}. Set only execution and "
+                "log_every, or use `dp-sweeps train` on its plan."
+            )
+        given = asked.model_dump(include=set(cls.model_fields) - {"models", "sweep_overrides"})
+        given["sweep_overrides"] = {  # How a sweep is executed does not change the plan.
+            key: str(value)
+            for key, value in asked.sweep_overrides.items()
+            if key.strip().casefold().partition(".")[0] != "execution"
+        }
+        with as_input_error("auto"):
+            return cls(**given, models=tuple(models), wants_head=wants_head)
 
     @property
     def encoder(self) -> str | None:

@@ -6,16 +6,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dp_sweeps.commands.auto import AutoCommand
 from dp_sweeps.commands.auto.job import Job, Question
 from dp_sweeps.commands.prepare import PrepareCommand, PrepareResult
 from dp_sweeps.data.dataset import Dataset, described, is_dataset, replacing_folder
 from dp_sweeps.data.sketch import share_text
+from dp_sweeps.preparation.options import TextOptions
 from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.shape import BERT_VOCAB_SIZE
 from dp_sweeps.store.files import Location, local_copy, locate, names_under, remove_folder
 from dp_sweeps.tasks import task_with
 
 _TUNING_SEQ_LEN = 128
+_ONLY_OF_SENSITIVE = ("user_column", "format", "one_record_each", "accept_doubts", "public_tokenizer")
 KEPT, CHANGED = "sensitive", "changed"
 
 
@@ -42,10 +45,24 @@ class Text:
             )
         return dataset
 
+    @property
+    def is_labelled(self) -> bool:
+        return self.ready.manifest.kind == "labelled" if self.ready else "label_column" in self.options
+
     def prepare(self, out: Location, **options: Any) -> PrepareResult:
-        return PrepareCommand.of(
-            inputs=self.inputs, out=out, public=self.public, **self.options, **options
-        ).run()
+        options |= self.options
+        return PrepareCommand.of(inputs=self.inputs, out=out, public=self.public, **options).run()
+
+
+def texts_of(asked: AutoCommand) -> tuple[Text, Text]:
+    """The sensitive text and the public one."""
+    if not asked.sensitive:
+        raise InputError("Give the sensitive text: files, folders, or a dataset prepared as sensitive.")
+    given = asked.given(TextOptions)
+    of_public = {key: value for key, value in given.items() if key not in _ONLY_OF_SENSITIVE}
+    of_public["text_column"] = asked.public_text_column or asked.text_column
+    sensitive = Text(asked.sensitive, given | {"max_tokens": None}, public=False)
+    return sensitive, Text(asked.public_text, of_public, public=True)
 
 
 def new_job(question: Question, sensitive: Text, public: Text, flops: float) -> Job:
@@ -63,14 +80,14 @@ def new_job(question: Question, sensitive: Text, public: Text, flops: float) -> 
 
 
 def prepare_both(
-    job: Job, sensitive: Text, public: Text, tokenizer: Any, folder: Location, name: str, other_people: bool
+    job: Job, sensitive: Text, public: Text, asked: AutoCommand, folder: Location
 ) -> tuple[Dataset, Dataset | None, PrepareResult | None]:
     """The sensitive dataset, the public one, and the result of preparing the public one."""
     own = sensitive.ready
     stand_in = public.ready
     prepared = None
     ready = own or stand_in
-    tokenizer = tokenizer or (ready and ready.path) or job.question.encoder
+    tokenizer = asked.tokenizer or (ready and ready.path) or job.question.encoder
     if not (tokenizer or public.inputs):
         raise InputError(
             "A vocabulary learned from the sensitive text would reveal its words. Give public text as "
@@ -81,26 +98,23 @@ def prepare_both(
         raise InputError(f"The tokenizer is settled, and so is its size. Leave out {flag('vocab_size')}.")
     if public.inputs and not stand_in:
         vocabulary: dict[str, Any] = {"tokenizer": tokenizer} if tokenizer else {"vocab_size": job.vocab_size}
-        prepared = public.prepare(folder / "public", name=f"{name}-public", seq_len=job.seq_len, **vocabulary)
+        prepared = public.prepare(
+            folder / "public", name=f"{folder.name}-public", seq_len=job.seq_len, **vocabulary
+        )
         stand_in = Dataset.open(prepared["path"])
     if not own:
-        options = {
-            "name": name,
-            "seq_len": job.seq_len,
-            "tokenizer": stand_in.path if stand_in else tokenizer,
-        }
-        own = _prepared_beside(sensitive, options, folder)
+        # A paid run needs its dataset, so changed text is prepared in another folder until `adopt` is called.
+        kept = described(folder / KEPT).get("fingerprint")
+        out = folder / (CHANGED if kept else KEPT)
+        tokenizer = stand_in.path if stand_in else tokenizer
+        own = Dataset.open(
+            sensitive.prepare(out, name=folder.name, seq_len=job.seq_len, tokenizer=tokenizer)["path"]
+        )
+        if kept == own.manifest.fingerprint:
+            own = adopt(own, folder)
     if stand_in:
-        _check_alike(own, stand_in, job.seq_len, other_people)
+        _check_alike(own, stand_in, job.seq_len, asked.other_people)
     return own, stand_in, prepared
-
-
-def _prepared_beside(text: Text, options: Mapping[str, Any], folder: Location) -> Dataset:
-    """A paid run needs its dataset, so changed text is prepared in another folder until `adopt` is called."""
-    kept = described(folder / KEPT).get("fingerprint")
-    prepared = text.prepare(folder / (CHANGED if kept else KEPT), **options)
-    dataset = Dataset.open(prepared["path"])
-    return adopt(dataset, folder) if kept == dataset.manifest.fingerprint else dataset
 
 
 def adopt(dataset: Dataset, folder: Location) -> Dataset:
