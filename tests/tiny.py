@@ -12,6 +12,7 @@ from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.spec.run import Execution, Recipe, Schedule
 from dp_sweeps.spec.shape import ModelSpec
+from dp_sweeps.spec.sweep import Cell
 from dp_sweeps.tasks.objectives import Batch, objective_for
 from dp_sweeps.training.engines import engine_for
 from dp_sweeps.training.placement import Placement
@@ -142,3 +143,8 @@ def mean_gradient(of_trainer, for_job, step):
     """What a step should release, before its noise."""
     each = each_gradient(of_trainer.model, batch_of(for_job, step))
     return clipped(each, for_job.recipe.clip_norm).sum(0) / for_job.mechanism.batch_size
+
+
+def runs_at(spec, fingerprint, shape, ratio, clip_norm, rate):
+    """The runs of a sweep's spec at one point, which need not lie on its grid."""
+    return Cell(spec, shape, ratio, clip_norm, spec.batch_size, spec.bands[0]).runs_at(fingerprint, rate)

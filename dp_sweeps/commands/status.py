@@ -61,7 +61,7 @@ class StatusCommand(InWorkspace):
             counts = ", ".join(f"{count:,} {kind}" for kind, count in sweep["ended"].items())
             say(
                 f"  {sum(sweep['ended'].values()):,} of {sweep['runs']:,} runs have ended"
-                f"{f' ({counts})' if counts else ''}; {sweep['fraction']:.0%} of all steps{left}"
+                f"{f' ({counts})' if counts else ''}; {sweep['fraction']:.0%} of its compute{left}"
             )
             if sweep["underway"]:
                 show_table(

@@ -291,6 +291,16 @@ class ResolvedWeights(WeightsRef):
 
     shape: ModelSpec
 
+    def named_apart(self, others: list[WeightsInfo | None]) -> Self:
+        """A default name gains the frozen parts only if it would clash, since it is part of a run's id."""
+        own = self.shape.pretrained
+        if self.name or not (own and own.frozen):
+            return self
+        if not any(other and other.name == own.name and other.frozen != own.frozen for other in others):
+            return self
+        renamed = own.model_copy(update={"name": f"{own.name} freeze={','.join(show_frozen(own.frozen))}"})
+        return self.model_copy(update={"shape": self.shape.model_copy(update={"pretrained": renamed})})
+
 
 def default_heads(width: int) -> int:
     """As many heads as are about 64 wide, and at least two, provided that each has an even width."""

@@ -6,15 +6,7 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise, product
 from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Discriminator,
-    Field,
-    Tag,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from dp_sweeps.spec.errors import InputError, flag, suggestion
 from dp_sweeps.spec.run import (
@@ -30,15 +22,7 @@ from dp_sweeps.spec.run import (
     SweepOptimization,
 )
 from dp_sweeps.spec.settings import AnyCase, Count, NonNegative, Positive, Settings, Whole
-from dp_sweeps.spec.shape import (
-    ModelSpec,
-    NameOrWeights,
-    ResolvedWeights,
-    Variant,
-    WeightsRef,
-    shape_named,
-    show_frozen,
-)
+from dp_sweeps.spec.shape import ModelSpec, NameOrWeights, ResolvedWeights, Variant, WeightsRef, shape_named
 
 
 class Aim(Settings):
@@ -74,15 +58,9 @@ class Adaptive(Aim):
                 f"{flag('target_error')}. ({flag('flops')} is the compute of the private run.)"
             )
         for name in ("compute_fraction", "target_error"):
-            share = getattr(self, name)
-            if share and share > 1:
-                raise InputError(
-                    f"{flag(name)} is a share, at most 1. For {share:g}%, write {share / 100:g}."
-                )
+            if (share := getattr(self, name) or 0) > 1:
+                raise InputError(f"{flag(name)} is a share up to 1. For {share:g}%, write {share / 100:g}.")
         return self
-
-    def limit(self, grid_flops: float) -> float:
-        return self.budget or (self.compute_fraction or 1) * grid_flops
 
 
 MAX_RUNS = 100_000
@@ -202,16 +180,40 @@ class Cell(NamedTuple):
         return self.grid.rates_per_cell * len(self.grid.seeds)
 
     @property
-    def most_flops(self) -> float:
-        return self.most_runs * self.grid.example_flops(self.shape) * self.batch_size * self.grid.steps
+    def run_flops(self) -> float:
+        return self.grid.example_flops(self.shape) * self.batch_size * self.grid.steps
 
-    def runs_at(self, fingerprint: str, learning_rate: float) -> list[RunSpec]:
-        place = self.shape, self.noise_batch_ratio, self.clip_norm
-        return self.grid.runs_at(fingerprint, *place, learning_rate, self.batch_size, self.bands)
+    @property
+    def most_flops(self) -> float:
+        return self.most_runs * self.run_flops
+
+    def runs_at(self, fingerprint: str, rate: float) -> list[RunSpec]:
+        """One run for each seed."""
+        grid = self.grid
+        recipe = Recipe(shape=self.shape, learning_rate=rate, clip_norm=self.clip_norm, **grid.optimization)
+        return [
+            RunSpec(
+                fingerprint=fingerprint,
+                recipe=recipe,
+                batch_size=self.batch_size,
+                steps=grid.steps,
+                noise_batch_ratio=self.noise_batch_ratio,
+                seed=seed,
+                log_every=grid.steps_per_point,
+                bands=self.bands,
+            )
+            for seed in grid.seeds
+        ]
+
+
+def _fitting_a_path(name: Any) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,99}", str(name)):
+        raise InputError(f"{name!r} cannot name a sweep. Use up to 100 letters, digits, '-', '_' and '.'.")
+    return str(name)
 
 
 class SweepSpec(SweepOptimization, _Axes):
-    name: str
+    name: Annotated[str, BeforeValidator(_fitting_a_path)]
     data: str
     models: Annotated[Axis[NameOrWeights], BeforeValidator(_one_model_each)]
     noise_batch_ratios: Axis[NonNegative]
@@ -230,15 +232,6 @@ class SweepSpec(SweepOptimization, _Axes):
     note: str | None = None
     adaptive: Adaptive | None = None
     execution: Execution = Execution()
-
-    @field_validator("name", mode="before")
-    @classmethod
-    def _name_fits_a_path(cls, name: Any) -> str:
-        if not re.fullmatch(r"\w[\w.-]{0,99}", str(name)):
-            raise InputError(
-                f"{name!r} cannot name a sweep. Use up to 100 letters, digits, '-', '_' and '.'."
-            )
-        return str(name)
 
     @model_validator(mode="after")
     def _can_run(self) -> Self:
@@ -316,7 +309,9 @@ class SweepSpec(SweepOptimization, _Axes):
     def with_weights(self, find: Callable[[WeightsRef], ResolvedWeights]) -> Self:
         """This spec with its pretrained weights read by `find`. Call it before `shapes`."""
         models = [find(model) if isinstance(model, WeightsRef) else model for model in self.models]
-        return self.model_copy(update={"models": [_named_apart(model, models) for model in models]})
+        found = [model.shape.pretrained for model in models if isinstance(model, ResolvedWeights)]
+        named = [model if isinstance(model, str) else model.named_apart(found) for model in models]
+        return self.model_copy(update={"models": named})
 
     def shapes(self, vocab_size: int, seq_len: int, ends: bool = False) -> list[ModelSpec]:
         """Each model at each length, for data of this vocabulary and length."""
@@ -340,35 +335,16 @@ class SweepSpec(SweepOptimization, _Axes):
             raise InputError(
                 "`models` mixes decoders and masked models, whose losses do not compare. Sweep them apart."
             )
-        pretrained = [shape for shape in shapes if shape.pretrained]
-        _check_pretrained(sorted(pretrained, key=lambda shape: shape.name), self.execution)
-        return shapes
-
-    def runs_at(
-        self,
-        fingerprint: str,
-        shape: ModelSpec,
-        noise_batch_ratio: float,
-        clip_norm: float,
-        learning_rate: float,
-        batch_size: int | None = None,
-        bands: int | None = None,
-    ) -> list[RunSpec]:
-        """One run for each seed."""
-        recipe = Recipe(shape=shape, learning_rate=learning_rate, clip_norm=clip_norm, **self.optimization)
-        return [
-            RunSpec(
-                fingerprint=fingerprint,
-                recipe=recipe,
-                batch_size=batch_size or self.batch_size,
-                steps=self.steps,
-                noise_batch_ratio=noise_batch_ratio,
-                seed=seed,
-                log_every=self.steps_per_point,
-                bands=bands or self.bands[0],
+        pretrained = sorted((shape for shape in shapes if shape.pretrained), key=lambda shape: shape.name)
+        for one, other in pairwise(pretrained):
+            if one.name == other.name:
+                raise InputError(f"Two models are called {one.name}. Give one of them another `name`.")
+        ours = [shape.name for shape in pretrained if not shape.runs_their_code]
+        if ours and self.execution.engine == "opacus":
+            raise InputError(
+                f"{ours[0]} runs on the one-pass engine. Leave `engine` out: each model gets its own."
             )
-            for seed in self.seeds
-        ]
+        return shapes
 
 
 def _named(names: list[str], shapes: list[ModelSpec]) -> list[ModelSpec]:
@@ -377,28 +353,3 @@ def _named(names: list[str], shapes: list[ModelSpec]) -> list[ModelSpec]:
         hint = suggestion(unknown[0], known.values()) or f" It has {', '.join(known.values())}."
         raise InputError(f"A probe names {unknown[0]!r}, which is none of the sweep's models.{hint}")
     return [shape for shape in shapes if shape.name.casefold() in map(str.casefold, names)]
-
-
-def _named_apart(model: str | ResolvedWeights, models: list[str | ResolvedWeights]) -> str | ResolvedWeights:
-    """A default name gains the frozen parts only where it would clash, since a name is part of a run's id."""
-    if isinstance(model, str) or model.name:
-        return model
-    own = model.shape.pretrained
-    if not (own and own.frozen):
-        return model
-    others = (other.shape.pretrained for other in models if isinstance(other, ResolvedWeights))
-    if not any(other and other.name == own.name and other.frozen != own.frozen for other in others):
-        return model
-    renamed = own.model_copy(update={"name": f"{own.name} freeze={','.join(show_frozen(own.frozen))}"})
-    return model.model_copy(update={"shape": model.shape.model_copy(update={"pretrained": renamed})})
-
-
-def _check_pretrained(shapes: list[ModelSpec], execution: Execution) -> None:
-    for one, other in pairwise(shapes):
-        if one.name == other.name:
-            raise InputError(f"Two models are called {one.name}. Give one of them another `name`.")
-    ours = [shape.name for shape in shapes if not shape.runs_their_code]
-    if ours and execution.engine == "opacus":
-        raise InputError(
-            f"{ours[0]} runs on the one-pass engine. Leave `engine` out: each model gets its own."
-        )

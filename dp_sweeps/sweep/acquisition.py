@@ -10,12 +10,11 @@ and the variance of the remaining losses depends on where runs are measured, but
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
 
 import numpy as np
 
 from dp_sweeps.law.numerics import Floats, Indices, Mask, doublings, ratio_axis
-from dp_sweeps.law.pooling import MAX_RUNS, Surface
+from dp_sweeps.law.pooling import Surface
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.calibration import least_multiplier
 from dp_sweeps.spec.errors import InputError, flag
@@ -43,12 +42,6 @@ class Candidates:
     per_model: bool  # the models are pretrained, so one tells nothing of another
     loss_slack: float = 0.0  # of the data's form
 
-    def __post_init__(self) -> None:
-        if len(self.params) > MAX_RUNS:
-            raise InputError(
-                f"An adaptive sweep chooses among at most {MAX_RUNS:,} runs, not {len(self.params):,}."
-            )
-
     @cached_property
     def stops(self) -> Floats:
         """The rows at which a run may be paused."""
@@ -61,38 +54,28 @@ class Candidates:
         return np.unique(np.column_stack([self.params, self.ratio]), axis=0, return_inverse=True)
 
 
-@dataclass(frozen=True)
 class Posterior:
     """A surface's uncertainty. Rows of A and columns of sL are zero at the steps that are measured."""
 
-    innovations: Floats  # A, as runs × steps × weights
-    cholesky: Floats  # sL, as runs × steps × steps
-    covariance: Floats  # Σ
-
-    @classmethod
-    def of(cls, surface: Surface, known: Mask) -> Self:
+    def __init__(self, surface: Surface, known: Mask) -> None:
         cholesky = np.linalg.cholesky(surface.grid.drift)
         scale = surface.scale[:, None, None]
         innovations = np.linalg.inv(cholesky) @ surface.features / scale
         measured = innovations[known]
-        covariance = np.asarray(np.linalg.inv(measured.T @ measured + np.eye(measured.shape[1])), dtype=float)
-        return cls(innovations * ~known[..., None], cholesky * scale * ~known[:, None], covariance)
+        self._covariance = np.linalg.inv(measured.T @ measured + np.eye(measured.shape[1]))  # Σ
+        self._innovations = innovations * ~known[..., None]  # A, as runs × steps × weights
+        self._cholesky = cholesky * scale * ~known[:, None]  # sL, as runs × steps × steps
 
     def draws(self, seed: int) -> Floats:
         """Posterior samples of log loss less its mean, as runs × steps × draws."""
         random = np.random.default_rng(seed)
-        runs, steps, weights = self.innovations.shape
-        w = np.linalg.cholesky(self.covariance) @ random.standard_normal((weights, _DRAWS))
-        z = (self.innovations.reshape(-1, weights) @ w).reshape(runs, steps, -1)
-        return self.cholesky @ (z + random.standard_normal(z.shape))
+        runs, steps, weights = self._innovations.shape
+        w = np.linalg.cholesky(self._covariance) @ random.standard_normal((weights, _DRAWS))
+        z = (self._innovations.reshape(-1, weights) @ w).reshape(runs, steps, -1)
+        return self._cholesky @ (z + random.standard_normal(z.shape))
 
-
-class VarianceReduction:
-    """The weighted variance is tr(HΣ) plus the drifts, where H sums (sLA)ᵀ diag(weight) (sLA) over runs."""
-
-    def __init__(self, posterior: Posterior, weight: Floats) -> None:
-        self._innovations, self._cholesky = posterior.innovations.copy(), posterior.cholesky.copy()
-        self._covariance = posterior.covariance.copy()
+    def weigh(self, weight: Floats) -> None:
+        """The weighted variance is tr(HΣ) plus the drifts, where H sums (sLA)ᵀ diag(weight) (sLA)."""
         self._weight = weight
         self._gram = self._gram_of(slice(None))  # H
 

@@ -7,7 +7,7 @@ whatever the sweep's share of compute pays for, and probes measure what a larger
 
 import math
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -32,14 +32,7 @@ from dp_sweeps.spec.errors import InputError, setting
 from dp_sweeps.spec.numbers import show_power
 from dp_sweeps.spec.run import OptimizerSpec, RunSpec, Schedule
 from dp_sweeps.spec.settings import Positive, Settings, as_input_error
-from dp_sweeps.spec.shape import (
-    BERT_SEQ_LEN,
-    BERT_VOCAB_SIZE,
-    ModelSpec,
-    ResolvedWeights,
-    WeightsRef,
-    shape_named,
-)
+from dp_sweeps.spec.shape import BERT_SEQ_LEN, BERT_VOCAB_SIZE, ModelSpec, shape_named
 from dp_sweeps.spec.sweep import MAX_POINTS, PLURALS, Aim, Probe, RateSearch, SweepSpec
 from dp_sweeps.store.files import locate
 
@@ -70,18 +63,21 @@ def resolve(
 ) -> ResolvedSweep:
     """`amounts` holds ε, δ, the individuals and the FLOPs of the private run, or `None` for each."""
     settings = dict(settings)
+    given = {PLURALS.get(key, key) for key in settings}
     amounts = {key: value for key, value in amounts.items() if value is not None}
     with as_input_error(source):
         if isinstance(settings.get("adaptive"), dict):
             amounts = settings["adaptive"] | amounts
             settings["adaptive"] = amounts
-        aim = Aim.model_validate(
-            {key: amounts[key] for key in Aim.model_fields if amounts.get(key) is not None}
-        )
-        budget = _plan_budget(aim)
-        cost = _Cost(cost=settings.pop("cost", None)).cost if budget else None
-        unchosen = {"name": _name_for(budget)} | _TO_BE_CHOSEN if budget else {}
-        spec = SweepSpec.model_validate(unchosen | settings)
+        aim = Aim(**{key: amounts[key] for key in Aim.model_fields if amounts.get(key) is not None})
+        budget = None
+        if aim.epsilon and aim.individuals and aim.flops:
+            limits.check_budget(aim.epsilon, aim.delta, aim.individuals)
+            budget = PlanBudget(aim.epsilon, aim.delta, aim.individuals, aim.flops)
+            cost = _Cost(cost=settings.pop("cost", None)).cost
+            name = f"epsilon{aim.epsilon:g}-n{aim.individuals}-{aim.flops:.3g}".replace("+", "")
+            settings = {"name": name} | _TO_BE_CHOSEN | settings
+        spec = SweepSpec.model_validate(settings)
 
     warnings: list[str] = []
     if dry_run and not locate(spec.data).exists():
@@ -93,40 +89,22 @@ def resolve(
         dataset = Dataset.open(spec.data)
         vocab_size, seq_len = dataset.manifest.vocab_size, dataset.manifest.seq_len
 
-    def find(weights: WeightsRef) -> ResolvedWeights:
+    if budget and "models" not in given:
+        sizes = _sizes_for(budget.compute, spec.variant, vocab_size, seq_len)
+        spec = spec.model_copy(update={"models": sizes})
+    if not all(isinstance(model, str) for model in spec.models):
         from dp_sweeps.training.weights import resolve_weights  # Only fine-tuning needs torch this early.
 
-        return resolve_weights(weights, dataset, warnings)
-
-    given = {PLURALS.get(key, key) for key in settings}
-    if budget and "models" not in given:
-        spec = spec.model_copy(
-            update={"models": sizes_for(budget.compute, spec.variant, vocab_size, seq_len)}
-        )
-    spec = spec.with_weights(find)
+        spec = spec.with_weights(lambda weights: resolve_weights(weights, dataset, warnings))
     shapes = spec.shapes(vocab_size, seq_len, bool(dataset and dataset.manifest.ends))
     if budget:
         if not _TO_BE_CHOSEN.keys() - {"models"} <= given:
             train = dataset.manifest.train if dataset else None
             most_batch = spec.batch_members(train.sequences, train.individuals)[0] if train else float("inf")
             spec = designed(spec, given, shapes, budget, cost, most_batch)
-        for gap in gaps(spec, shapes, budget):
-            # An adaptive sweep's aim only says where to look hardest.
-            if gap.leaves_no_plan and not (dry_run or spec.adaptive):
-                raise InputError(gap.text)
-            warnings.append(gap.text)
+        # An adaptive sweep's aim only says where to look hardest.
+        warnings += _gaps(spec, shapes, budget, needs_a_plan=not (dry_run or spec.adaptive))
     return ResolvedSweep(spec, dataset, shapes, aim if budget else None, warnings)
-
-
-def _plan_budget(aim: Aim) -> PlanBudget | None:
-    if not (aim.epsilon and aim.individuals and aim.flops):
-        return None
-    limits.check_budget(aim.epsilon, aim.delta, aim.individuals)
-    return PlanBudget(aim.epsilon, aim.delta, aim.individuals, aim.flops)
-
-
-def _name_for(budget: PlanBudget) -> str:
-    return f"epsilon{budget.epsilon:g}-n{budget.individuals}-{budget.compute:.3g}".replace("+", "")
 
 
 _LADDER = (
@@ -149,12 +127,7 @@ class _Effort(NamedTuple):
 _EFFORTS = (_Effort(3, 0, True), _Effort(2, 0, True), _Effort(2, 0, False), _Effort(2, 2, False))
 
 
-def default_cost(flops: float) -> float:
-    """A sweep's cost as a multiple of the private run's. It is 4 up to 5e11 FLOPs, and 1/4 at 1e18."""
-    return 4 * max(flops / 5e11, 1) ** -(math.log(16) / math.log(1e18 / 5e11))
-
-
-def sizes_for(flops: float, variant: str, vocab_size: int, seq_len: int) -> list[str]:
+def _sizes_for(flops: float, variant: str, vocab_size: int, seq_len: int) -> list[str]:
     """Three neighbouring sizes around the likely best one.
 
     That follows a power law from the `starter` law's best size at 1e12 FLOPs to the paper's at 1e19.
@@ -196,7 +169,7 @@ class _Run:
 def designed(
     spec: SweepSpec,
     given: Collection[str],
-    shapes: Sequence[ModelSpec],
+    shapes: list[ModelSpec],
     budget: PlanBudget,
     cost: float | None,
     most_batch: float,
@@ -222,11 +195,13 @@ def designed(
     spec = filled(spec, steps=_ROWS * log_every, log_every=log_every, schedule=schedule, bands=[middle.bands])
     levels = _levels(spec, runs, middle)
     spent = max(run.example_flops * run.batch_size * run.steps for run in runs)
-    allowed = (cost or default_cost(budget.compute)) * spent
+    # The usual cost is 4 times the private run's up to 5e11 FLOPs, and falls to a quarter at 1e18.
+    usual_cost = 4 * max(budget.compute / 5e11, 1) ** -(math.log(16) / math.log(1e18 / 5e11))
+    allowed = (cost or usual_cost) * spent
     largest = int(min(middle.batch_size, most_batch))
     for effort in _EFFORTS:
         own = filled(spec, noise_batch_ratios=sorted({*levels[: effort.levels]}), batch_sizes=[1], probes=[])
-        own = filled(own, learning_rates=_rates(own, runs, levels[-1], _LEAST_BATCH, effort))
+        own = filled(own, learning_rates=_rates(own, runs, levels[-1], effort))
         probes = effort.probes and not ({"probes", "batch_sizes"} & {*given} or spec.adaptive)
         share = 1 - _PROBE_SHARE if probes else 1
         batch_size = min(math.floor(share * allowed / _flops(own, shapes)), largest)
@@ -239,15 +214,19 @@ def designed(
             f"Give fewer models, or allow that with {setting('cost', float(least))}."
         )
     own = filled(own, batch_sizes=[batch_size])
-    if probes:
+    if probes:  # The middle model, at the largest batch that the rest of the compute pays for.
+        cell = {"noise_batch_ratios": levels[-1:], "batch_sizes": [1]}
         probed = [each for each in shapes if each.name == middle.shape.name]
         left = allowed - _flops(own, shapes)
-        own = filled(own, probes=_probes(own, probed, levels[-1], left, largest))
+        larger = min(math.floor(left / _flops(own.model_copy(update=cell), probed)), largest)
+        if larger >= 2 * own.batch_size:
+            probe = Probe(models=[middle.shape.name], noise_batch_ratios=levels[-1:], batch_sizes=[larger])
+            own = filled(own, probes=[probe])
     return own
 
 
 def _affordable_runs(
-    spec: SweepSpec, shapes: Sequence[ModelSpec], budget: PlanBudget, bands: int | None
+    spec: SweepSpec, shapes: list[ModelSpec], budget: PlanBudget, bands: int | None
 ) -> list[_Run]:
     """From the cheapest model up. A budget that does not pay even for that one is refused."""
     cheapest, *others = sorted(shapes, key=spec.example_flops)
@@ -257,7 +236,7 @@ def _affordable_runs(
     return runs
 
 
-def _levels(spec: SweepSpec, runs: Sequence[_Run], middle: _Run) -> list[float]:
+def _levels(spec: SweepSpec, runs: list[_Run], middle: _Run) -> list[float]:
     """Three noise-batch ratios: the least of any plan, the most of any good plan, and the rule's own."""
     bands = min(spec.bands)
     first = spec.full_schedule.warmup_steps + 1
@@ -269,44 +248,25 @@ def _levels(spec: SweepSpec, runs: Sequence[_Run], middle: _Run) -> list[float]:
     return [2 ** (power / 2) for power in (low, high, between)]
 
 
-def _rates(
-    spec: SweepSpec, runs: Sequence[_Run], ratio: float, batch_size: int, effort: _Effort
-) -> RateSearch:
+def _rates(spec: SweepSpec, runs: list[_Run], ratio: float, effort: _Effort) -> RateSearch:
     """A search that starts from the rule's rate. It tries one more for pretrained weights."""
-    guesses = [_rate(spec, run, ratio, batch_size) for run in runs]
+    bands = min(spec.bands)
+    guesses = []
+    for run in runs:
+        mechanism = Mechanism.model_construct(
+            batch_size=_LEAST_BATCH, steps=run.steps, noise_multiplier=ratio * _LEAST_BATCH, bands=bands
+        )
+        guesses.append(learning_rate(run.shape, spec.optimizer, mechanism))
     low, high = (round(2 * math.log2(rate)) / 2 for rate in (min(guesses), max(guesses)))
     trials = 3 + any(run.shape.pretrained for run in runs) + int((high - low) / 2) - effort.fewer_rates
     return RateSearch(low=2 ** (low - 3), high=2 ** (high + 3), trials=trials)
 
 
-def _rate(spec: SweepSpec, run: _Run, ratio: float, batch_size: int) -> float:
-    mechanism = Mechanism.model_construct(
-        batch_size=batch_size, steps=run.steps, noise_multiplier=ratio * batch_size, bands=min(spec.bands)
-    )
-    return learning_rate(run.shape, spec.optimizer, mechanism)
+def _flops(spec: SweepSpec, shapes: list[ModelSpec]) -> float:
+    return sum(cell.most_flops for cell in spec.cells(shapes))
 
 
-def _probes(
-    spec: SweepSpec, shapes: list[ModelSpec], ratio: float, flops: float, largest: int
-) -> list[Probe]:
-    """One model, in its `shapes`, at the largest batch that `flops` pay for."""
-    cell = spec.model_copy(update={"noise_batch_ratios": [ratio], "batch_sizes": [1]})
-    batch_size = min(math.floor(flops / _flops(cell, shapes)), largest)
-    if batch_size < 2 * spec.batch_size:
-        return []
-    return [Probe(models=[shapes[0].name], noise_batch_ratios=[ratio], batch_sizes=[batch_size])]
-
-
-def _flops(spec: SweepSpec, shapes: Sequence[ModelSpec]) -> float:
-    return sum(cell.most_flops for cell in spec.cells(list(shapes)))
-
-
-class Gap(NamedTuple):
-    text: str
-    leaves_no_plan: bool
-
-
-def gaps(spec: SweepSpec, shapes: Sequence[ModelSpec], budget: PlanBudget) -> Iterator[Gap]:
+def _gaps(spec: SweepSpec, shapes: list[ModelSpec], budget: PlanBudget, needs_a_plan: bool) -> Iterator[str]:
     """Where the spec's main grid misses what the budget's plan will need."""
     bands = min(spec.bands)
     runs = _affordable_runs(spec, shapes, budget, bands)
@@ -316,23 +276,23 @@ def gaps(spec: SweepSpec, shapes: Sequence[ModelSpec], budget: PlanBudget) -> It
     lowest, highest = min(spec.noise_batch_ratios), max(spec.noise_batch_ratios)
     remedy = "Add that to `noise_batch_ratios`, or leave the key out, and the budget fills it in."
     if highest < most:
-        yield Gap(
+        gap = (
             f"The spec's noise-batch ratios stop at {show_power(highest)}, and this budget needs up to "
-            f"{show_power(2 ** math.ceil(math.log2(most)))}. {remedy}",
-            highest < least,
+            f"{show_power(2 ** math.ceil(math.log2(most)))}. {remedy}"
         )
+        if needs_a_plan and highest < least:
+            raise InputError(gap)
+        yield gap
     if lowest > least:
-        yield Gap(
+        yield (
             f"The spec's noise-batch ratios start at {show_power(lowest)}, and this budget needs down to "
-            f"{show_power(2 ** math.floor(math.log2(least)))}. {remedy}",
-            False,
+            f"{show_power(2 ** math.floor(math.log2(least)))}. {remedy}"
         )
     wanted = min(run.steps for run in runs)
     if spec.steps < wanted:
-        yield Gap(
+        yield (
             f"The spec's runs end at step {spec.steps:,}, and this budget is likely best spent on {wanted:,} "
-            "or more. Raise `steps`, or leave the key out, and the budget fills it in.",
-            False,
+            "or more. Raise `steps`, or leave the key out, and the budget fills it in."
         )
 
 

@@ -73,9 +73,8 @@ def ledgers_of_sweep(
     if not dataset.manifest.public:
         return ledgers_to_tell(name, sketch, workspace, ledger_of(workspace, dataset.path))
     if allow_sensitive and any(each.in_text for each in overlaps(sketch, workspace)):
-        return ledgers_to_tell(
-            name, sketch, workspace, ledger_of_files(workspace, dataset.manifest.name, sketch)
-        )
+        own = ledger_of_files(workspace, dataset.manifest.name, sketch)
+        return ledgers_to_tell(name, sketch, workspace, own)
     if not other_people:
         remedy = (
             "A sweep gives no privacy, so use other text. "
@@ -88,7 +87,9 @@ def ledgers_of_sweep(
 def provenance_of(
     spec: SweepSpec, shapes: list[ModelSpec], dataset: Dataset, aim: Aim | None = None
 ) -> Provenance:
-    manifest, classifies = dataset.manifest, bool(shapes[0].labels)
+    manifest = dataset.manifest
+    classifies = bool(shapes[0].labels)
+    entropy = task_of(manifest).label_entropy(dataset.train) if classifies and manifest.public else None
     return Provenance(
         sweep=spec.name,
         shapes={shape.name: shape for shape in shapes},
@@ -98,9 +99,7 @@ def provenance_of(
         fingerprint=manifest.fingerprint,
         measured_on=manifest.form,
         unigram_loss=None if classifies else manifest.unigram_loss,
-        label_entropy=task_of(manifest).label_entropy(dataset.train)
-        if classifies and manifest.public
-        else None,
+        label_entropy=entropy,
         train_sequences=manifest.train.sequences,
         data=str(dataset.path) if manifest.public else None,
         text_hash=manifest.text_hash if manifest.public else None,
@@ -132,29 +131,28 @@ def run_sweep(
             search = GridSearch(spec, manifest.fingerprint, shapes, workspace)
         mirror = Mirror(workspace, spec)
 
-        def write_status(state: State, concurrent_runs: int = 1) -> None:
-            search.status(concurrent_runs, state, provenance.note).write(workspace, spec.name)
-
-        def train() -> None:
-            execution = cluster.place(spec.execution, cluster.nodes(spec.execution.device))
-            concurrent_runs = execution.max_concurrent_runs or 1
-            from dp_sweeps.sweep.trials import run_trials  # It imports Ray, so `connected` comes first.
-
-            with (
-                every(workspace.refresh_seconds, lambda: watch(search.progress(concurrent_runs))),
-                every(STATUS_SECONDS, lambda: write_status("running", concurrent_runs)),
-                every(MLFLOW_SECONDS, lambda: mirror.update(search.records())),
-            ):
-                run_trials(search, dataset.path, workspace, execution, lost)
-            watch(search.progress(concurrent_runs))
+        def write_status(state: State) -> None:
+            search.status(state, provenance.note).write(workspace, spec.name)
 
         def publish(state: State) -> list[RunRecord]:
             if records := sorted(search.records(), key=_table_order):
                 write_curves(workspace.curves(spec.name), records, provenance)
             write_status(state)
             if records:
-                mirror.close(records, complete=state == "finished")
+                mirror.update(records, "FINISHED" if state == "finished" else "KILLED")
             return records
+
+        def train() -> None:
+            from dp_sweeps.sweep.trials import run_trials  # It imports Ray, so `connected` comes first.
+
+            execution = cluster.place(spec.execution, cluster.nodes(spec.execution.device))
+            with (
+                every(workspace.refresh_seconds, lambda: watch(search.progress())),
+                every(STATUS_SECONDS, lambda: write_status("running")),
+                every(MLFLOW_SECONDS, lambda: mirror.update(search.records())),
+            ):
+                run_trials(search, dataset.path, workspace, execution, lost)
+            watch(search.progress())
 
         try:
             with waiting_out_outages():

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from dp_sweeps.law.numerics import Curve, Floats, Mask
-from dp_sweeps.law.pooling import Grid, Surface, log_curve, not_diverged
+from dp_sweeps.law.pooling import MAX_RUNS, Grid, Surface, log_curve, not_diverged
 from dp_sweeps.law.tidy import FindingList, usable_rows
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.sweep import Adaptive
-from dp_sweeps.sweep.acquisition import Candidates, Posterior, VarianceReduction, focus_of
+from dp_sweeps.sweep.acquisition import Candidates, Posterior, focus_of
 
 _OPENING = 5  # runs of the smallest model, before anything is known
 _STALE = 0.12  # refit when the FLOPs spent have grown by this share, or the measured stops by twice that
@@ -33,7 +33,7 @@ class _Fit:
     constants: Floats
     error: float
     hopeless: Mask
-    reduction: VarianceReduction
+    posterior: Posterior
     gains: Floats  # runs × stops, as last computed
 
 
@@ -41,9 +41,12 @@ class Policy:
     """`ask` for a continuation, run it, and `tell` its rows. Several may be in flight at once."""
 
     def __init__(self, candidates: Candidates, settings: Adaptive, grid_flops: float, seed: int = 0) -> None:
+        count = len(candidates.params)
+        if count > MAX_RUNS:
+            raise InputError(f"An adaptive sweep chooses among at most {MAX_RUNS:,} runs, not {count:,}.")
         self.candidates = candidates
         self._stops = candidates.stops
-        self.budget = settings.limit(grid_flops)
+        self.budget = settings.budget or (settings.compute_fraction or 1) * grid_flops
         self._target_error = settings.target_error
         least = candidates.step_flops.min() * candidates.stops[0]
         if self.budget < least:
@@ -54,7 +57,6 @@ class Policy:
         self._grid = Grid(candidates.params, candidates.ratio, candidates.rate, candidates.stops)
         self._focus = focus_of(candidates, settings)
         self._seed = seed
-        count = len(candidates.params)
         log_rate = self._grid.log_axes[3][:, 0]
         self._off_centre = abs(log_rate + np.random.default_rng(seed).normal(0, 0.3, count))
         self.steps_done = np.zeros(count)
@@ -102,21 +104,11 @@ class Policy:
     def _unfinished(self) -> Mask:
         return ~self._over & (self.steps_done < self._stops[-1])
 
-    def tell(
-        self,
-        run: int,
-        reached: float,
-        steps: Floats,
-        loss: Floats,
-        diverged: bool = False,
-        over: bool = False,
-    ) -> None:
-        """Take all of a run's rows so far. `over` marks one that cannot go on, but did not diverge."""
+    def tell(self, run: int, reached: float, rows: tuple[Floats, Floats], diverged: bool, over: bool) -> None:
+        """Take a run's steps and losses so far. `over` marks one that cannot go on, but did not diverge."""
         self.steps_done[run] = self._steps_asked[run] = reached
         self._in_flight[run] = False
-        steps, loss, diverged = usable_rows(
-            steps, loss, diverged, "", FindingList(), self.candidates.loss_slack
-        )
+        steps, loss, diverged = usable_rows(*rows, diverged, "", FindingList(), self.candidates.loss_slack)
         self._over[run] = over or diverged
         self._log_loss[run] = np.nan
         self._ends[run] = steps.max(initial=0) if diverged else np.inf
@@ -143,7 +135,7 @@ class Policy:
     def _hand_out(self, chosen: Continuation) -> Continuation:
         self._steps_asked[chosen.run], self._in_flight[chosen.run] = chosen.until, True
         if self._fit:
-            self._fit.reduction.condition_on(chosen.run, int((self._stops <= chosen.until).sum()))
+            self._fit.posterior.condition_on(chosen.run, int((self._stops <= chosen.until).sum()))
         return chosen
 
     def _costs(self) -> Floats:
@@ -189,7 +181,7 @@ class Policy:
             if current[run]:
                 break
             shortlist = runs[np.argsort(-np.where(current[runs], -np.inf, per_flop))[:_SHORTLIST]]
-            fit.gains[shortlist], current[shortlist] = fit.reduction.gains(shortlist), True
+            fit.gains[shortlist], current[shortlist] = fit.posterior.gains(shortlist), True
         if fit.steps_done[run] != self.steps_done[run] and costs[run].min() > _STALE / 4 * self.spent:
             return None  # its last rows may show it to be hopeless, so refit first
         stop = (fit.gains[run] / costs[run]).argmax()
@@ -207,15 +199,15 @@ class Policy:
         known = np.isfinite(self._log_loss)
         surface = Surface.fit(self._grid, self._log_loss, start)
         surface = surface.per_model(self._log_loss) if candidates.per_model else surface
-        posterior = Posterior.of(surface, candidates.stops <= self.steps_done[:, None])
+        posterior = Posterior(surface, candidates.stops <= self.steps_done[:, None])
         expected = np.where(not_diverged(self._grid, known, self._ends), surface.mean, np.inf)
         chance, best, error = _best_rates(candidates, expected, posterior.draws(self._seed))
         matters = np.where(np.isfinite(best), self._focus(best), 0)
         matters /= matters.sum()
         # The aim is mean absolute error, and d√v = dv / 2√v, so each variance is divided by its error.
-        reduction = VarianceReduction(posterior, chance * (matters / (error + 0.002))[candidates.cells[1]])
+        posterior.weigh(chance * (matters / (error + 0.002))[candidates.cells[1]])
         for run in np.flatnonzero(self._in_flight):
-            reduction.condition_on(int(run), int((candidates.stops <= self._steps_asked[run]).sum()))
+            posterior.condition_on(int(run), int((candidates.stops <= self._steps_asked[run]).sum()))
         ahead = np.where(candidates.stops > self.steps_done[:, None], chance, 0).max(axis=1)
         return _Fit(
             steps_done=self.steps_done.copy(),
@@ -223,8 +215,8 @@ class Policy:
             constants=surface.constants,
             error=_CAUTION * float((matters * error).sum()),
             hopeless=(ahead < _HOPELESS) & ((self.steps_done > 0) | np.isinf(expected[:, -1])),
-            reduction=reduction,
-            gains=reduction.gains(np.arange(len(self.steps_done))),
+            posterior=posterior,
+            gains=posterior.gains(np.arange(len(self.steps_done))),
         )
 
 

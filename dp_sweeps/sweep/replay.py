@@ -48,21 +48,15 @@ class ReplayGrid:
         self.lengths = self.runs["step"].to_numpy()
         params, ratio, rate = (self.runs[column].to_numpy() for column in RUN_COLUMNS[:3])
         models = zip(self.runs["model"], params.astype(int), strict=True)
-        step_flops = tidied.main.batch_size * np.array(
+        batch_size = tidied.main.batch_size
+        step_flops = batch_size * np.array(
             [example_flops(curves.provenance, name, count, tidied.seq_len) for name, count in models]
         )
         warmup = warmup_end(self._steps, curves.warmup_steps)
         self.curves = replace(curves, table=table, warmup_steps=int(warmup))
         rows = np.unique(self._steps[self._steps > warmup])
         self.candidates = Candidates(
-            params,
-            ratio,
-            rate,
-            step_flops,
-            rows,
-            tidied.main.batch_size,
-            curves.pretrained,
-            curves.loss_slack,
+            params, ratio, rate, step_flops, rows, batch_size, curves.pretrained, curves.loss_slack
         )
         self.flops = float(self.lengths @ step_flops)
 
@@ -75,7 +69,7 @@ class ReplayGrid:
             over = chosen.until >= self.lengths[chosen.run]
             diverged = over and bool(marked.iloc[chosen.run])
             reached = min(chosen.until, self.lengths[chosen.run])
-            policy.tell(chosen.run, reached, self._steps[rows], self._loss[rows], diverged, over)
+            policy.tell(chosen.run, reached, (self._steps[rows], self._loss[rows]), diverged, over)
         return policy.steps_done
 
     def at_random(self, flops: float, seed: int) -> Floats:
@@ -83,10 +77,8 @@ class ReplayGrid:
         reached = np.zeros(len(self.lengths))
         for run in np.random.default_rng(seed).permutation(len(reached)):
             steps = self._steps[self._rows[run]]
-            steps = steps[
-                (steps * self.candidates.step_flops[run] <= flops) & (steps >= self.candidates.rows[0])
-            ]
-            reached[run] = steps.max(initial=0)
+            costs = steps * self.candidates.step_flops[run]
+            reached[run] = steps[(costs <= flops) & (steps >= self.candidates.rows[0])].max(initial=0)
             flops -= reached[run] * self.candidates.step_flops[run]
         return reached
 
@@ -111,66 +103,49 @@ def replay(curves: Curves, settings: Adaptive, seeds: int, watch: Callable[[Scor
     """Each figure is a mean over the seeds. Both designs are fitted as `fit` would."""
     recorded = ReplayGrid(curves)
     policies = [Policy(recorded.candidates, settings, recorded.flops, seed) for seed in range(seeds)]
-    judge = _Judge(recorded, settings)
+    full_law = fit_law(recorded.curves)
+    point, truth = recorded.truth()
+    rankings = _rankings(full_law, settings)
+
+    def scores(reached: Floats) -> Scores:
+        """Judge a design against the full grid, which the policy never sees."""
+        share = float(reached @ recorded.candidates.step_flops / recorded.flops)
+        cost = {"compute_fraction": share, "runs": int(np.count_nonzero(reached))}
+        try:
+            law = fit_law(recorded.until(reached))
+        except InputError:  # every run that was begun diverged
+            return dict.fromkeys(_SCORES) | cost
+        error = abs(law.loss(*point) / truth - 1)
+        low, high = law.interval(*point)
+        regrets = [_regret(law, ranking) for ranking in rankings]
+        return cost | {
+            "mean_error": float(error.mean()),
+            "worst_error": float(error.max()),
+            "inside_interval": float(((low <= truth) & (truth <= high)).mean()),
+            "regret": fmean(regrets) if regrets else None,
+            "worst_regret": max(regrets, default=None),
+        }
+
     rounds: list[Scores] = []
     for seed, policy in enumerate(policies):
-        own = judge.scores(recorded.play(policy))
+        own = scores(recorded.play(policy))
         own |= {"seed": seed, "expected_error": policy.expected_error, "ended_by": policy.ending}
-        rounds.append(own | {"random": judge.scores(recorded.at_random(policy.spent, seed))})
+        rounds.append(own | {"random": scores(recorded.at_random(policy.spent, seed))})
         watch(rounds[-1])
     if all(own["mean_error"] is None for own in rounds):
         raise InputError("Every run that this budget pays for diverges, so there is no law. Raise it.")
+    won = sum((own["mean_error"] or np.inf) < (own["random"]["mean_error"] or np.inf) for own in rounds)
+    grid = {"runs": len(recorded.lengths), "budgets": len(rankings), "flops": recorded.flops}
+    unplanned = [] if rankings else ["These curves allow no private plan, so there is no regret."]
     return {
         **_means(rounds, (*_SCORES, "expected_error")),
         "random": _means([own["random"] for own in rounds], _SCORES),
         "seeds": seeds,
-        "seeds_won": sum(
-            (own["mean_error"] or np.inf) < (own["random"]["mean_error"] or np.inf) for own in rounds
-        ),
-        "grid": judge.grid(),
+        "seeds_won": won,
+        "grid": grid | {"mean_error": float(abs(full_law.loss(*point) / truth - 1).mean())},
         "by_seed": rounds,
-        "warnings": judge.warnings(),
+        "warnings": [*recorded.left_out, *full_law.warnings, *unplanned],
     }
-
-
-class _Judge:
-    """Scores a design against the full grid, which the policy never sees."""
-
-    def __init__(self, recorded: ReplayGrid, settings: Adaptive) -> None:
-        self._recorded = recorded
-        self._law = fit_law(recorded.curves)
-        self._point, self._truth = recorded.truth()
-        self._rankings = _rankings(self._law, settings)
-
-    def grid(self) -> Scores:
-        error = abs(self._law.loss(*self._point) / self._truth - 1).mean()
-        counts = {"runs": len(self._recorded.lengths), "budgets": len(self._rankings)}
-        return counts | {"flops": self._recorded.flops, "mean_error": float(error)}
-
-    def warnings(self) -> list[str]:
-        unplanned = [] if self._rankings else ["These curves allow no private plan, so there is no regret."]
-        return [*self._recorded.left_out, *self._law.warnings, *unplanned]
-
-    def scores(self, reached: Floats) -> Scores:
-        recorded = self._recorded
-        scores: Scores = dict.fromkeys(_SCORES) | {
-            "compute_fraction": float(reached @ recorded.candidates.step_flops / recorded.flops),
-            "runs": int(np.count_nonzero(reached)),
-        }
-        try:
-            law = fit_law(recorded.until(reached))
-        except InputError:  # every run that was begun diverged
-            return scores
-        error = abs(law.loss(*self._point) / self._truth - 1)
-        low, high = law.interval(*self._point)
-        regrets = [_regret(law, ranking) for ranking in self._rankings]
-        return scores | {
-            "mean_error": float(error.mean()),
-            "worst_error": float(error.max()),
-            "inside_interval": float(((low <= self._truth) & (self._truth <= high)).mean()),
-            "regret": fmean(regrets) if regrets else None,
-            "worst_regret": max(regrets, default=None),
-        }
 
 
 def _rankings(law: Law, settings: Adaptive) -> list[Ranking]:

@@ -3,16 +3,14 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from itertools import product
+from dataclasses import dataclass
 from statistics import fmean, median
 from typing import Any
 
 import numpy as np
 import optuna
-from optuna.distributions import FloatDistribution
 from optuna.trial import TrialState
 
 from dp_sweeps.law.tidy import warmup_end
@@ -24,8 +22,7 @@ from dp_sweeps.store.workspace import CurvePoint, RunRecord, State, SweepStatus,
 from dp_sweeps.sweep.acquisition import Candidates
 from dp_sweeps.sweep.policy import Continuation, Policy
 
-NO_RECORD = "it left no record in the workspace, which all nodes must share"
-Outlook = tuple[int, float, float | None]  # the `runs`, `fraction` and `seconds_left` of a `Progress`
+_NO_RECORD = "it left no record in the workspace, which all nodes must share"
 
 
 @dataclass(frozen=True)
@@ -34,11 +31,11 @@ class Progress:
     running: tuple[RunRecord, ...]
     reused: int
     runs: int  # at most, for a search
-    fraction: float  # of all steps, or of the budget
+    fraction: float  # of the FLOPs
     seconds_left: float | None  # None until a run has reported its speed
-    label: Callable[[RunSpec], str] = lambda run: run.label
-    budgeted: bool = False  # then `runs` counts those begun so far, and `ended` includes the paused
-    expected_error: float | None = None
+    label: Callable[[RunSpec], str]
+    budgeted: bool  # then `runs` counts those begun so far, and `ended` includes the paused
+    expected_error: float | None
 
 
 class Search(ABC):
@@ -67,8 +64,8 @@ class Search(ABC):
         """Read a started run's record from the workspace, now that its worker has returned."""
 
     @abstractmethod
-    def outlook(self, records: list[RunRecord], fresh: list[RunRecord], concurrent_runs: int) -> Outlook:
-        """How much is left, judging by all the `records` and by the speed of this command's `fresh` ones."""
+    def outlook(self, records: list[RunRecord]) -> tuple[int, float]:
+        """The number of runs, and the FLOPs that are left. Another thread may call this."""
 
     def records(self) -> list[RunRecord]:
         """The stopped runs, then the running ones as far as they have got. Another thread may call this."""
@@ -77,22 +74,30 @@ class Search(ABC):
         so_far = (self._workspace.read_run(run.id) for run in running)
         return stopped + [record for record in so_far if record]
 
-    def progress(self, concurrent_runs: int) -> Progress:
+    def progress(self) -> Progress:
         records = self.records()
         reused = self.reused.copy()
         fresh = [record for record in records if record.spec not in reused]
+        runs, flops_left = self.outlook(records)
+        spent = sum(record.flops for record in records)
+        seconds_left = None
+        if timed := [record for record in fresh if record.points]:
+            pace = sum(map(_steady_seconds, timed)) / sum(record.flops for record in timed)
+            seconds_left = flops_left * pace / max(1, len(self.running))
         return Progress(
-            tuple(record for record in fresh if record.status != "running"),
-            tuple(record for record in fresh if record.status == "running"),
-            len(reused),
-            *self.outlook(records, fresh, concurrent_runs),
+            ended=tuple(record for record in fresh if record.status != "running"),
+            running=tuple(record for record in fresh if record.status == "running"),
+            reused=len(reused),
+            runs=runs,
+            fraction=spent / (spent + flops_left) if flops_left else 1,
+            seconds_left=seconds_left,
             label=self.spec.label,
             budgeted=self.policy is not None,
             expected_error=self.policy.expected_error if self.policy else None,
         )
 
-    def status(self, concurrent_runs: int, state: State, note: str | None) -> SweepStatus:
-        progress = self.progress(concurrent_runs)
+    def status(self, state: State, note: str | None) -> SweepStatus:
+        progress = self.progress()
         underway = (
             Underway(run=run.spec.label, step=run.step, steps=run.spec.steps, loss=run.loss, nodes=run.nodes)
             for run in progress.running
@@ -110,20 +115,24 @@ class Search(ABC):
         )
 
 
+def _steady_seconds(record: RunRecord) -> float:
+    """A run's time at its median speed, which leaves out compiling."""
+    return record.step * record.spec.batch_size / median(point.examples_per_s for point in record.points)
+
+
 def choices(
     spec: SweepSpec, settings: Adaptive, fingerprint: str, shapes: list[ModelSpec], loss_slack: float = 0.0
 ) -> tuple[list[RunSpec], Policy]:
     """The runs to choose among, and a policy that has started none of them."""
     rates = spec.learning_rates
     rates = [2 ** (half / 2) for half in rates.half_octaves] if isinstance(rates, RateSearch) else rates
-    grid = product(shapes, spec.noise_batch_ratios, spec.clip_norms, rates)
-    runs = [run for point in grid for run in spec.runs_at(fingerprint, *point)]
+    cells = spec.cells(shapes[::-1])  # from the smallest model up
+    runs = [run for cell in cells for rate in rates for run in cell.runs_at(fingerprint, rate)]
     rows = np.append(np.arange(spec.steps_per_point, spec.steps, spec.steps_per_point), float(spec.steps))
     keys = size_keys({shape.name: shape for shape in shapes})
+    sizes = [keys.get(run.recipe.shape.name, run.recipe.shape.params) for run in runs]
     candidates = Candidates(
-        params=np.array(
-            [keys.get(run.recipe.shape.name, run.recipe.shape.params) for run in runs], dtype=float
-        ),
+        params=np.array(sizes, dtype=float),
         ratio=np.array([run.noise_batch_ratio for run in runs]),
         rate=np.array([run.recipe.learning_rate for run in runs]),
         step_flops=np.array([run.flops / run.steps for run in runs]),
@@ -174,20 +183,13 @@ class AdaptiveSearch(Search):
         arrived = record and record.status != "running" and record.step >= (self.running[run] or 0)
         failed = not (arrived or (record and record.status == "diverged"))
         if failed:
-            self.failures[self.spec.label(run)] = failure or NO_RECORD
+            self.failures[self.spec.label(run)] = failure or _NO_RECORD
         self._tell(run, record, failed)
         del self.running[run]
         self._waits = False
 
-    def outlook(self, records: list[RunRecord], fresh: list[RunRecord], concurrent_runs: int) -> Outlook:
-        spent = sum(record.flops for record in records)
-        seconds_left = None
-        if work := sum(record.flops for record in fresh):
-            seconds = sum(
-                r.step * r.spec.batch_size / median(p.examples_per_s for p in r.points) for r in fresh
-            )
-            seconds_left = max(self.policy.budget - spent, 0) * seconds / work / concurrent_runs
-        return len(records), min(spent / self.policy.budget, 1), seconds_left
+    def outlook(self, records: list[RunRecord]) -> tuple[int, float]:
+        return len(records), max(self.policy.budget - sum(record.flops for record in records), 0)
 
     def _has_ready(self) -> bool:
         if not (self._ready or self._waits) and (continuation := self.policy.ask()):
@@ -199,14 +201,10 @@ class AdaptiveSearch(Search):
         rows = [(point.step, point.model_loss) for point in record.points] if record else []
         steps, loss = np.array(rows, dtype=float).reshape(-1, 2).T
         diverged = record is not None and record.status == "diverged"
-        self.policy.tell(self._index[run], steps.max(initial=0), steps, loss, diverged, failed)
+        self.policy.tell(self._index[run], steps.max(initial=0), (steps, loss), diverged, failed)
         if record:
             self._records.pop(run, None)
             self._records[run] = record
-
-
-_RATE = "learning_rate"
-_Work = tuple[ModelSpec, int, int]  # a shape, a batch size and steps, which decide how long a run takes
 
 
 def next_half_octave(allowed: range, losses: dict[int, float]) -> int | None:
@@ -229,26 +227,51 @@ def next_half_octave(allowed: range, losses: dict[int, float]) -> int | None:
     return (best + farther) // 2 if abs(farther - best) > 1 else None
 
 
-class BracketSampler(optuna.samplers.BaseSampler):
-    """`next_half_octave` for Optuna, whose own samplers draw at random for their first ten trials.
+class RateStudy(optuna.samplers.BaseSampler):
+    """The Optuna study of one cell, with one trial at a time, and its sampler.
 
-    It has no state, so a restarted sweep is asked for the same rates and finds them done.
+    Optuna's own samplers draw at random for their first ten trials. This one depends only on the losses, so a
+    restarted sweep is asked for the same rates and finds them done.
     """
 
-    def __init__(self, search: RateSearch) -> None:
-        self._search = search
+    def __init__(self, cell: Cell, rates: RateSearch) -> None:
+        self.cell = cell
+        self.runs_left = cell.most_runs  # at most, beyond the present trial's
+        self.ended: list[RunRecord | None] = []  # the present trial's runs, with None for one that failed
+        self.best: dict[int, tuple[CurvePoint, ...]] = {}  # the best rate's curves, by seed
+        self._rates = rates
+        self._study = optuna.create_study(sampler=self)
 
-    def next_rate(self, study: optuna.Study) -> float | None:
+    def ask(self) -> float | None:
+        """Begin a trial, and return its rate. `None` once the search is over."""
+        if not self.runs_left or self.sample_independent(self._study) is None:
+            self.runs_left = 0
+            return None
+        self.runs_left -= len(self.cell.grid.seeds)
+        self.ended = []
+        self._trial = self._study.ask()
+        low, high = self._rates.low * (1 - 1e-6), self._rates.high * (1 + 1e-6)
+        return self._trial.suggest_float("rate", low, high, log=True)
+
+    def tell(self) -> None:
+        """End the trial. Its loss is a mean over the last eighth of each curve, since one point is noisy."""
+        curves = {each.spec.seed: each.points for each in self.ended if each and each.status == "finished"}
+        if len(curves) < len(self.ended):
+            self._study.tell(self._trial, state=TrialState.FAIL if None in self.ended else TrialState.PRUNED)
+            return
+        tails = (points[-max(1, len(points) // 8) :] for points in curves.values())
+        loss = fmean(fmean(point.model_loss or 0.0 for point in tail) for tail in tails)
+        if self._study.tell(self._trial, loss).value == self._study.best_value:
+            self.best = curves
+
+    def sample_independent(self, study: optuna.Study, *_: Any, **__: Any) -> float | None:
         losses = {
-            round(2 * math.log2(trial.params[_RATE])): math.inf if trial.value is None else trial.value
+            round(2 * math.log2(trial.params["rate"])): math.inf if trial.value is None else trial.value
             for trial in study.get_trials(deepcopy=False)
             if trial.state.is_finished()
         }
-        found = next_half_octave(self._search.half_octaves, losses)
-        return None if found is None or len(losses) == self._search.trials else 2 ** (found / 2)
-
-    def sample_independent(self, study: optuna.Study, *_: Any, **__: Any) -> float | None:
-        return self.next_rate(study)
+        found = next_half_octave(self._rates.half_octaves, losses)
+        return None if found is None else 2 ** (found / 2)
 
     def infer_relative_search_space(self, *_: Any, **__: Any) -> dict[str, Any]:
         return {}
@@ -256,27 +279,10 @@ class BracketSampler(optuna.samplers.BaseSampler):
     sample_relative = infer_relative_search_space
 
 
-@dataclass
-class _Study:
-    cell: Cell
-    sampler: BracketSampler | None  # None for a list of rates
-    study: optuna.Study
-    asked: int = 0
-    best: dict[int, RunRecord] = field(default_factory=dict)  # the best rate's runs, by seed
-
-
-@dataclass
-class _Trial:
-    study: _Study
-    trial: optuna.Trial
-    ended: list[RunRecord | None] = field(default_factory=list)  # None for a run that failed
-
-
 class GridSearch(Search):
-    """One Optuna study for each cell of the grid.
+    """Runs each cell at its listed rates, or at those that its study asks for.
 
-    Rates compete only within their cell, and a run is pruned only against one that finished there, so no cell
-    is left without a whole curve.
+    A run is pruned only against one that finished in its own cell, so no cell is left without a whole curve.
     """
 
     def __init__(
@@ -285,19 +291,15 @@ class GridSearch(Search):
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         super().__init__(spec, workspace)
         self._fingerprint = fingerprint
-        self._trials: dict[RunSpec, _Trial] = {}
+        self._studies: dict[RunSpec, RateStudy] = {}  # of the searched runs that have not ended
         self._waiting: deque[RunSpec] = deque()
-        self._unstarted: Counter[_Work] = Counter()  # at most, for a search
         for cell in spec.cells(shapes):
             rates = cell.grid.learning_rates
-            sampler = BracketSampler(rates) if isinstance(rates, RateSearch) else None
-            study = _Study(cell, sampler, optuna.create_study(sampler=sampler))
-            self._unstarted[cell.shape, cell.batch_size, cell.grid.steps] += cell.most_runs
             if isinstance(rates, RateSearch):
-                self._ask(study, rates.low * (1 - 1e-6), rates.high * (1 + 1e-6))
+                self._ask(RateStudy(cell, rates), self._waiting.append)
             else:
-                for rate in rates:
-                    self._ask(study, rate, rate)
+                for run in (run for rate in rates for run in cell.runs_at(fingerprint, rate)):
+                    self._offer(run, self._waiting.append)
         self.reused = self._records.copy()
 
     @property
@@ -309,98 +311,45 @@ class GridSearch(Search):
             return None
         run = self._waiting.popleft()
         self.running[run] = None
-        self._unstarted[_work(run)] -= 1
-        study = self._trials[run].study
-        rival = study.best.get(run.seed) if study.sampler else None
-        return run, rival.points if rival else ()
+        return run, self._studies[run].best.get(run.seed, ()) if run in self._studies else ()
 
     def end(self, run: RunSpec, failure: str | None = None) -> None:
         record = self._stored(run)
         if record is None:
-            self.failures[self.spec.label(run)] = failure or NO_RECORD
+            self.failures[self.spec.label(run)] = failure or _NO_RECORD
         self._settle(run, record)
         del self.running[run]
 
-    def outlook(self, records: list[RunRecord], fresh: list[RunRecord], concurrent_runs: int) -> Outlook:
-        running = set(self.running.copy())  # These are copied because another thread changes them.
-        unstarted = self._unstarted.copy()
-        ended = {record.spec for record in records if record.status != "running"}
-        runs = len(ended | running) + len(self.failures) + unstarted.total()
-        steps_left = Counter({work: count * work[-1] for work, count in unstarted.items()})
-        steps = steps_left.total() + sum(run.steps for run in ended | running)
-        steps += len(self.failures) * self.spec.steps
-        reached = {record.spec: record.step for record in records}
-        for run in running:
-            steps_left[_work(run)] += run.steps - reached.get(run, 0)
-        seconds_left = None
-        if paces := _seconds_per_example(fresh):
-            work = sum(
-                left * batch * _pace(self.spec, shape, paces)
-                for (shape, batch, _), left in steps_left.items()
-            )
-            seconds_left = work / max(1, min(concurrent_runs, runs - len(ended)))
-        return runs, 1 - steps_left.total() / steps, seconds_left
+    def outlook(self, records: list[RunRecord]) -> tuple[int, float]:
+        unfinished = {*self.running.copy(), *self._waiting.copy()}
+        studies = set(self._studies.copy().values())
+        spent = {record.spec: record.flops for record in records}
+        runs = len(spent.keys() | unfinished) + len(self.failures) + sum(each.runs_left for each in studies)
+        flops = sum(run.flops - spent.get(run, 0) for run in unfinished)
+        return runs, flops + sum(each.runs_left * each.cell.run_flops for each in studies)
 
-    def _ask(self, study: _Study, low: float, high: float) -> None:
-        asked = _Trial(study, study.study.ask({_RATE: FloatDistribution(low, high, log=True)}))
-        study.asked += 1
-        for run in study.cell.runs_at(self._fingerprint, asked.trial.params[_RATE]):
-            self._trials[run] = asked
-            if record := self._stored(run):
-                self._unstarted[_work(run)] -= 1
-                self._settle(run, record)
-            elif study.asked > 1 and study.sampler:
-                self._waiting.appendleft(run)  # the worker that just ended has this shape compiled
-            else:
-                self._waiting.append(run)
+    def _ask(self, study: RateStudy, queue: Callable[[RunSpec], None]) -> None:
+        if rate := study.ask():
+            for run in study.cell.runs_at(self._fingerprint, rate):
+                self._studies[run] = study
+                self._offer(run, queue)
+
+    def _offer(self, run: RunSpec, queue: Callable[[RunSpec], None]) -> None:
+        if record := self._stored(run):
+            self._settle(run, record)
+        else:
+            queue(run)
 
     def _stored(self, run: RunSpec) -> RunRecord | None:
         record = self._workspace.read_run(run.id)
-        searched = self._trials[run].study.sampler
-        over = ("finished", "diverged", "pruned") if searched else ("finished", "diverged")
+        over = ("finished", "diverged", "pruned") if run in self._studies else ("finished", "diverged")
         return record if record and record.status in over else None
 
     def _settle(self, run: RunSpec, record: RunRecord | None) -> None:
-        """Once all its seeds have ended, tell Optuna how a rate did, and ask it for the next."""
-        asked = self._trials.pop(run)
-        own = asked.study
-        study = own.study
-        seeds = len(own.cell.grid.seeds)
-        asked.ended.append(record)
         if record:
             self._records[run] = record
-        if len(asked.ended) < seeds:
-            return
-        whole = [ended for ended in asked.ended if ended and ended.status == "finished"]
-        if len(whole) < len(asked.ended):
-            study.tell(asked.trial, state=TrialState.FAIL if None in asked.ended else TrialState.PRUNED)
-        elif study.tell(asked.trial, fmean(map(_final_loss, whole))).value == study.best_value:
-            own.best = {ended.spec.seed: ended for ended in whole}
-        if own.sampler and own.sampler.next_rate(study):
-            bounds: Any = asked.trial.distributions[_RATE]
-            self._ask(own, bounds.low, bounds.high)
-        elif own.sampler:
-            self._unstarted[_work(run)] -= own.cell.most_runs - own.asked * seeds
-
-
-def _work(run: RunSpec) -> _Work:
-    return run.recipe.shape, run.batch_size, run.steps
-
-
-def _final_loss(record: RunRecord) -> float:
-    """The mean loss over the last eighth of a finished curve, since one point is noisy."""
-    return fmean(point.model_loss or 0.0 for point in record.points[-max(1, len(record.points) // 8) :])
-
-
-def _seconds_per_example(records: list[RunRecord]) -> dict[ModelSpec, float]:
-    paces: dict[ModelSpec, list[float]] = defaultdict(list)
-    for record in records:
-        paces[record.spec.recipe.shape] += [1 / p.examples_per_s for p in record.points[-9:]]
-    return {shape: median(seconds) for shape, seconds in paces.items() if seconds}
-
-
-def _pace(spec: SweepSpec, shape: ModelSpec, paces: dict[ModelSpec, float]) -> float:
-    """A shape's own pace, or the nearest measured shape's in proportion to their FLOPs."""
-    work = {each: spec.example_flops(each) for each in (shape, *paces)}
-    nearest = min(paces, key=lambda measured: (abs(work[measured] - work[shape]), measured != shape))
-    return paces[nearest] * work[shape] / work[nearest]
+        if study := self._studies.pop(run, None):
+            study.ended.append(record)
+            if len(study.ended) == len(study.cell.grid.seeds):
+                study.tell()
+                self._ask(study, self._waiting.appendleft)  # The worker that ended has this shape compiled.

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,9 +20,6 @@ from dp_sweeps.store.workspace import RunRecord, Workspace
 from dp_sweeps.tracking.client import connect, experiment_id, log_metrics, log_params, runs_of, sweep_page
 from dp_sweeps.tracking.registry import reaching_mlflow
 
-if TYPE_CHECKING:
-    from mlflow import MlflowClient
-
 _SWEEP = "dp_sweeps.sweep"  # This tag marks a sweep's parent run, and the next two are on its children.
 _RUN_ID = "dp_sweeps.run_id"
 _STATUS = "dp_sweeps.status"
@@ -33,7 +30,6 @@ _METRICS = {
     "examples_per_s": "examples_per_s",
     "scheduled_learning_rate": "learning_rate",
 }
-_POINTS_AT_ONCE = 180  # MLflow takes 1,000 values in one call
 _RUN_STATES = {
     "running": "RUNNING",
     "finished": "FINISHED",
@@ -43,7 +39,6 @@ _RUN_STATES = {
 }
 _CURVES_FILE = "curves.parquet"
 _NEEDED = tuple(column for column in REQUIRED_COLUMNS if column not in ("seed", "step", "loss"))
-_EVALUATIONS = "evaluations"
 _EVALUATION_PARAMETERS = (
     "model", "objective", "params", "data", "seq_len", "mask_rate", "sequences", "tokens",
     "examples", "classes",
@@ -52,12 +47,9 @@ _EVALUATION_PARAMETERS = (
 
 @dataclass
 class _Child:
-    id: str
-    started: int  # Unix time, in milliseconds
-    status: str | None  # None until this mirror has set it
-    step: int | None  # the last that MLflow has; None until looked up
-    has_params: bool = False  # They are logged once, because MLflow refuses to change one.
-    ended: int | None = None  # the time of the last step
+    run: Any  # as MLflow had it when it was found or made
+    status: str | None = None
+    step: int = 0  # the last that this mirror has logged
 
 
 class Mirror:
@@ -69,25 +61,17 @@ class Mirror:
         self._workspace = workspace
         self._spec = spec
         self._client: Any = None
-        self._children: dict[str, _Child] = {}
-        self._experiment = self._parent = ""
         self._started = _now()
 
-    def update(self, records: Sequence[RunRecord]) -> None:
-        self._attempt(records, parent_state=None)
-
-    def close(self, records: Sequence[RunRecord], complete: bool) -> None:
-        self._client = None  # This makes it read again what the server has.
-        self._attempt(records, parent_state="FINISHED" if complete else "KILLED")
-
-    def _attempt(self, records: Sequence[RunRecord], parent_state: str | None) -> None:
+    def update(self, records: Sequence[RunRecord], final_state: str | None = None) -> None:
+        """With a `final_state`, it reads again what the server has, and ends the sweep's own run."""
         try:
-            if self._client is None:
+            if self._client is None or final_state:
                 self._open()
             for record in records:
                 self._mirror(record)
-            if parent_state:
-                self._finish(parent_state)
+            if final_state:
+                self._finish(final_state)
             self.warnings = []
         except Exception as error:  # No error of a server, database or artifact store may stop the sweep.
             self._client = None
@@ -97,23 +81,16 @@ class Mirror:
             ]
 
     def _open(self) -> None:
-        client = connect(self._workspace)
-        self._experiment = experiment_id(client, self._workspace, self._spec.name)
+        client = self._client = connect(self._workspace)
         name = self._spec.name
+        self._experiment = experiment_id(client, self._workspace, name)
         runs = _without_twins(client, runs_of(client, self._experiment))
-        parent = next((run for run in runs if _SWEEP in run.data.tags), None)
+        parent = runs.pop(_SWEEP, None)
         parent = parent or client.create_run(self._experiment, self._started, {_SWEEP: name}, f"sweep {name}")
-        client.update_run(parent.info.run_id, "RUNNING")
-        self.page = sweep_page(self._experiment)
-        self._children = {}
-        for run in runs:
-            tags = run.data.tags
-            if _RUN_ID in tags:
-                status = None if tags.get(_STATUS) == "running" else tags.get(_STATUS)
-                child = _Child(run.info.run_id, run.info.start_time, status, None, bool(run.data.params))
-                self._children[tags[_RUN_ID]] = child
-        self._client = client
         self._parent = parent.info.run_id
+        client.update_run(self._parent, "RUNNING")
+        self.page = sweep_page(self._experiment)
+        self._children = {run_id: _Child(run, run.data.tags.get(_STATUS)) for run_id, run in runs.items()}
 
     def _mirror(self, record: RunRecord) -> None:
         client = self._client
@@ -124,59 +101,50 @@ class Mirror:
             tags = {"mlflow.parentRunId": self._parent, _RUN_ID: run_id, "dp_sweeps.device": record.device}
             # The table shows about 20 characters of a name, and the number tells runs apart within those.
             name = f"{len(self._children) + 1} {self._spec.label(record.spec).replace(' noise=', ' ')}"
-            made = client.create_run(self._experiment, _now() - duration, tags, name).info
-            self._children[run_id] = _Child(made.run_id, made.start_time, None, 0)
+            made = client.create_run(self._experiment, _now() - duration, tags, name)
+            self._children[run_id] = _Child(made)
         child = self._children[run_id]
-        if child.status == record.status and record.status not in ("running", "paused"):
+        may_have_grown = record.status in ("running", "paused") and record.step > child.step
+        if child.status == record.status and not may_have_grown:
             return
-        if child.step is None:
-            history = client.get_metric_history(child.id, "clip_rate")
-            child.step = max((metric.step for metric in history), default=0)
-        if not child.has_params:
-            log_params(client, child.id, _parameters(record))
-            child.has_params = True
-        points = [point for point in record.points if point.step > child.step]
-        for start in range(0, len(points), _POINTS_AT_ONCE):
-            part = points[start : start + _POINTS_AT_ONCE]
-            rows = (
-                (key, getattr(point, field), child.started + elapsed[point.step], point.step)
-                for point in part
-                for key, field in _METRICS.items()
-            )
-            log_metrics(client, child.id, rows)
-            child.step = part[-1].step
-        child.ended = child.started + duration
-        if child.status != record.status or (points and record.status == "paused"):
-            if record.status == "running":
-                client.update_run(child.id, "RUNNING")
-            else:
-                client.set_terminated(child.id, _RUN_STATES[record.status], child.ended)
-            client.set_tag(child.id, _STATUS, record.status)  # Set last, it marks the child as complete.
-            child.status = record.status
+        info = child.run.info
+        if not (child.step or child.run.data.params):  # MLflow refuses to change a parameter.
+            log_params(client, info.run_id, _parameters(record))
+        rows = (
+            (key, getattr(point, field), info.start_time + elapsed[point.step], point.step)
+            for point in record.points
+            if point.step > child.step
+            for key, field in _METRICS.items()
+        )
+        log_metrics(client, info.run_id, rows)
+        client.set_terminated(info.run_id, _RUN_STATES[record.status], info.start_time + duration)
+        client.set_tag(info.run_id, _STATUS, record.status)  # Set last, it marks the child as complete.
+        child.status = record.status
+        child.step = record.step
 
     def _finish(self, state: str) -> None:
         for child in self._children.values():
             if child.status in ("running", None):
-                self._client.set_terminated(child.id, "KILLED", child.ended)
+                self._client.update_run(child.run.info.run_id, "KILLED")
         self._client.log_dict(self._parent, self._spec.model_dump(exclude_none=True), "sweep.yaml")
         with local_copy(self._workspace.curves(self._spec.name)) as curves:
             self._client.log_artifact(self._parent, str(curves))
         self._client.set_terminated(self._parent, state)
 
 
-def _without_twins(client: Any, runs: list[Any]) -> list[Any]:
-    """Delete the empty duplicates of our runs, which MLflow makes when it retries a request."""
+def _without_twins(client: Any, runs: list[Any]) -> dict[str, Any]:
+    """Our runs by id, and the parent as `_SWEEP`. It deletes the empty twins that retried requests leave."""
     parents = {run.data.tags.get("mlflow.parentRunId") for run in runs}
 
     def is_used(run: Any) -> bool:
         return bool(run.data.params or run.data.metrics) or run.info.run_id in parents
 
-    kept: dict[tuple[str | None, str | None], Any] = {}
+    kept: dict[str, Any] = {}
     for run in sorted(runs, key=is_used, reverse=True):
-        key = run.data.tags.get(_SWEEP), run.data.tags.get(_RUN_ID)
-        if any(key) and kept.setdefault(key, run) is not run and not is_used(run):
+        key = _SWEEP if _SWEEP in run.data.tags else run.data.tags.get(_RUN_ID)
+        if key and kept.setdefault(key, run) is not run and not is_used(run):
             client.delete_run(run.info.run_id)
-    return list(kept.values())
+    return kept
 
 
 def _now() -> int:
@@ -232,7 +200,7 @@ def read_experiment(workspace: Workspace, name: str) -> Curves | None:
     return curves_from(pd.concat(tables), f"The MLflow experiment {name!r}", name)
 
 
-def _curve(client: "MlflowClient", run: Any) -> pd.DataFrame:
+def _curve(client: Any, run: Any) -> pd.DataFrame:
     given = run.data.params
     run_name = run.info.run_name
     if missing := [key for key in _NEEDED if key not in given]:
@@ -257,17 +225,12 @@ def _curve(client: "MlflowClient", run: Any) -> pd.DataFrame:
 
 def log_evaluation(workspace: Workspace, result: Mapping[str, Any], started: float) -> str:
     """`started` is a Unix time. Returns the run's id."""
+    params = {key: result[key] for key in _EVALUATION_PARAMETERS if result[key] is not None}
+    figures = [key for key in result if isinstance(result[key], float) and key not in params]
     with reaching_mlflow(workspace, "log the evaluation") as client:
-        experiment = experiment_id(client, workspace, _EVALUATIONS)
-        run_id = client.create_run(
-            experiment, int(1000 * started), run_name=result["model"][-200:]
-        ).info.run_id
-        log_params(
-            client, run_id, {key: result[key] for key in _EVALUATION_PARAMETERS if result[key] is not None}
-        )
-        figures = [
-            key for key in result if isinstance(result[key], float) and key not in _EVALUATION_PARAMETERS
-        ]
-        log_metrics(client, run_id, [(key, result[key], int(time.time() * 1000), 0) for key in figures])
-        client.set_terminated(run_id)
-    return str(run_id)
+        experiment = experiment_id(client, workspace, "evaluations")
+        run = client.create_run(experiment, int(1000 * started), run_name=result["model"][-200:]).info
+        log_params(client, run.run_id, params)
+        log_metrics(client, run.run_id, [(key, result[key], _now(), 0) for key in figures])
+        client.set_terminated(run.run_id)
+    return str(run.run_id)

@@ -20,6 +20,7 @@ from dp_sweeps.store.curves import Provenance, write_curves
 from dp_sweeps.store.workspace import CurvePoint, RunRecord, Workspace
 from dp_sweeps.training.trainer import individuals_tokens
 from tests.data_prep.samples import owners_of
+from tests.tiny import runs_at
 
 LENGTHS = (4, 8, 12)
 PRIVACY = {"epsilon": 4, "delta": 1e-5, "individuals": 211}
@@ -39,7 +40,7 @@ def fitted(spec, data, tmp_path_factory):
     for shape in shapes:
         filler = {"loss": shape.seq_len, "clip_rate": 1, "learning_rate": 1, "examples_per_s": 100}
         for ratio in (0, 2**-6, 2**-4, 2**-2):
-            (run,) = settings.runs_at(manifest.fingerprint, shape, ratio, 1, 2**-6)
+            (run,) = runs_at(settings, manifest.fingerprint, shape, ratio, 1, 2**-6)
             losses = {step: truth(shape.params, step, ratio, shape.seq_len) for step in range(5, 41, 5)}
             points = tuple(CurvePoint(step=step, eval_loss=loss, **filler) for step, loss in losses.items())
             records.append(RunRecord(spec=run, points=points, **where))

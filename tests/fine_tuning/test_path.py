@@ -23,6 +23,7 @@ from dp_sweeps.training.public_run import execute
 from dp_sweeps.training.weights import resolve_weights
 from tests.data_prep.samples import next_token_rows
 from tests.fine_tuning import starts
+from tests.tiny import runs_at
 
 BUDGET = {"epsilon": 4, "delta": 1e-5, "individuals": 211, "flops": 5e8}
 
@@ -47,7 +48,7 @@ def law_of(spec, data, folder, models, offsets):
     filler = {"eval_loss": None, "clip_rate": 1, "learning_rate": 1, "examples_per_s": 100}
     for shape, (level, best) in zip(shapes, offsets, strict=True):
         for ratio, power in ((r, p) for r in (0, 2**-8, 2**-5, 2**-2) for p in (-12, -10, -8, -6)):
-            (run,) = settings.runs_at("abc", shape, ratio, 1, 2.0**power)
+            (run,) = runs_at(settings, "abc", shape, ratio, 1, 2.0**power)
             floor = level + np.sqrt(ratio) + 0.01 * (power - best) ** 2
             points = tuple(CurvePoint(step=t, loss=floor + t**-0.3, **filler) for t in range(2, 41, 2))
             records.append(RunRecord(spec=run, points=points, **where))
@@ -84,7 +85,7 @@ def test_a_sweep_starts_each_run_from_the_pretrained_weights(spec, data, folders
     where = {"data": data, "workspace": tmp_path, "execution": settings.execution}
     for folder, shape in zip(folders, settings.shapes(200, 12, ends=True), strict=False):
         runs = [
-            settings.runs_at(dataset.manifest.fingerprint, shape, 0, 1, rate)[0] for rate in (2**-6, 1e-9)
+            runs_at(settings, dataset.manifest.fingerprint, shape, 0, 1, rate)[0] for rate in (2**-6, 1e-9)
         ]
         moving, still = (execute(Assignment(spec=run, **where)).points[-1].eval_loss for run in runs)
         assert still == pytest.approx(public_loss(folder, data, most=64), rel=1e-5)

@@ -15,6 +15,7 @@ from dp_sweeps.spec.files import read_sweep
 from dp_sweeps.spec.shape import WeightsRef
 from dp_sweeps.training.weights import resolve_weights
 from tests.fine_tuning import starts
+from tests.tiny import runs_at
 
 REST = "noise_batch_ratios: 0\nlearning_rates: 1e-3\nbatch_size: 4\nsteps: 10\n"
 
@@ -61,7 +62,7 @@ def test_a_run_is_named_by_the_weights_and_not_by_where_they_lie(write, data, be
     def name(folder, more=""):
         spec = read_sweep(write(f"model: {{pretrained: {folder}{more}}}"), {})
         spec = spec.with_weights(lambda start: resolve_weights(start, Dataset.open(data), []))
-        return spec.runs_at("abc", spec.shapes(200, 12)[0], 0, 1, 1e-3)[0].id
+        return runs_at(spec, "abc", spec.shapes(200, 12)[0], 0, 1, 1e-3)[0].id
 
     assert name(bert) == name(shutil.copytree(bert, tmp_path / "moved" / "bert"))
     other = starts.saved("bert", tmp_path / "bert", 200, data, initializer_range=0.1)

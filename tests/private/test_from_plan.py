@@ -17,6 +17,7 @@ from dp_sweeps.spec.files import read_sweep
 from dp_sweeps.store.curves import Provenance, write_curves
 from dp_sweeps.store.workspace import CurvePoint, RunRecord
 from tests.privacy.runs import banded
+from tests.tiny import runs_at
 
 BUDGET = {"epsilon": 4, "delta": 1e-5, "flops": 5e8}
 
@@ -31,7 +32,7 @@ def law(spec, data, tmp_path_factory):
     filler = {"eval_loss": None, "clip_rate": 1, "learning_rate": 1, "examples_per_s": 100}
     for shape in shapes:
         for ratio in (0, 2**-8, 2**-5, 2**-2):
-            (run,) = settings.runs_at(manifest.fingerprint, shape, ratio, 1, 2**-6)
+            (run,) = runs_at(settings, manifest.fingerprint, shape, ratio, 1, 2**-6)
             losses = {t: 2 + 3 * shape.params**-0.2 + 2 * t**-0.3 + np.sqrt(ratio) for t in range(2, 41, 2)}
             points = tuple(CurvePoint(step=step, loss=loss, **filler) for step, loss in losses.items())
             records.append(RunRecord(spec=run, points=points, **where))

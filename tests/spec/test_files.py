@@ -5,6 +5,7 @@ from dp_sweeps.spec.files import EXAMPLES, read_sweep
 from dp_sweeps.spec.numbers import parse_count, parse_number
 from dp_sweeps.spec.shape import shape_named
 from tests.command import cli_error, cli_json
+from tests.tiny import runs_at
 
 HUB_SPECS = "banking77", "chats"  # tests/fine_tuning/from_the_hub.py runs these, which need a download
 
@@ -126,7 +127,7 @@ def test_opacus_gets_an_untied_model_or_a_reason(read):
 def test_a_runs_name_is_stable_and_ignores_how_it_is_executed(read):
     def name(overrides):
         spec = read(CLEAN, overrides)
-        return spec.runs_at("abc", spec.shapes(30522, 512)[0], 2**-10, 1, 2**-8)[0].id
+        return runs_at(spec, "abc", spec.shapes(30522, 512)[0], 2**-10, 1, 2**-8)[0].id
 
     # Workspaces find their finished runs by this name.
     assert name({}) == name({"execution.workers": 4, "name": "other", "models": "2x96"}) == "d2f87a979bd6e27d"

@@ -77,7 +77,9 @@ def test_told_the_same_rows_again_it_buys_nothing_more(quarter):
             recorded.candidates.rate[run],
         )
         rows = paid[(paid[["params", "noise_batch_ratio", "learning_rate"]] == np.array(setting)).all(axis=1)]
-        again.tell(run, policy.steps_done[run], rows["step"].to_numpy(), rows["loss"].to_numpy())
+        again.tell(
+            run, policy.steps_done[run], (rows["step"].to_numpy(), rows["loss"].to_numpy()), False, False
+        )
     assert again.ask() is None
     assert again.expected_error == policy.expected_error
 

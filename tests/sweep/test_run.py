@@ -9,6 +9,7 @@ from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.workspace import Assignment, CurvePoint, Workspace
 from dp_sweeps.training.public_run import execute, hopeless
 from dp_sweeps.training.trainer import Trainer
+from tests.tiny import runs_at
 
 
 @pytest.fixture
@@ -16,7 +17,7 @@ def assign(spec, data, tmp_path):
     def assign(learning_rate=2**-6, rival=(), overrides=None, **execution):
         settings, manifest = read_sweep(str(spec), overrides or {}), Dataset.open(data).manifest
         shape = settings.shapes(manifest.vocab_size, manifest.seq_len)[0]
-        (run,) = settings.runs_at(manifest.fingerprint, shape, 2**-8, 1, learning_rate)
+        (run,) = runs_at(settings, manifest.fingerprint, shape, 2**-8, 1, learning_rate)
         execution = Execution(device="cpu", **execution)
         return Assignment(spec=run, data=data, workspace=tmp_path, execution=execution, rival=rival)
 

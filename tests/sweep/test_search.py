@@ -64,7 +64,7 @@ def test_each_cell_finds_its_own_rate_and_a_restart_repeats_nothing(spec, tmp_pa
     }
     assert best == {(0, 2**-6), (2**-8, 2**-10)}
     assert "pruned" in {record.status for record in search.records()}
-    assert search.progress(2).fraction == 1
+    assert search.progress().fraction == 1
     assert search_of(spec, tmp_path, SEARCH).finished
 
 
@@ -83,7 +83,7 @@ def test_probes_add_only_their_own_cells_under_the_main_schedule(spec, tmp_path)
     assert cells == main | banded | {("1x16", ratio, 1, 40, "adamw") for ratio in (0, 2**-8)}
     assert len({(run.recipe.schedule, run.log_every) for run in runs}) == 1
     assert len({search.spec.label(run) for run in runs}) == len(runs)
-    assert search.progress(2).fraction == 1
+    assert search.progress().fraction == 1
 
 
 @pytest.mark.parametrize(
@@ -115,16 +115,19 @@ def test_a_grid_runs_in_full_what_a_search_pruned(spec, tmp_path):
 
 def test_the_time_left_follows_the_measured_speed(spec, tmp_path):
     search = search_of(spec, tmp_path, {"seeds": [0, 1, 2]})
-    assert search.progress(2).seconds_left is None
+    assert search.progress().seconds_left is None
     pretend(search, tmp_path, most=2)
-    progress = search.progress(2)
-    assert (progress.runs, len(progress.ended), progress.seconds_left) == (6, 2, 4 * 40 * 16 / 8 / 2)
+    search.start()
+    search.start()
+    progress = search.progress()
+    assert (progress.runs, len(progress.ended)) == (6, 2)
+    assert progress.seconds_left == pytest.approx(4 * 40 * 16 / 8 / 2)
 
 
 def test_the_time_left_counts_the_larger_batches_still_to_come(spec, tmp_path):
     search = search_of(spec, tmp_path, {"batch_sizes": [8, 64]})
     assert [run.batch_size for run in pretend(search, tmp_path, most=2)] == [8, 8]
-    assert search.progress(1).seconds_left == 2 * 40 * 64 / 8
+    assert search.progress().seconds_left == pytest.approx(2 * 40 * 64 / 8)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ def leave(home, name, seconds_ago):
 def test_a_running_sweep_as_a_person_reads_it(tmp_path):
     leave(tmp_path, "grid", 0)
     shown = cli("status", "--workspace", tmp_path).stdout
-    assert "4 of 12 runs have ended (3 finished, 1 diverged); 40% of all steps" in shown
+    assert "4 of 12 runs have ended (3 finished, 1 diverged); 40% of its compute" in shown
     assert "[red]1x16 noise=0  300/1,200  5.250  a, b" in shown
     assert "Failed: 1x8 noise=0: OutOfMemoryError: too large" in shown
 
