@@ -229,9 +229,8 @@ def _krige(samples: Samples, residuals: Floats) -> tuple[Floats, Floats]:
     kernel = min(map(np.array, family), key=negative_log_likelihood)
     weights = np.zeros_like(residuals)
     for known, knots in groups:
-        weights[np.ix_(known, knots)] = np.linalg.solve(
-            covariance(kernel, known), residuals[np.ix_(known, knots)]
-        )
+        block = np.ix_(known, knots)
+        weights[block] = np.linalg.solve(covariance(kernel, known), residuals[block])
     return kernel[:3], weights.reshape(len(samples.params), len(samples.ratios), -1)
 
 
@@ -268,8 +267,8 @@ class Parametric(Settings):
     def fit(cls, runs: Sequence[Curve]) -> Self:
         points = Points.of(numerics.sample(runs, numerics.shared_steps(runs, 2)))
         units = {"params_unit": points.params.max(), "steps_unit": points.steps.max()}
-        place = _logs(points.params / points.params.max(), points.steps / points.steps.max(), points.ratio)
-        noisy = place[2][points.ratio > 0] if points.ratio.any() else np.zeros(1)
+        place = points.params / points.params.max(), points.steps / points.steps.max(), points.ratio
+        noisy = np.log(points.ratio[points.ratio > 0]) if points.ratio.any() else np.zeros(1)
         low = np.array([0.02, 0.02, 0.2, -0.5, noisy.min() - 2, 0.2, 0, 0, 0, 0])
         high = np.array([1.5, 1.5, 5, 0.5, noisy.max() + 4, 5, *[np.inf] * 4])
 
@@ -292,19 +291,16 @@ class Parametric(Settings):
 
     def loss(self, params: ArrayLike, steps: ArrayLike, ratio: ArrayLike) -> Floats:
         params, steps, ratio = numerics.broadcast(params, steps, ratio)
-        place = _logs(params / self.params_unit, steps / self.steps_unit, ratio)
+        place = params / self.params_unit, steps / self.steps_unit, ratio
         terms = _terms(np.array([getattr(self, name) for name in _SHAPE]), *place)
         return np.tensordot([getattr(self, name) for name in _SCALES], terms, 1)
 
 
-def _logs(params: Floats, steps: Floats, ratio: Floats) -> tuple[Floats, Floats, Floats]:
-    return np.log(params), np.log(steps), np.log(np.maximum(ratio, 1e-300))
-
-
-def _terms(shape: Floats, log_params: Floats, log_steps: Floats, log_ratio: Floats) -> Floats:
+def _terms(shape: Floats, params: Floats, steps: Floats, ratio: Floats) -> Floats:
     alpha, beta, gamma, alpha2, centre, width = shape
-    penalty = gamma * log_expit((log_ratio - centre) / width) - alpha2 * log_params
-    return np.exp([np.zeros_like(penalty), -alpha * log_params, -beta * log_steps, penalty])
+    size = np.log(params)
+    penalty = gamma * log_expit((np.log(np.maximum(ratio, 1e-300)) - centre) / width) - alpha2 * size
+    return np.exp([np.zeros_like(penalty), -alpha * size, -beta * np.log(steps), penalty])
 
 
 _ROLLING_ROWS = 10

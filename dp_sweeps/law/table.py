@@ -103,7 +103,7 @@ def curves_from(table: pd.DataFrame, source: str, name: str, provenance: Provena
     defaults = (_PAPER_DEFAULTS if from_paper else {}) | {"seed": 0, "bands": 1}
     table = table.assign(**{key: value for key, value in defaults.items() if key not in table})
     if from_paper and "model" in table:
-        table["params"] = _parse_cells(table["model"], _params_of_model, source)
+        table["params"] = _parse_cells(table["model"], lambda model: shape_named(model).params, source)
     if missing := [column for column in REQUIRED_COLUMNS if column not in table]:
         raise InputError(f"{source} has no column named {' or '.join(missing)}. {_LAYOUTS}")
     for column in table.columns.intersection(_NUMBERS):
@@ -170,13 +170,6 @@ def _parse_cells(column: pd.Series, parse: Callable[[str], object], source: str)
         except InputError as error:
             raise InputError(f"{source}, {column.index.name} {place}, {column.name}: {error}") from None
     return column.map(parsed)
-
-
-def _params_of_model(name: str) -> int:
-    try:
-        return shape_named(name).params
-    except InputError as error:
-        raise InputError(f"{error} Or add a params column.") from None
 
 
 def _numbers(column: pd.Series, is_count: bool, decimal_comma: bool, source: str) -> pd.Series:

@@ -155,12 +155,6 @@ class BudgetGrid:
             table.loc[found.index, "learning_rate"] = law.learning_rate(*point)
         return table
 
-    def warnings(self, row: Mapping[Any, Any]) -> list[str]:
-        """What `plan` says of a possible row of `table`, apart from what it says at every budget."""
-        budget = self.budget(row["epsilon"], row["individuals"], row["flops"])
-        found = row["setting"], row["noise_batch_ratio"], row["high"]
-        return [*row["privacy_warnings"], *advise_on_budget(self.ranker, self.request(row), budget, *found)]
-
     def _search(self, budget: PlanBudget) -> dict[str, Any]:
         ranking = self.ranker.rank(budget)
         row: dict[str, Any] = _amounts(budget) | {"possible": bool(ranking.loss.size)}
@@ -253,12 +247,9 @@ def explorer(grid: BudgetGrid) -> pd.DataFrame:
     """
     budgets = grid.budgets(grid.explored_epsilons)
     table = grid.table(budgets)
-    return table.drop(columns=["setting", "privacy_warnings"]).assign(
-        arguments=[_arguments(grid, budget) for budget in budgets],
-        warnings=[
-            "\n".join(grid.warnings(row)) if row["possible"] else "" for row in table.to_dict("records")
-        ],
-    )
+    table["arguments"] = [_arguments(grid, budget) for budget in budgets]
+    table["warnings"] = [_warnings(grid, row) if row["possible"] else "" for row in table.to_dict("records")]
+    return table.drop(columns=["setting", "privacy_warnings"])
 
 
 def baselines(grid: BudgetGrid) -> pd.DataFrame:
@@ -302,10 +293,8 @@ def noiseless(grid: BudgetGrid) -> pd.DataFrame:
     `at_edge` marks where the measured sizes or steps held the optimum back.
     """
     law, ranker = grid.law, grid.ranker
-    if law.noise_batch_ratio_range[0] > 0:
-        raise Unavailable("This analysis needs runs at a noise-batch ratio of 0, and the law has none.")
-    if len(law.models) < 2:
-        raise Unavailable("This analysis needs two model sizes or more, and the law has one.")
+    if law.noise_batch_ratio_range[0] > 0 or len(law.models) < 2:
+        raise Unavailable("This analysis needs two model sizes or more, run at a noise-batch ratio of 0.")
     fewest, most = ranker.steps_range
     step_flops = ranker.cost * law.batch_size
     low, high = step_flops.min() * fewest, step_flops.max() * most
@@ -327,9 +316,7 @@ def noiseless(grid: BudgetGrid) -> pd.DataFrame:
             | {"at_edge": bool(best in (allowed[0], allowed[-1]) or steps[max(best - 1, 0)] == most)}
         )
     if not rows:
-        raise Unavailable(
-            f"This analysis needs at least {low:.3g} FLOPs, the cost of the shortest measured run."
-        )
+        raise Unavailable(f"This analysis needs {low:.3g} FLOPs or more, for the shortest measured run.")
     return pd.DataFrame(rows)
 
 
@@ -398,6 +385,14 @@ def membership(grid: BudgetGrid) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
+def _warnings(grid: BudgetGrid, row: Mapping[Any, Any]) -> str:
+    """What `plan` says of a row of the grid's table, apart from what it says at every budget."""
+    budget = grid.budget(row["epsilon"], row["individuals"], row["flops"])
+    found = row["setting"], row["noise_batch_ratio"], row["high"]
+    advice = advise_on_budget(grid.ranker, grid.request(row), budget, *found)
+    return "\n".join([*row["privacy_warnings"], *advice])
+
+
 def _arguments(grid: BudgetGrid, budget: PlanBudget) -> str:
     """The options of `plan` for exactly this budget."""
     options = {"epsilon": budget.epsilon, "delta": budget.delta, "individuals": budget.individuals}
@@ -443,7 +438,7 @@ def _baselines(grid: BudgetGrid, strictest: PlanBudget) -> tuple[dict[str, int],
     flops = given or grid.saturation(strictest.epsilon, strictest.individuals)
     if flops is None:
         raise Unavailable("Every baseline needs more noise than the law measured.")
-    names = sorted(law.models, key=lambda name: law.models[name])
+    names = list(law.models)
     shares = {names[-1]: 0.75, names[len(names) // 2]: 0.5, names[0]: 0.25}
     return {name: max(fewest, math.ceil(share * most)) for name, share in shares.items()}, flops
 

@@ -50,12 +50,11 @@ def choices_of(
 
 def choices_with(optimizer: OptimizerSpec, bands: Iterable[int], sampling: Sampling | None) -> list[Choice]:
     """Each number of bands with each sampling that can run it. Any sampling can run one band."""
+    samplings = [sampling] if sampling else PLANNED_SAMPLINGS
     choices = []
     for count in bands:
         if count == 1:
-            choices += [
-                Choice(optimizer, name, 1) for name in ([sampling] if sampling else PLANNED_SAMPLINGS)
-            ]
+            choices += [Choice(optimizer, name, 1) for name in samplings]
         elif sampling in (None, "cyclic-poisson"):
             choices.append(Choice(optimizer, "cyclic-poisson", count))
     return choices

@@ -146,10 +146,9 @@ def check_plan_path(path: Location) -> Location:
         raise InputError(f"{path} is a folder. Name a file for the plan, such as {path / 'plan.json'}.")
     if path.is_file() and path.stat().st_size:
         with path.open("rb") as file:
-            if f'"dp-sweeps/{PLAN.name}"'.encode() not in file.read(1_000_000):
-                raise InputError(
-                    f"{path} exists and is not a plan. Choose another {flag('out')}.", field="out"
-                )
+            start = file.read(1_000_000)
+        if f'"dp-sweeps/{PLAN.name}"'.encode() not in start:
+            raise InputError(f"{path} exists and is not a plan. Choose another {flag('out')}.", field="out")
     return path
 
 

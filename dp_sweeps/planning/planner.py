@@ -17,14 +17,7 @@ from dp_sweeps.planning import search
 from dp_sweeps.planning.candidates import Model, candidate_models, choices_of
 from dp_sweeps.planning.plan import Alternative, Asked, AtLength, PaperRecipe, Plan, Swept
 from dp_sweeps.planning.request import RESOURCES, Request, Resource
-from dp_sweeps.planning.search import (
-    NEAR_OPTIMAL,
-    CertifiedSetting,
-    PlanBudget,
-    Ranking,
-    Setting,
-    SettingRanker,
-)
+from dp_sweeps.planning.search import CertifiedSetting, PlanBudget, Ranking, Setting, SettingRanker
 from dp_sweeps.planning.speed import Speed, speed_of
 from dp_sweeps.privacy.accountant import guarantee_warnings
 from dp_sweeps.privacy.budget import odometer
@@ -229,13 +222,9 @@ def _from_the_sweep(law: Law) -> dict[str, Any]:
     sweep = law.provenance
     if sweep is None:
         return known | dict.fromkeys(["tokenizer", "schedule", "mask_rate", "measured_on"])
-    return {
-        **sweep.fields_of(SweepOptimization),
-        **known,
-        "tokenizer": sweep.tokenizer,
-        "swept": Swept(**sweep.fields_of(Swept)) if sweep.text_hash else None,
-        "measured_on": sweep.measured_on,
-    }
+    swept = Swept(**sweep.fields_of(Swept)) if sweep.text_hash else None
+    text = {"tokenizer": sweep.tokenizer, "measured_on": sweep.measured_on, "swept": swept}
+    return sweep.fields_of(SweepOptimization) | known | text
 
 
 def _comparisons(ranker: SettingRanker, budget: PlanBudget, winner: Setting, loss: float) -> dict[str, Any]:
@@ -271,13 +260,11 @@ def _against_the_paper(
     if winner.choice.is_the_papers:
         return {"gain": 0.0}
     choices = [choice for choice in ranker.choices if choice.is_the_papers]
-    if not choices:
-        return {}
     paper = ranker.among(choices)
-    ranking = paper.rank(budget)
-    if not ranking.loss.size:
+    if not choices or math.isinf(paper.least_loss(budget)):
         return {}
-    rival = PaperRecipe(**_best_of(ranking), matching_compute=search.least(paper, budget, "compute", loss))
+    matching = search.least(paper, budget, "compute", loss)
+    rival = PaperRecipe(**_best_of(paper.rank(budget)), matching_compute=matching)
     return {"gain": 1 - loss / rival.loss, "paper_recipe": rival}
 
 
@@ -361,7 +348,7 @@ def advise_on_budget(
     if saturating and saturating < budget.compute:
         yield (
             f"Compute has saturated: {flag(ranker.unit, saturating)} comes within "
-            f"{NEAR_OPTIMAL - 1:.0%} of the best loss at any compute, for the models and steps considered"
+            "1% of the best loss at any compute, for the models and steps considered"
             + (f" at {law.seq_len:,} tokens." if law.has_several_lengths else ".")
         )
     drawn = setting.batch_size * setting.steps / budget.individuals * law.sequences_per_step

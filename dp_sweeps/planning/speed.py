@@ -104,9 +104,15 @@ def speed_of(
     else:
         chosen = [name for name in devices if name != "cpu"] or devices
     if len(chosen) != 1:
-        if required:
-            raise _no_device(device, devices, cards=[] if bench else [card.name for card in CARDS])
-        return None
+        if not required:
+            return None
+        known = devices if bench else [*devices, *(card.name for card in CARDS)]
+        raise InputError(
+            f"Hours and prices need the speed of one device.{suggestion(device or '', known)} Choose "
+            f"{flag('device')} from {', '.join(known)}. Or pass the output of `dp-sweeps bench --json` as "
+            f"{flag('throughput')}, or give {flag('flops')} alone.",
+            field="device",
+        )
     # A sweep's example is all that one individual gives to a step, and `bench` times single sequences.
     sequences = law.sequences_per_step if law and bench else 1
     by_flops, by_name = {}, {}
@@ -126,20 +132,6 @@ def speed_of(
     }
     guessed = [model for model in models if not timed[0] / 1.1 <= model.example_flops <= timed[-1] * 1.1]
     return Speed(chosen[0], own, guessed)
-
-
-def _no_device(typed: str | None, measured: list[str], cards: list[str]) -> InputError:
-    hint = suggestion(typed, [*measured, *cards]) if typed else ""
-    if measured:
-        message = f"Choose one {flag('device')} of those measured: {', '.join(measured)}.{hint}"
-    else:
-        message = (
-            f"Hours and prices need a speed.{hint} Name a card as {flag('device')}, pass the output of "
-            f"`dp-sweeps bench --json` as {flag('throughput')}, or give {flag('flops')} alone."
-        )
-    if cards:
-        message += f" These cards need no measured speed: {', '.join(cards)}."
-    return InputError(message, field="device")
 
 
 class _BenchRow(BaseModel):

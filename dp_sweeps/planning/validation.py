@@ -102,16 +102,13 @@ class Validation:
         mechanism = setting.mechanism
         expected = setting.predicted(self.law)
         predicted, low, high = expected["loss"], expected["low"], expected["high"]
-        losses = [
-            realised_loss(record, self.law.measure) for record in records if record.status == "finished"
-        ]
+        losses = [realised_loss(run, self.law.measure) for run in records if run.status == "finished"]
         realised = fmean(losses) if len(losses) == len(records) else None
         return {
             "role": setting.role,
             "model": setting.model.name,
             "params": setting.model.params,
-            **mechanism.model_dump(include={"batch_size", "steps", "sampling", "noise_multiplier"}),
-            "bands": mechanism.bands,
+            **mechanism.model_dump(include={"batch_size", "steps", "sampling", "noise_multiplier", "bands"}),
             "optimizer": setting.recipe.optimizer.label,
             "noise_batch_ratio": mechanism.noise_batch_ratio,
             "learning_rate": setting.recipe.learning_rate,
@@ -134,8 +131,6 @@ class Validation:
             for role in ("smaller", "larger")
             if role not in (row["role"] for row in rows)
         ]
-        if not _choice_of(self.plan).is_the_papers and rows[-1]["role"] != "paper":
-            warnings.append("The paper's recipe is no rival here, since the law has no setting of it.")
         for row in rows:
             if row["extrapolated"]:
                 warnings.append(
@@ -168,9 +163,8 @@ def rival(law: Law, plan: Plan, role: Role) -> Contender | None:
     setting = _best_setting(law, plan, [model], choices_of(law, plan.optimizer))
     if setting is None:  # Each needs more noise than the law measured, so keep the plan's steps and sampling.
         affordable = int(_budget(plan).compute / (model.example_flops * plan.steps))
-        setting = Setting(
-            model, _choice_of(plan), min(affordable, plan.individuals // plan.bands), plan.steps
-        )
+        batch_size = min(affordable, plan.individuals // plan.bands)
+        setting = Setting(model, _choice_of(plan), batch_size, plan.steps)
     return _contender(law, plan, role, setting) if setting.batch_size else None
 
 
@@ -195,11 +189,8 @@ def rival_shape(law: Law, shape: ModelSpec, factor: float) -> ModelSpec | None:
     size = law.size_of(shape.name, shape.params)
     for shapes in (chosen_from, [] if fixed else widths):
         ratios = {other: law.size_of(other.name, other.params) / size for other in shapes}
-        far_enough = [
-            other
-            for other, ratio in ratios.items()
-            if ratio != 1 and (ratio if factor > 1 else 1 / ratio) >= least
-        ]
+        apart = {other: ratio if factor > 1 else 1 / ratio for other, ratio in ratios.items() if ratio != 1}
+        far_enough = [other for other in apart if apart[other] >= least]
         if far_enough:
             return min(far_enough, key=lambda other: abs(math.log(ratios[other] / factor)))
     return None
@@ -254,20 +245,19 @@ def _row_spacing(law: Law) -> int:
 
 
 def _check_alike(plan: Plan, law: Law, data: Manifest) -> None:
-    tokenizer = law.provenance.tokenizer if law.provenance else plan.tokenizer
+    sweep = law.provenance
+    tokenizer = sweep.tokenizer if sweep else plan.tokenizer
     shape = plan.recipe.shape
     if plan.seq_len != law.seq_len or plan.tokenizer != tokenizer:
         raise InputError("The plan was made from a law with another tokenizer or sequence length.")
-    if law.provenance and law.provenance.measured_on != data.form:
-        raise InputError(
-            f"The law was measured on {law.provenance.measured_on}, and the data is {data.form}."
-        )
+    if sweep and sweep.measured_on != data.form:
+        raise InputError(f"The law was measured on {sweep.measured_on}, and the data is {data.form}.")
     data.check_scores(shape)
     if law.measure == "eval_loss" and data.eval is None:
         raise InputError("The law predicts held-out loss, and the data has no evaluation split.")
     # A window that is cut from a longer sequence holds more text than a sequence prepared at that length.
     # So longer data is accepted only if the law was measured on such windows too.
-    windowed = law.has_several_lengths or (law.provenance and law.provenance.fingerprint == data.fingerprint)
+    windowed = law.has_several_lengths or (sweep and sweep.fingerprint == data.fingerprint)
     if data.seq_len < law.seq_len or (data.seq_len > law.seq_len and not windowed):
         raise InputError(
             f"The data's sequences have {data.seq_len} tokens, and the law's have {law.seq_len}. "

@@ -241,11 +241,8 @@ def _ratio_axis(panel: Axes, law: Law, ratios: pd.Series) -> np.ndarray:
 
 
 def lengths(table: pd.DataFrame) -> Figure:
-    populations = _some(table["individuals"], 3)
-    epsilons = _some(table["epsilon"], 2)
+    budgets = spread_over(list(table.groupby(["epsilon", "individuals"])), 6)
     colours = coloured(sorted(set(table["seq_len"])))
-    shown = table[table["individuals"].isin(populations) & table["epsilon"].isin(epsilons)]
-    budgets = list((table if shown.empty else shown).groupby(["epsilon", "individuals"]))[:6]
     figure, axes = panels(len(budgets), sharex=True)
     for panel, ((epsilon, individuals), rows) in zip(axes, budgets, strict=True):
         for length, line in rows.groupby("seq_len"):

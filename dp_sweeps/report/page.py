@@ -200,10 +200,7 @@ def write_page(
         "whole": "{:,.0f}".format,
         "percent": "{:.2%}".format,
     }
-    missing: dict[str, list[str]] = {}
-    for section in sections:
-        if section.missing and not (plan and section.name == "explorer"):
-            missing.setdefault(section.missing, []).append(section.title)
+    missing = [each for each in sections if each.missing and not (plan and each.name == "explorer")]
     shown = {section.name: section for section in sections if not section.missing}
     grid = shown.pop("explorer", None)
     explorer = Explorer.of(grid.table, scope, plan) if grid else None
