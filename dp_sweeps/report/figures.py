@@ -14,15 +14,12 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, PercentFormatter
-from matplotlib.transforms import Bbox
 
 from dp_sweeps.law.law import Law
 from dp_sweeps.law.numerics import spread_over
 from dp_sweeps.spec.numbers import show_count, show_power
 
-# In inches. A panel is as wide as a phone, and has its own labels, so that the page can show each alone.
-_PANEL_WIDTH, _PANEL_HEIGHT = 3.4, 2.8
-_LEFT, _RIGHT, _BOTTOM, _TOP = 0.78, 0.18, 0.48, 0.42
+_PANEL_WIDTH, _PANEL_HEIGHT = 2.7, 2.4  # in inches
 LOSS = "loss (nats)"
 MUTED = "#6b7280"
 DISTINCT = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  # Okabe and Ito's palette
@@ -63,27 +60,12 @@ _GAINS = (2, 2.5, 3, 3.5, 4)
 def panels(count: int, most_across: int = 3, **shared: Any) -> tuple[Figure, list[Axes]]:
     down = math.ceil(count / most_across)
     across = math.ceil(count / down)
-    width, height = across * _PANEL_WIDTH, down * _PANEL_HEIGHT
-    figure = Figure(figsize=(width, height))
-    figure.subplots_adjust(
-        left=_LEFT / width,
-        right=1 - _RIGHT / width,
-        bottom=_BOTTOM / height,
-        top=1 - _TOP / height,
-        wspace=(_LEFT + _RIGHT) / (_PANEL_WIDTH - _LEFT - _RIGHT),
-        hspace=(_BOTTOM + _TOP) / (_PANEL_HEIGHT - _BOTTOM - _TOP),
-    )
+    figure = Figure(figsize=(across * _PANEL_WIDTH, down * _PANEL_HEIGHT), layout="constrained")
     for unused in figure.subplots(down, across, squeeze=False, **shared).flat[count:]:
         unused.remove()
     for panel in figure.axes:
         panel.tick_params(labelleft=True, labelbottom=True)
     return figure, figure.axes
-
-
-def room_of(panel: Axes, figure: Figure) -> Bbox:
-    """The panel with its margins, in inches."""
-    left, bottom = panel.get_position().p0 * figure.get_size_inches()
-    return Bbox.from_bounds(left - _LEFT, bottom - _BOTTOM, _PANEL_WIDTH, _PANEL_HEIGHT)
 
 
 def coloured(values: Sequence[Any]) -> dict[Any, Any]:

@@ -20,7 +20,7 @@ from dp_sweeps.planning.plan import Plan
 from dp_sweeps.planning.planner import advise_on_law, make_plan
 from dp_sweeps.privacy.mechanism import scheme_type
 from dp_sweeps.report.figures import show_scientific
-from dp_sweeps.report.sections import Section, csv_bytes, naming_flags
+from dp_sweeps.report.sections import Section, csv_bytes
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.numbers import show_count, show_power
 from dp_sweeps.spec.shape import ModelSpec
@@ -172,7 +172,6 @@ def _loss(row: Row, law: Law | None) -> tuple[str, str]:
     return f"{row['loss']:.3f}", remark
 
 
-@naming_flags()
 def write_page(
     path: Location,
     sections: Sequence[Section],

@@ -1,84 +1,43 @@
 """The report's sections: each analysis's table, figure and caption, and their export as files."""
 
 import hashlib
-import os
 import textwrap
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from io import BytesIO
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pandas as pd
 from matplotlib import rc_context
-from matplotlib.axes import Axes
-from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
 from dp_sweeps.law import diagnostics
 from dp_sweeps.law.law import Law
 from dp_sweeps.planning.analyses import ANALYSES, BudgetGrid, Unavailable
 from dp_sweeps.report import figures
-from dp_sweeps.report.figures import SETTINGS, room_of
-from dp_sweeps.spec.errors import COMMAND_LINE_VARIABLE
 from dp_sweeps.store.files import Format, Location, names_in, write_bytes
 
-_TITLE_WIDTH = 38  # characters
-_LINE_STYLES: dict[object, str] = {":": "dotted", "--": "dashed"}
+_TITLE_WIDTH = 34  # characters
 
 
-class Panel(NamedTuple):
+class Images(NamedTuple):
     svg: bytes
-    description: str
-
-
-@dataclass(frozen=True)
-class Images:
-    panels: list[Panel]
-    legend_title: str
-    legend: dict[str, str]  # each label's line, as a CSS border
     png: bytes
 
 
 def render(draw: Callable[[], Figure]) -> Images:
-    with rc_context(SETTINGS), warnings.catch_warnings():
+    with rc_context(figures.SETTINGS), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")  # Only the PNG shows a box for it.
         figure = draw()
         for panel in figure.axes:
             panel.title.set_text(textwrap.fill(panel.get_title(), _TITLE_WIDTH, max_lines=2, placeholder="…"))
-        png = _saved(figure, format="png", dpi=150, bbox_inches="tight", metadata={"Software": None})
-        title, entries = _take_legend(figure)
-        return Images([_alone(panel, figure) for panel in figure.axes], title, entries, png)
-
-
-def _take_legend(figure: Figure) -> tuple[str, dict[str, str]]:
-    """Remove the figure's legend and return its content. The page shows that as text, which can wrap."""
-    if not figure.legends:
-        return "", {}
-    legend = figure.legends.pop()
-    entries = {
-        text.get_text(): f"{_LINE_STYLES.get(line.get_linestyle(), 'solid')} {to_hex(line.get_color())}"
-        for text, line in zip(legend.get_texts(), legend.get_lines(), strict=True)
-    }
-    return legend.get_title().get_text(), entries
-
-
-def _alone(panel: Axes, figure: Figure) -> Panel:
-    for other in figure.axes:
-        other.set_visible(other is panel)
-    unstamped = dict.fromkeys(["Creator", "Date", "Format", "Type"])
-    room = room_of(panel, figure)
-    svg = _saved(figure, format="svg", bbox_inches=room, transparent=True, metadata=unstamped)
-    axes = f"{panel.get_ylabel()} against {panel.get_xlabel()}"
-    return Panel(svg, f"{panel.get_title()}: {axes}" if panel.get_title() else axes)
-
-
-def _saved(figure: Figure, **options: Any) -> bytes:
-    image = BytesIO()
-    figure.savefig(image, **options)
-    return image.getvalue()
+        svg, png = BytesIO(), BytesIO()
+        unstamped = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+        figure.savefig(svg, format="svg", bbox_inches="tight", transparent=True, metadata=unstamped)
+        figure.savefig(png, format="png", bbox_inches="tight", dpi=150, metadata={"Software": None})
+    return Images(svg.getvalue(), png.getvalue())
 
 
 TEXTS = {
@@ -202,20 +161,6 @@ def all_sections(law: Law | None, scope: BudgetGrid) -> list[Section]:
     return [made[name] for name in TEXTS if name in made]
 
 
-@contextmanager
-def naming_flags() -> Iterator[None]:
-    """Make messages name flags, even under Python, because the report shows them beside a shell command."""
-    if COMMAND_LINE_VARIABLE in os.environ:
-        yield
-        return
-    os.environ[COMMAND_LINE_VARIABLE] = "1"
-    try:
-        yield
-    finally:
-        del os.environ[COMMAND_LINE_VARIABLE]
-
-
-@naming_flags()
 def _analysis(name: str, law: Law | None, scope: BudgetGrid) -> Section:
     if law and law.flat and name not in WITHOUT_A_LAW:
         return Section(name, missing="The curves are flat, so the law cannot rank settings.")

@@ -167,7 +167,7 @@ def test_the_report_shows_the_adapters_rank(tmp_path, monkeypatch):
     explorer, allocation = (sections._analysis(name, law, grid) for name in ("explorer", "allocation"))
     rank = SHAPES["lora"].pretrained.lora.rank
     assert set(allocation.table.query("model == 'lora'")["rank"]) == {rank}
-    assert "rank of the adapter against FLOPs" in allocation.images.panels[-1].description
+    assert b">rank of the adapter</text>" in allocation.images.svg
     write_page(tmp_path / "page.html", [explorer, allocation], law, grid, [])
     assert f"by an adapter of rank {rank}" in (tmp_path / "page.html").read_text(encoding="utf-8")
 

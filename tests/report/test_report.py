@@ -1,6 +1,7 @@
 """The report of real curves: its files, and the page in headless Chromium."""
 
 import base64
+import html
 import io
 import re
 import shlex
@@ -10,9 +11,11 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from matplotlib import rc_context
 
 from dp_sweeps import api
 from dp_sweeps.planning.analyses import ANALYSES
+from dp_sweeps.report import figures
 from dp_sweeps.report.figures import panels
 from dp_sweeps.report.sections import Section, csv_bytes, export, render
 from tests.browser import fresh_tab
@@ -121,11 +124,13 @@ def test_it_follows_a_dark_theme(page):
         assert set(each(page, "img", "getComputedStyle(it).filter.includes('invert')")) == {is_dark}
 
 
-def test_every_axis_has_a_label(page):
-    for description, source in each(page, "img", "[it.alt, it.src]"):
-        svg = base64.b64decode(source.partition(",")[2]).decode()
-        up, _, across = description.rpartition(": ")[2].rpartition(" against ")
-        assert all(label and f">{label}</text>" in svg for label in (up, across)), description
+def test_every_axis_has_a_label(written, folder):
+    law = api.load_law(folder / LAW)
+    for name in set(written["sections"]) - {"explorer"}:
+        table = pd.read_csv(folder / "tables" / f"{name}.csv")
+        with rc_context(figures.SETTINGS):
+            figure = getattr(figures, name)(table) if name in ANALYSES else getattr(figures, name)(table, law)
+        assert all(panel.get_xlabel() and panel.get_ylabel() for panel in figure.axes), name
 
 
 def test_the_download_links_hold_the_exported_files(page, written, folder):
@@ -144,7 +149,8 @@ def test_it_opens_on_the_plan_that_its_command_gives(page):
         f"{exact['loss']:.3f}",
     )
     assert shown["guarantee"] == f"ε = {exact['epsilon']}, δ = {exact['delta']}"
-    assert set(exact["warnings"]) <= set(shown["warnings"])
+    options = {name[2:]: value for name, value in shown["options"].items()}
+    assert set(api.plan(shown["command"][1], **options)["warnings"]) <= set(shown["warnings"])
     assert "nats per token" in page.text("#plan-loss")
 
 
@@ -179,7 +185,8 @@ def test_after_back_the_sliders_and_the_plan_agree(page):
 
 def test_a_models_name_stays_text_in_the_page(page):
     assert shown_plan(page)["model"] == NAME
-    assert NAME in page.text("#learning_rates figcaption")
+    (source,) = each(page, "#learning_rates img", "it.src")
+    assert html.escape(NAME, quote=False) in base64.b64decode(source.partition(",")[2]).decode()
     assert page.value("document.title") == "Scaling law: known"
 
 
@@ -197,7 +204,7 @@ def test_chinese_names_are_drawn():
         pytest.skip("No font for Chinese is installed.")
     small, large = titled("curves", "小型"), titled("curves", "大型")
     assert small.images.png != large.images.png  # Their boxes would be alike.
-    assert ">小型</text>" in small.images.panels[0].svg.decode()
+    assert ">小型</text>" in small.images.svg.decode()
 
 
 def test_an_export_removes_the_earlier_one_and_none_of_the_users_files(tmp_path):
