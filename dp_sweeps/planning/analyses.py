@@ -445,9 +445,9 @@ def _baselines(grid: BudgetGrid, strictest: PlanBudget) -> tuple[dict[str, int],
 
 ANALYSES: dict[str, Callable[[BudgetGrid], pd.DataFrame]] = {
     analysis.__name__: analysis
-    for analysis in (
-        allocation, best_loss, saturation, tokens_per_param, baselines, doubling, membership, noiseless,
-        batch_sizes, batch_effect, lengths, explorer,
+    for analysis in (  # in the order of the report
+        batch_sizes, batch_effect, lengths, best_loss, allocation, saturation, tokens_per_param, baselines,
+        noiseless, doubling, membership, explorer,
     )
 }  # fmt: skip
 

@@ -1,4 +1,4 @@
-"""The report's sections: each analysis's table, figure and caption, and their export as files."""
+"""The report's sections: each analysis's table and figure, and their export as files."""
 
 import hashlib
 import textwrap
@@ -20,6 +20,8 @@ from dp_sweeps.report import figures
 from dp_sweeps.store.files import Format, Location, names_in, write_bytes
 
 _TITLE_WIDTH = 34  # characters
+_OF_THE_FIT = ("curves", "noise_response", "held_out", "learning_rates")
+_WITHOUT_A_LAW = ("doubling", "membership")
 
 
 class Images(NamedTuple):
@@ -40,106 +42,12 @@ def render(draw: Callable[[], Figure]) -> Images:
     return Images(svg.getvalue(), png.getvalue())
 
 
-TEXTS = {
-    "explorer": (
-        "The plan",
-        "The plan that the page opens on is certified. The others are precomputed with estimated noise, so "
-        "they are approximate and certify no ε. This command gives the exact, certified plan:",
-    ),
-    "curves": (
-        "Raw and smoothed curves",
-        "Dots are rows as they were measured, at each setting's best final learning rate. Lines are the law, "
-        "which takes the best rate at every step, and so may lie below the early dots.",
-    ),
-    "noise_response": (
-        "Loss against noise",
-        "Lines are the law, shading its 90% intervals, and dots the measured runs. Where lines cross, a "
-        "smaller model overtakes a larger one.",
-    ),
-    "held_out": (
-        "Backtest",
-        "Each form was fitted again without one model size, one noise level or the late steps, and compared "
-        "with the raw rows that it had not seen. The intervals come from these errors.",
-    ),
-    "learning_rates": (
-        "Best learning rate",
-        "The vertex of a parabola in log rate, at the last step. A hollow dot lies at the edge of the rates "
-        "tried, where a rate outside them might do better.",
-    ),
-    "batch_sizes": (
-        "Batch size at equal noise",
-        "The paper assumes that loss depends on the batch size only through the noise-batch ratio. Where "
-        "these curves part, it does not.",
-    ),
-    "batch_effect": (
-        "How much the batch size explains",
-        "Each setting's loss at its best learning rate, over the last quarter of its steps. Flat lines that "
-        "lie far apart are what the paper assumes.",
-    ),
-    "lengths": (
-        "Sequence length",
-        "The lowest predicted loss at each length, with its 90% interval. A dot marks the length that is "
-        "best for that budget.",
-    ),
-    "best_loss": (
-        "Best loss for a budget",
-        "The lowest predicted loss within the measured range, with its 90% interval. A line goes flat where "
-        "more compute no longer helps.",
-    ),
-    "allocation": (
-        "How to spend compute",
-        "The best setting for each budget. The shading holds every setting within 1% of the best loss. "
-        "Sizes and steps stay within what was measured, so a flat line may be the edge of the sweep.",
-    ),
-    "saturation": (
-        "Where compute saturates",
-        "The least compute that comes within 1% of the best loss at any compute. Past it, only a larger ε, "
-        "more individuals or a wider sweep can help.",
-    ),
-    "tokens_per_param": (
-        "Tokens per parameter",
-        "Tokens seen by the best plan, for each parameter of its model. The dotted line is 20, the usual "
-        "rule without privacy.",
-    ),
-    "baselines": (
-        "Against fixed settings",
-        "Fixed settings that spend the same compute as the optimum, and how many times less compute the "
-        "optimum needs to match each of them.",
-    ),
-    "noiseless": (
-        "Without noise",
-        "The best model size and token count with clipping but no noise, at the sweep's batch size. Hollow "
-        "dots are held back by the measured sizes or steps.",
-    ),
-    "doubling": (
-        "What doubling a budget buys",
-        "Each arrow shows how far the noise-batch ratio falls when the budget on either axis doubles, over "
-        "16,000 steps. It points along the budget that pays more, and shrinks where both have saturated.",
-    ),
-    "membership": (
-        "Equal ε, unequal risk",
-        "The best membership attack's true-positive rate minus its false-positive rate, over 16,000 steps of "
-        "Poisson sampling. Every point on a line has the same (ε, δ).",
-    ),
-}
-_OF_THE_FIT = ("curves", "noise_response", "held_out", "learning_rates")
-WITHOUT_A_LAW = ("doubling", "membership")
-
-
 @dataclass(frozen=True)
 class Section:
     name: str
     table: pd.DataFrame | None = None
     images: Images | None = None
     missing: str | None = None  # why there is no table
-
-    @property
-    def title(self) -> str:
-        return TEXTS[self.name][0]
-
-    @property
-    def caption(self) -> str:
-        return TEXTS[self.name][1]
 
 
 def fit_sections(law: Law) -> list[Section]:
@@ -155,14 +63,12 @@ def fit_sections(law: Law) -> list[Section]:
 
 
 def all_sections(law: Law | None, scope: BudgetGrid) -> list[Section]:
-    """Every section, in the order of the page."""
-    made = {section.name: section for section in fit_sections(law)} if law else {}
-    made |= {name: _analysis(name, law, scope) for name in ANALYSES}
-    return [made[name] for name in TEXTS if name in made]
+    of_the_fit = fit_sections(law) if law else []
+    return of_the_fit + [_analysis(name, law, scope) for name in ANALYSES]
 
 
 def _analysis(name: str, law: Law | None, scope: BudgetGrid) -> Section:
-    if law and law.flat and name not in WITHOUT_A_LAW:
+    if law and law.flat and name not in _WITHOUT_A_LAW:
         return Section(name, missing="The curves are flat, so the law cannot rank settings.")
     try:
         table = ANALYSES[name](scope)
@@ -208,7 +114,7 @@ def _make_room(folder: Location, files: dict[str, bytes]) -> list[str]:
     """Remove what an earlier export left, and copy aside any other file that `files` will replace."""
     present = names_in(folder)
     written = _EXPORT.read(folder / _RECORD) if _RECORD in present else {}
-    possible = {f"{name}.{suffix}" for name in TEXTS for suffix in ("csv", "png")}
+    possible = {f"{name}.{suffix}" for name in (*_OF_THE_FIT, *ANALYSES) for suffix in ("csv", "png")}
     warnings = []
     for name in sorted(possible.intersection(present)):
         content = (folder / name).read_bytes()
