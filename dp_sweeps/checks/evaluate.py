@@ -36,10 +36,6 @@ _UNPROTECTED = (
     "These figures come from sensitive text without noise, and no privacy guarantee covers them. The text's "
     "ledger now says so. They were not sent to MLflow, but a job's log keeps what is printed."
 )
-_FIGURES = (
-    "loss", "loss_error", "perplexity", "sequences", "tokens", "accuracy", "accuracy_low", "accuracy_high",
-    "macro_f1", "majority_accuracy", "untrained_accuracy", "examples", "classes", "mlflow_run",
-)  # fmt: skip
 _MOST_CHARS = 20_000  # of one record
 _SKETCHED_AT_ONCE = 256
 
@@ -81,7 +77,6 @@ def measure(
             "public": is_public,
             "seq_len": length,
             "mask_rate": None if scorer.causal else options.mask_rate,
-            **dict.fromkeys(_FIGURES),
         }
         result |= _Evaluation(scorer, fetched, data, length, options, warnings).figures()
     for ledger in ledgers:  # This comes last, so that a mistyped model costs nothing.

@@ -1,7 +1,7 @@
 """`evaluate`: a language model's held-out loss and linear probe, or a classifier's accuracy."""
 
 import time
-from typing import cast
+from typing import Any, cast
 
 from dp_sweeps.checks import EvaluateOptions
 from dp_sweeps.commands.command import InWorkspace, Warned
@@ -61,7 +61,8 @@ class EvaluateCommand(EvaluateOptions, InWorkspace):
             options = self.changed(public=False)
         started = time.time()
         model = fetched(self.model, self.home, hub=True)
-        result = measure(model, self.data, options, Execution(device=self.device), self.home)
+        result: dict[str, Any] = dict.fromkeys(EvaluateResult.__annotations__)
+        result |= measure(model, self.data, options, Execution(device=self.device), self.home)
         if result["public"]:
             try:
                 result["mlflow_run"] = log_evaluation(self.home, result, started)

@@ -14,13 +14,7 @@ import torch
 from transformers.utils import logging as transformers_logging
 
 from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.learners.export import (
-    check_same,
-    copy_tokenizer,
-    logits_as_card_says,
-    model_card,
-    single_predictions,
-)
+from dp_sweeps.learners import export
 from dp_sweeps.learners.head import HeadLearner
 from dp_sweeps.learners.head_trainer import CONSTANT, encoded, head_inputs
 from dp_sweeps.learners.learner import Export, PublicPoint
@@ -46,12 +40,14 @@ class HeadExport(Export):
         shape = self._learner.shape
         transformers_logging.disable_progress_bar()
         self._classifier().save_pretrained(folder, max_shard_size="1TB")
-        copy_tokenizer(self._dataset, folder)
+        export.copy_tokenizer(self._dataset, folder)
         if check:
-            batch = single_predictions(shape, self._dataset.manifest.special)
+            batch = export.single_predictions(shape, self._dataset.manifest.special)
             features_BD = encoded(reload(shape).base_model, self._learner.pooling, batch.ids_BS)
             trained_BC = head_inputs(features_BD, self._centre_D) @ self._weights_CD.T
-            check_same(logits_as_card_says(shape, folder, False, batch.ids_BS, batch.attend_BS), trained_BC)
+            export.check_same(
+                export.logits_as_card_says(shape, folder, False, batch.ids_BS, batch.attend_BS), trained_BC
+            )
         return WEIGHTS_FILE
 
     def _classifier(self) -> Any:
@@ -90,4 +86,4 @@ class HeadExport(Export):
             "model's last block only pools the encoder's output, and needs float32 or bfloat16.",
             "Training": f"{last.updates:,} steps of DP-{self._learner.optimizer.title}",
         }
-        return model_card(shape, statement, last, self._dataset.manifest, facts)
+        return export.model_card(shape, statement, last, self._dataset.manifest, facts)

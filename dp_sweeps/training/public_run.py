@@ -2,7 +2,7 @@
 
 import math
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic, perf_counter
 
@@ -60,10 +60,9 @@ def execute(assignment: Assignment) -> RunRecord:
     status: Status = "paused" if points and _is_due(points, assignment) else "running"
     saved = monotonic()
     recorded = -math.inf  # The first point is recorded at once, to show where the run is.
-    done = points[-1].step if points else 0
-    coming = curve(trainer, _job(spec, dataset), done, spec.log_every, evaluate)
+    job = _job(spec, dataset)
     while status == "running":
-        point = next(coming)
+        point = next_point(trainer, job, points[-1].step if points else 0, spec.log_every, evaluate)
         points.append(point)
         status = _status(points, assignment, dataset.manifest.form.loss_slack)
         if status not in ("running", "paused"):
@@ -84,37 +83,32 @@ def execute(assignment: Assignment) -> RunRecord:
     return result
 
 
-def curve(
+def next_point(
     trainer: Trainer, job: TrainingJob, done: int, log_every: int, evaluate: Callable[[], float] | None = None
-) -> Iterator[CurvePoint]:
-    """Train on from step `done`, with a point every `log_every` steps and at the end.
-
-    A point's loss and clip rate come from the trainer's `tallies`: no guarantee covers them.
-    """
-    while done < job.mechanism.steps:
-        started = perf_counter()
-        last = min((done // log_every + 1) * log_every, job.mechanism.steps)
-        tallies = torch.zeros_like(trainer.tallies, dtype=torch.float64)
-        for step in range(done + 1, last + 1):
-            trainer.step(job, step)
-            tallies += trainer.tallies
-        loss, clip_rate = (tallies[::2] / tallies[1::2]).tolist()
-        eval_loss = gain = math.nan
-        if evaluate:
-            with trainer.optimizer.averaged():
-                eval_loss = evaluate()
-            if trainer.optimizer.settings.average:
-                gain = evaluate() - eval_loss
-        yield CurvePoint(
-            step=last,
-            loss=_finite(loss),
-            eval_loss=_finite(eval_loss),
-            averaging_gain=_finite(gain),
-            clip_rate=_finite(clip_rate) or 0.0,
-            learning_rate=job.recipe.learning_rate_at(last),
-            examples_per_s=(last - done) * job.mechanism.batch_size / (perf_counter() - started),
-        )
-        done = last
+) -> CurvePoint:
+    """Train on from step `done` to the next point. No guarantee covers its loss and its clip rate."""
+    started = perf_counter()
+    last = min((done // log_every + 1) * log_every, job.mechanism.steps)
+    tallies = torch.zeros_like(trainer.tallies, dtype=torch.float64)
+    for step in range(done + 1, last + 1):
+        trainer.step(job, step)
+        tallies += trainer.tallies
+    loss, clip_rate = (tallies[::2] / tallies[1::2]).tolist()
+    eval_loss = gain = math.nan
+    if evaluate:
+        with trainer.optimizer.averaged():
+            eval_loss = evaluate()
+        if trainer.optimizer.settings.average:
+            gain = evaluate() - eval_loss
+    return CurvePoint(
+        step=last,
+        loss=_finite(loss),
+        eval_loss=_finite(eval_loss),
+        averaging_gain=_finite(gain),
+        clip_rate=_finite(clip_rate) or 0.0,
+        learning_rate=job.recipe.learning_rate_at(last),
+        examples_per_s=(last - done) * job.mechanism.batch_size / (perf_counter() - started),
+    )
 
 
 def _finite(value: float) -> float | None:

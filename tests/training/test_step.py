@@ -15,7 +15,7 @@ from dp_sweeps.privacy.randomness import Key, PoissonSampler
 from dp_sweeps.spec.errors import RunError
 from dp_sweeps.spec.run import Schedule
 from dp_sweeps.training import noise as release
-from dp_sweeps.training.public_run import curve
+from dp_sweeps.training.public_run import next_point
 from tests import tiny
 
 SHAPE = tiny.shape("rotary")
@@ -182,7 +182,7 @@ def test_a_point_is_the_mean_loss_for_each_label_since_the_last():
     job = tiny.job(SHAPE, clip_norm=9)
     frozen = replace(job, recipe=job.recipe.model_copy(update={"learning_rate": 0.0}))
     trainer = tiny.trainer(job, tallies=True)
-    points = list(curve(trainer, frozen, 0, log_every=3))
+    points = [next_point(trainer, frozen, done, log_every=3) for done in (0, 3)]
     assert [point.step for point in points] == [3, 5]
 
     batches = [tiny.batch_of(job, step) for step in (4, 5)]
