@@ -6,10 +6,9 @@ import math
 import os
 import secrets
 import ssl
-import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -249,27 +248,6 @@ def run_together(work: Callable[[], T], execution: Execution, retries: int = 0) 
                 if isinstance(cause, InputError | RunError) or is_outage(cause):
                     raise cause from None
             raise
-
-
-@contextmanager
-def every(seconds: float, call: Callable[[], None]) -> Iterator[None]:
-    """Repeat `call` in a thread of its own during the block, so that a slow one holds up no run."""
-    stop = threading.Event()
-
-    def repeat() -> None:
-        while True:
-            with suppress(OSError):  # the work itself reports storage that stays away
-                call()
-            if stop.wait(seconds):
-                return
-
-    thread = threading.Thread(target=repeat, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
 
 
 def encode_on_cluster(encoder: Encoder, batches: Iterator[list[Any]]) -> Generator[Encoded, None, None]:

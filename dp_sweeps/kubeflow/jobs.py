@@ -27,7 +27,16 @@ def run_job(address: str, arguments: Sequence[str], files: Mapping[str, str] | N
     files = files or {}
     command = shlex.join(["dp-sweeps", arguments[0], "--json", *arguments[1:]])
     mark = hashlib.sha256(json.dumps([command, files]).encode()).hexdigest()
-    job = _running(client, mark) or _submit(client, command, files, mark)
+    same = (job for job in client.list_jobs() if (job.metadata or {}).get("dp-sweeps") == mark)
+    job = next((each.submission_id for each in same if not each.status.is_terminal()), None)
+    if job is None:
+        with TemporaryDirectory() as folder:
+            for name, text in files.items():
+                Path(folder, name).write_text(text, encoding="utf-8")
+            place = {"working_dir": folder} if files else {}
+            # Ray stops a job by killing its shell's children, and would miss one that is just being forked.
+            entry = f"exec {command}"
+            job = client.submit_job(entrypoint=entry, runtime_env=place, metadata={"dp-sweeps": mark})
     earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         print(f"Following the Ray job {job}", flush=True)
@@ -44,21 +53,6 @@ def run_job(address: str, arguments: Sequence[str], files: Mapping[str, str] | N
     # Ray joins stdout and stderr, so a library's output may follow the result.
     lines = client.get_job_logs(job).split("\n")
     return dict(json.loads(next(line for line in reversed(lines) if line.startswith('{"'))))
-
-
-def _running(client: JobSubmissionClient, mark: str) -> str | None:
-    same = (job for job in client.list_jobs() if (job.metadata or {}).get("dp-sweeps") == mark)
-    return next((job.submission_id for job in same if not job.status.is_terminal()), None)
-
-
-def _submit(client: JobSubmissionClient, command: str, files: Mapping[str, str], mark: str) -> str:
-    # Ray stops a job by killing its shell's children, and would miss one that is just being forked.
-    entrypoint = f"exec {command}"
-    with TemporaryDirectory() as folder:
-        for name, text in files.items():
-            Path(folder, name).write_text(text, encoding="utf-8")
-        place = {"working_dir": folder} if files else {}
-        return str(client.submit_job(entrypoint=entrypoint, runtime_env=place, metadata={"dp-sweeps": mark}))
 
 
 async def _print_log(client: JobSubmissionClient, job: str) -> None:

@@ -20,7 +20,7 @@ from dp_sweeps.privacy.statement import (
 )
 from dp_sweeps.privacy.verification import ADAPTER_FILE, WEIGHTS_FILE
 from dp_sweeps.spec.numbers import show_count
-from dp_sweeps.spec.run import Declarations, Recipe
+from dp_sweeps.spec.run import Recipe
 from dp_sweeps.spec.shape import ModelSpec, show_frozen
 from dp_sweeps.tasks import head_of
 from dp_sweeps.tasks.objectives import Batch, mean_losses, predictions
@@ -143,7 +143,7 @@ def model_card(
     loading = head.loading_code(shape, adapter, start.public_name if start else "")
     base = f"base_model: {json.dumps(start.address)}\n" if start and start.revision else ""
     origin = "trained from scratch"
-    notes = Declarations(**statement.fields_of(Declarations)).sentences
+    notes = statement.sentences
     if start:
         origin = f"fine-tuned from {code_span(start.address if start.revision else start.name)}"
         notes.append("The guarantee does not cover what the starting weights were trained on.")

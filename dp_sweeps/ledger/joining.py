@@ -9,16 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dp_sweeps.data.dataset import LEDGER_FILE, is_dataset, read_manifest
+from dp_sweeps.ledger import pointer
 from dp_sweeps.ledger.ledger import Ledger, Past
 from dp_sweeps.ledger.overlap import others_with_entries
-from dp_sweeps.ledger.pointer import (
-    LedgerPointer,
-    TextLedger,
-    indexed_texts,
-    ledger_in,
-    ledger_of,
-    pointer_file,
-)
+from dp_sweeps.ledger.pointer import LedgerPointer, TextLedger, ledger_in, ledger_of
 from dp_sweeps.ledger.store import ANY_UNIT, entries_in, name_key
 from dp_sweeps.privacy.budget import LifetimeBudget
 from dp_sweeps.privacy.summary import Reservation
@@ -45,7 +39,7 @@ def join_ledgers(workspace: Workspace, dataset: Location, other: str, confirm: C
     elif statement:
         name, unit = statement.dataset, statement.unit
     else:
-        known = [entry.name for entry in entries_in(ours.folder)]
+        known = [entry.name for entry in ours.everything()]
         raise InputError(
             f"{flag('join')} takes a sensitive dataset's folder, its name in a ledger, or a private model, "
             f"and {other!r} is none of these.{suggestion(other, known)}",
@@ -77,12 +71,12 @@ def _ledger_named(name: str, ours: TextLedger) -> Ledger | None:
     for overlap in others_with_entries(ours):
         if overlap.ledger and name_key(overlap.name) == name_key(name):
             return overlap.ledger
-    pointers = (file for text, file in indexed_texts() if name_key(text.name) == name_key(name))
+    pointers = (file for text, file in pointer.indexed_texts() if name_key(text.name) == name_key(name))
     elsewhere = [Workspace(LedgerPointer.read(file).workspace) for file in pointers if file.is_file()]
     for workspace in (ours.workspace, *elsewhere):
-        for entry in entries_in(workspace.root / "ledger"):
+        for entry in entries_in(workspace):
             if name_key(entry.name) == name_key(name):
-                return Ledger(workspace, name=entry.name, text_hash=entry.text_hash, unit=entry.unit)
+                return Ledger(workspace, entry.name, entry.text_hash, entry.unit)
     return None
 
 
@@ -99,7 +93,7 @@ def _moved(ours: TextLedger, dataset: Location, to: Workspace) -> TextLedger:
     moved.copy_from(ours)
     moved.update_pointers()
     hashes = {ours.text_hash, *(entry.text_hash for entry in ours.history())}
-    for file in (*map(pointer_file, hashes), dataset / LEDGER_FILE):
+    for file in (*map(pointer.pointer_file, hashes), dataset / LEDGER_FILE):
         if file.is_file():
             moved.repoint(file)
     return ledger_of(to, dataset)

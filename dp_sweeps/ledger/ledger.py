@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from dp_sweeps.ledger.store import Entry, LedgerStore, kept_figures
@@ -11,8 +12,6 @@ from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.summary import Reservation, Summary, summarise
 from dp_sweeps.spec.errors import InputError, flag, setting
 from dp_sweeps.spec.settings import as_input_error
-from dp_sweeps.store.files import StrPath
-from dp_sweeps.store.workspace import Workspace
 
 # A decision looks at the history, and returns the entry to add, or None. It raises to refuse.
 Decision = Callable[[list[Entry]], Entry | None]
@@ -27,23 +26,8 @@ class Past:
     budgets: list[LifetimeBudget] = field(default_factory=list)
 
 
-class Ledger:
+class Ledger(LedgerStore):
     """One dataset's ledger. A call that is refused writes nothing."""
-
-    def __init__(
-        self, workspace: Workspace | StrPath | None, *, name: str, text_hash: str, unit: str
-    ) -> None:
-        self.workspace = workspace if isinstance(workspace, Workspace) else Workspace.at(workspace)
-        self.folder = self.workspace.root / "ledger"
-        self.name = name
-        self.text_hash = text_hash
-        self.unit = unit
-        self._store = LedgerStore(self.folder, name, text_hash, unit)
-        self.history = self._store.history
-        self.recorded = self._store.recorded
-        self.run_names = self._store.run_names
-        self.is_named = self._store.is_named
-        self._followed: set[str] = set()  # the runs whose released steps are copied to the pointers
 
     def runs(self) -> list[str]:
         """In order, the names of the runs on this data."""
@@ -78,7 +62,7 @@ class Ledger:
                 )
             if runs:
                 budget = budget.model_copy(update={"order": budget_order(budget, runs[0].mechanism)})
-            return self._admitted(history, self._store.entry("budget", **budget.model_dump()))
+            return _admitted(history, self.entry("budget", **budget.model_dump()))
 
         entry = decide(self.history())
         if entry and entry.kind == "budget":
@@ -103,12 +87,6 @@ class Ledger:
             return reserving(history)
 
         self._append(decide)
-
-    def record(self, run: str, *, after: int, upto: int) -> None:
-        """Mark steps `after` + 1 to `upto` as released. Call this before saving anything that they affect."""
-        self._store.record(run, after=after, upto=upto)
-        self._followed.add(run)
-        self.update_pointers()
 
     def note_sweep(self, name: str) -> None:
         """Enter a use without privacy, before it reads any data. The total ε is infinite from then on."""
@@ -138,12 +116,16 @@ class Ledger:
         """Refuse to take in `other`'s history if a lifetime budget would not hold. It writes nothing."""
         history = self.history()
         history += [entry for entry in other.history() if entry not in history]
-        check_admitted(history, self._store.entry("link"))
+        _admitted(history, self.entry("link"))
 
     def copy_from(self, other: "Ledger") -> None:
         """Copy a history from another workspace, with its released steps. What is here already is skipped."""
+
+        def unless_copied(entry: Entry, _: list[Entry]) -> Entry | None:
+            return None if entry in self.everything() else entry
+
         for entry in other.history():
-            self._append(self._copying(entry))
+            self._append(partial(unless_copied, entry))
         for run in other.runs():
             recorded = self.recorded(run)
             self.record(run, after=recorded, upto=max(recorded, other.recorded(run)))
@@ -182,12 +164,12 @@ class Ledger:
             described = Mechanism.model_validate(dict(mechanism)).model_dump()
 
         def decide(history: list[Entry]) -> Entry | None:
-            earlier = self._store.reservation(run)
+            earlier = self.reservation(run)
             if earlier is None:
                 details: dict[str, Any] = {"run": run, "mechanism": described, "delta": float(delta)}
                 if order := order_to_fix(history, mechanism):
                     details["order"] = order
-                return self._admitted(history, self._store.entry("run", **details))
+                return _admitted(history, self.entry("run", **details))
             if earlier.text_hash != self.text_hash:
                 raise InputError(f"The run {run!r} was reserved on other text. Start a new run.")
             if runs_in([earlier])[0].mechanism.model_dump() != described:
@@ -200,7 +182,7 @@ class Ledger:
         def decide(history: list[Entry]) -> Entry | None:
             if sweep in sweeps_in(history):
                 return self._link(history)
-            return self._admitted(history, self._store.entry("sweep", sweep=sweep))
+            return _admitted(history, self.entry("sweep", sweep=sweep))
 
         return decide
 
@@ -208,30 +190,23 @@ class Ledger:
         def decide(history: list[Entry]) -> Entry | None:
             if budget in budgets_in(history):
                 return None
-            return self._admitted(history, self._store.entry("budget", **budget.model_dump()))
+            return _admitted(history, self.entry("budget", **budget.model_dump()))
 
         return decide
 
-    def _copying(self, entry: Entry) -> Decision:
-        return lambda _: None if entry in self._store.everything() else entry
-
     def _link(self, history: list[Entry]) -> Entry | None:
         """An entry that ties this name to this text, unless the history already has one."""
-        link = self._store.entry("link")
-        return None if any(entry.keys == link.keys for entry in history) else self._admitted(history, link)
-
-    def _admitted(self, history: list[Entry], entry: Entry) -> Entry:
-        check_admitted(history, entry)
-        return entry
+        link = self.entry("link")
+        return None if any(entry.keys == link.keys for entry in history) else _admitted(history, link)
 
     def _append(self, decide: Decision) -> None:
         """Add the entry that `decide` returns. If someone else wrote first, ask it again."""
         while True:
             history = self.history()
-            number = self._store.entries_read + 1  # Fix it now, since `decide` may read newer entries.
+            number = len(self._entries) + 1  # Fix it now, since `decide` may read newer entries.
             entry = decide(history)
             self.update_pointers()  # This comes first, so that two commands cannot begin two ledgers.
-            if entry is None or self._store.log.create(number, entry.model_dump()):
+            if entry is None or self.log.create(number, entry.model_dump()):
                 break
         self.update_pointers()
 
@@ -272,8 +247,8 @@ def _named(budget: LifetimeBudget) -> str:
     return f"a lifetime budget of ε = {budget.epsilon:g}, δ = {budget.delta:g}"
 
 
-def check_admitted(history: list[Entry], entry: Entry) -> None:
-    """Refuse `entry` unless every lifetime budget still holds with it."""
+def _admitted(history: list[Entry], entry: Entry) -> Entry:
+    """Return `entry`, or refuse it unless every lifetime budget still holds with it."""
     after = [*history, entry]
     for budget in budgets_in(after):
         if sweeps := sweeps_in(after):
@@ -292,6 +267,7 @@ def check_admitted(history: list[Entry], entry: Entry) -> None:
             raise InputError(
                 f"This run would take {entry.name!r} past {_named(budget)}. {_remedy(after, total)}"
             )
+    return entry
 
 
 def admits(history: Sequence[Entry], run: Mechanism) -> bool:

@@ -12,17 +12,9 @@ from functools import cache
 from typing import Literal
 
 from dp_sweeps.data.sketch import Sketch
+from dp_sweeps.ledger import pointer as index
 from dp_sweeps.ledger.ledger import Ledger, Past
-from dp_sweeps.ledger.pointer import (
-    LedgerPointer,
-    TextLedger,
-    indexed_texts,
-    keyed,
-    keyed_hash,
-    ledger_id,
-    sketch_file,
-    sketch_key,
-)
+from dp_sweeps.ledger.pointer import LedgerPointer, TextLedger, ledger_id, sketch_file, sketch_key
 from dp_sweeps.ledger.store import Entry, entries_in
 from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.store.files import Location
@@ -55,7 +47,7 @@ class Overlap:
 
 def overlaps(sketch: Sketch, workspace: Workspace, on_this_machine: bool = True) -> list[Overlap]:
     """Search the texts in this workspace's ledger, and then the others that this machine has seen."""
-    entries = entries_in(workspace.root / "ledger")
+    entries = entries_in(workspace)
     found = list(_in_ledger(sketch, workspace, entries))
     return [*found, *_in_index(sketch, workspace, entries)] if on_this_machine else found
 
@@ -154,12 +146,12 @@ def _in_ledger(sketch: Sketch, workspace: Workspace, entries: list[Entry]) -> It
         elif entry.name not in known_names:
             evidence = "no sketch"
         if evidence:
-            yield Overlap(entry.name, evidence, _ledger_with(entry, workspace))
+            yield Overlap(entry.name, evidence, Ledger(workspace, entry.name, entry.text_hash, entry.unit))
 
 
 def _in_index(sketch: Sketch, workspace: Workspace, entries: list[Entry]) -> Iterator[Overlap]:
-    own = keyed(sketch)
-    for text, file in indexed_texts():
+    own = index.keyed(sketch)
+    for text, file in index.indexed_texts():
         evidence = _evidence(own, text.sketch)
         if not evidence:
             continue
@@ -171,13 +163,13 @@ def _in_index(sketch: Sketch, workspace: Workspace, entries: list[Entry]) -> Ite
         try:
             if not pointer.leads_to(home):
                 raise FileNotFoundError
-            theirs = entries if home == workspace else entries_in(home.root / "ledger")
+            theirs = entries if home == workspace else entries_in(home)
         except OSError:
             yield Overlap(text.name, evidence, pointer=file, lost=pointer.workspace)
             continue
-        entry = next((each for each in theirs if keyed_hash(each.text_hash) == file.parent.name), None)
+        entry = next((each for each in theirs if index.keyed_hash(each.text_hash) == file.parent.name), None)
         if entry:
-            yield Overlap(entry.name, evidence, _ledger_with(entry, home), file)
+            yield Overlap(entry.name, evidence, Ledger(home, entry.name, entry.text_hash, entry.unit), file)
         else:
             yield Overlap(text.name, evidence, pointer=file)
 
@@ -190,7 +182,3 @@ def _evidence(own: Sketch, other: Sketch) -> Evidence | None:
     if own.shares_ids(other):
         return "ids"
     return "other key" if own.has_other_key(other) else None
-
-
-def _ledger_with(entry: Entry, workspace: Workspace) -> Ledger:
-    return Ledger(workspace, name=entry.name, text_hash=entry.text_hash, unit=entry.unit)

@@ -13,7 +13,8 @@ import hashlib
 import secrets
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Self
 
@@ -76,32 +77,28 @@ def sketch_key(workspace: Workspace) -> bytes:
         ) from None
 
 
+@dataclass(eq=False)
 class TextLedger(Ledger):
     """A ledger that also updates the pointers to itself, and stores a sketch of its text."""
 
-    def __init__(
-        self,
-        workspace: Workspace,
-        pointers: Sequence[Location],
-        read_sketch: Callable[[], Sketch],
-        *,
-        name: str,
-        text_hash: str,
-        unit: str,
-    ) -> None:
-        super().__init__(workspace, name=name, text_hash=text_hash, unit=unit)
-        self.pointers = list(pointers)
-        self._read_sketch = read_sketch
+    pointers: list[Location]
+    read_sketch: Callable[[], Sketch]
+    _followed: set[str] = field(default_factory=set)  # the runs whose released steps the pointers hold
 
     @cached_property
     def sketch(self) -> Sketch:
-        return self._read_sketch()
+        return self.read_sketch()
 
     def witnessed(self, run: str) -> int:
         """The most released steps of `run` that any pointer has recorded."""
         self._followed.add(run)
         pointers = (LedgerPointer.read(file) for file in self.pointers if file.is_file())
         return max((pointer.released.get(run, 0) for pointer in pointers), default=0)
+
+    def record(self, run: str, *, after: int, upto: int) -> None:
+        super().record(run, after=after, upto=upto)
+        self._followed.add(run)
+        self.update_pointers()
 
     def update_pointers(self) -> None:
         refuse_job_tempdir(self.folder, "The ledger")
@@ -157,12 +154,12 @@ class TextLedger(Ledger):
         released = dict(seen)
         for run in self._followed.intersection(self.run_names()):
             released[run] = max(released.get(run, 0), self.recorded(run))
-        count = self._store.log.length()
+        count = self.log.length()
         return LedgerPointer(
             workspace=self.workspace.root,
             ledger=str(ledger_id(self.workspace)),
             entries=count,
-            last=_hash_of(self._store.log, count),
+            last=_hash_of(self.log, count),
             released=released,
         )
 
@@ -179,14 +176,8 @@ def ledger_of(workspace: Workspace, dataset: Location) -> TextLedger:
 def ledger_in(workspace: Workspace, dataset: Location, pointers: Sequence[Location]) -> TextLedger:
     """The dataset's ledger in `workspace`, without following any pointer."""
     manifest = read_manifest(dataset)
-    return TextLedger(
-        workspace,
-        pointers,
-        lambda: sketch_of(Dataset(dataset, manifest)),
-        name=manifest.name,
-        text_hash=manifest.text_hash,
-        unit=manifest.unit,
-    )
+    read_sketch = partial(sketch_of, Dataset(dataset, manifest))
+    return TextLedger(workspace, manifest.name, manifest.text_hash, manifest.unit, [*pointers], read_sketch)
 
 
 def ledger_of_files(workspace: Workspace, name: str, sketch: Sketch) -> TextLedger:
@@ -195,7 +186,7 @@ def ledger_of_files(workspace: Workspace, name: str, sketch: Sketch) -> TextLedg
     if not is_indexed(sketch.text_hash):
         remember(name, sketch)
     home, pointers = _followed(workspace, [pointer_file(sketch.text_hash)])
-    return TextLedger(home, pointers, lambda: sketch, name=name, text_hash=sketch.text_hash, unit=ANY_UNIT)
+    return TextLedger(home, name, sketch.text_hash, ANY_UNIT, pointers, lambda: sketch)
 
 
 def _followed(workspace: Workspace, files: list[Location]) -> tuple[Workspace, list[Location]]:

@@ -17,6 +17,7 @@ from pydantic import model_validator
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.spec.settings import Count, Settings, Whole, as_input_error
 from dp_sweeps.store.files import Format, Location, checksum, create_if_absent, names_in
+from dp_sweeps.store.workspace import Workspace
 
 ENTRY = Format("ledger-entry", 3)
 STEPS = Format("ledger-steps", 1)
@@ -92,29 +93,32 @@ class Released(Settings):
     upto: Count
 
 
-def entries_in(folder: Location) -> list[Entry]:
-    """In order, the entries of all datasets in a ledger's folder."""
-    return LedgerStore(folder, "any", "any", ANY_UNIT).everything()
+def entries_in(workspace: Workspace) -> list[Entry]:
+    """In order, the entries of all datasets."""
+    return LedgerStore(workspace, "any", "any", ANY_UNIT).everything()
 
 
+@dataclass(eq=False)
 class LedgerStore:
     """One dataset's view of the workspace's ledger."""
 
-    def __init__(self, folder: Location, name: str, text_hash: str, unit: str) -> None:
-        if not (name.strip() and text_hash and unit):
+    workspace: Workspace
+    name: str
+    text_hash: str
+    unit: str
+
+    def __post_init__(self) -> None:
+        if not (self.name.strip() and self.text_hash and self.unit):
             raise InputError("A ledger needs its dataset's name, text hash and unit.")
-        self.folder = folder
-        self.log = Log(folder, ENTRY)
-        self.name = name
-        self.text_hash = text_hash
-        self.unit = unit
-        self._entries: list[Entry] = []
+        self.folder = self.workspace.root / "ledger"
+        self.log = Log(self.folder, ENTRY)
+        self._entries: list[Entry] = []  # of all datasets, as last read
         self._step_logs: dict[str, tuple[Log, int]] = {}
         self._step_lengths: dict[str, int] = {}
 
     def history(self) -> list[Entry]:
         """This dataset's entries in order, including all that a chain of shared names or hashes reaches."""
-        entries = self._read()
+        entries = self.everything()
         keys = self.entry("link").keys
         while joined := [entry.keys for entry in entries if entry.keys & keys and entry.keys - keys]:
             keys = keys.union(*joined)
@@ -133,13 +137,9 @@ class LedgerStore:
         """Whether a dataset of that name would share this one's history."""
         return any(name_key(name) in entry.keys for entry in (self.entry("link"), *self.history()))
 
-    def everything(self) -> list[Entry]:
-        """In order, the entries of all datasets."""
-        return list(self._read())
-
     def run_names(self) -> list[str]:
         """In order, the runs of all datasets."""
-        return [entry.details["run"] for entry in self._read() if entry.kind == "run"]
+        return [entry.details["run"] for entry in self.everything() if entry.kind == "run"]
 
     def entry(self, kind: Kind, **details: Any) -> Entry:
         """A new entry for this dataset. It is not written yet."""
@@ -147,11 +147,6 @@ class LedgerStore:
         return Entry(
             kind=kind, name=self.name, text_hash=self.text_hash, unit=self.unit, time=time, details=details
         )
-
-    @property
-    def entries_read(self) -> int:
-        """The length of the whole log at the last call of `history`."""
-        return len(self._entries)
 
     def reservation(self, run: str) -> Entry | None:
         """The entry that reserved `run`, on any dataset, as of the last call of `history`."""
@@ -170,6 +165,7 @@ class LedgerStore:
         return last.upto
 
     def record(self, run: str, *, after: int, upto: int) -> None:
+        """Mark steps `after` + 1 to `upto` as released. Call this before saving anything that they affect."""
         log, reserved = self._steps(run)
         if not after <= upto <= reserved:
             raise RunError(
@@ -197,11 +193,12 @@ class LedgerStore:
             raise InputError(f"The ledger in {self.folder} has no run {run!r} on {self.name!r}.")
         return self._step_logs[run]
 
-    def _read(self) -> list[Entry]:
+    def everything(self) -> list[Entry]:
+        """In order, the entries of all datasets."""
         for number in range(len(self._entries) + 1, self.log.length(len(self._entries)) + 1):
             with as_input_error(f"The ledger is damaged: {self.log.path(number)}"):
                 self._entries.append(Entry.model_validate(self.log.read(number)))
-        return self._entries
+        return list(self._entries)
 
 
 @contextmanager

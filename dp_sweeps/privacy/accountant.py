@@ -15,7 +15,7 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from importlib.metadata import version
 from typing import Literal
 
@@ -34,6 +34,7 @@ from dp_sweeps.spec.settings import Settings
 Mechanisms = tuple[Mechanism, ...]
 
 ADJACENCY = dp_accounting.NeighboringRelation.REPLACE_SPECIAL
+_ACCOUNTANT = f"dp-accounting {version('dp-accounting')}"
 _DEFAULT_INTERVAL = 1e-4  # dp-accounting's default spacing of the PLD's grid
 _MAX_PLD_POINTS = 200_000  # for one step
 _MAX_PLD_STEPS = 2_000_000  # dp-accounting raises a PLD's size to this power, as an exact integer
@@ -248,13 +249,8 @@ def _guarantee(
         membership_advantage=min(1.0, limits.round_up(min(advantage, implied), 3)),
         method=method,
         discretization=discretization,
-        accountant=_accountant(),
+        accountant=_ACCOUNTANT,
     )
-
-
-@cache
-def _accountant() -> str:
-    return f"dp-accounting {version('dp-accounting')}"
 
 
 def is_amplified(mechanism: Mechanism) -> bool:

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any, ClassVar, Self, assert_never
+from typing import Any, ClassVar, Self
 
 from pydantic import FiniteFloat, model_validator
 
@@ -134,7 +134,7 @@ class BandedNoise:
 
 @dataclass(frozen=True)
 class Scheme(ABC):
-    """One kind of sampling. Each has a name in `spec/run.py` and a case in `scheme_type`."""
+    """One kind of sampling. Each has a name in `spec/run.py` and a line in `scheme_type`."""
 
     mechanism: Mechanism
     title: ClassVar[str]
@@ -305,17 +305,12 @@ class Deterministic(Scheme):
 
 
 def scheme_type(sampling: Sampling) -> type[Scheme]:
-    match sampling:
-        case "poisson":
-            return Poisson
-        case "truncated-poisson":
-            return TruncatedPoisson
-        case "deterministic":
-            return Deterministic
-        case "cyclic-poisson":
-            return CyclicPoisson
-        case _:
-            assert_never(sampling)
+    return {
+        "poisson": Poisson,
+        "truncated-poisson": TruncatedPoisson,
+        "deterministic": Deterministic,
+        "cyclic-poisson": CyclicPoisson,
+    }[sampling]
 
 
 def truncation_chance(mechanism: Mechanism) -> float:

@@ -13,15 +13,8 @@ from typing import Any, Self
 
 from pydantic import field_validator
 
-from dp_sweeps.privacy.accountant import (
-    AttackRate,
-    Guarantee,
-    certify,
-    certify_together,
-    guarantee_warnings,
-    replace_one_epsilon,
-    true_positive_rates,
-)
+from dp_sweeps.privacy import accountant
+from dp_sweeps.privacy.accountant import AttackRate, Guarantee, certify, certify_together, guarantee_warnings
 from dp_sweeps.privacy.mechanism import Mechanism, truncation_chance
 from dp_sweeps.privacy.score import Score, summed_noise
 from dp_sweeps.privacy.summary import UNSEEN, Headline, Summary
@@ -67,9 +60,8 @@ class StartingWeights(Settings):
 
     @classmethod
     def of(cls, start: WeightsInfo) -> Self:
-        return cls(
-            name=start.address if start.revision else start.name, revision=start.revision, sha256=start.sha256
-        )
+        name = start.address if start.revision else start.name
+        return cls(name=name, revision=start.revision, sha256=start.sha256)
 
 
 class Trained(Settings):
@@ -187,9 +179,13 @@ def derive(*, run: str, mechanism: Mechanism, delta: float, ledger: Summary, **g
         ledger=ledger,
         headline=Headline.of(ledger),
         composed_epsilon=_composed(ledger, delta),
-        replace_one_epsilon=replace_one_epsilon(mechanism, guarantee),
-        true_positive_rates=true_positive_rates(mechanism, guarantee),
+        replace_one_epsilon=accountant.replace_one_epsilon(mechanism, guarantee),
+        true_positive_rates=accountant.true_positive_rates(mechanism, guarantee),
     )
+
+
+def rederive(stated: Statement, ledger: Summary) -> Statement:
+    return derive(ledger=ledger, **{name: getattr(stated, name) for name in GIVEN})
 
 
 def _composed(ledger: Summary, delta: float) -> float | None:
@@ -225,7 +221,9 @@ def contradictions(statement: Statement) -> list[str]:
 def _markdown(s: Statement) -> str:
     blocks = [
         "# Privacy statement",
-        _opening(s),
+        f"The guarantee of the model from the run {code_span(s.run)} is **{s.headline.figures}** for each of "
+        f"the {s.mechanism.individuals:,} {protected(s.unit)} in the dataset {code_span(s.dataset)}. "
+        f"{_prose(s.headline.basis)}",
         *(f"> **Notice.** {notice}" for notice in s.notices),
         "## The guarantee",
         _list(
@@ -240,7 +238,6 @@ def _markdown(s: Statement) -> str:
         "Each step adds Gaussian noise to a sum of gradients, one from each sampled individual, each clipped "
         "and scaled to norm at most 1.",
         _list(
-            *_start(s),
             *_training(s),
             f"Sampler: {s.mechanism.scheme.describe()}",
             f"Individuals, N: {s.mechanism.individuals:,}",
@@ -258,7 +255,7 @@ def _markdown(s: Statement) -> str:
         *_score(s),
         "## This dataset's ledger, when the statement was made",
         _list(*_ledger(s.ledger, s.run)),
-        *_declarations(Declarations(**s.fields_of(Declarations))),
+        *(["## What rests on the operator's word", _list(*s.sentences)] if s.sentences else []),
         "## What the guarantee leaves out",
         _list(*s.not_covered),
         "## Checking it",
@@ -274,14 +271,6 @@ def _markdown(s: Statement) -> str:
         ),
     ]
     return "\n\n".join(blocks) + "\n"
-
-
-def _opening(s: Statement) -> str:
-    return (
-        f"The guarantee of the model from the run {code_span(s.run)} is **{s.headline.figures}** for each of "
-        f"the {s.mechanism.individuals:,} {protected(s.unit)} in the dataset {code_span(s.dataset)}. "
-        f"{_prose(s.headline.basis)}"
-    )
 
 
 def _other_measures(s: Statement) -> list[str]:
@@ -304,13 +293,12 @@ def protected(unit: str) -> str:
     return "individuals" if unit.startswith("column:") else "records"
 
 
-def _declarations(declared: Declarations) -> list[str]:
-    sentences = declared.sentences
-    return ["## What rests on the operator's word", _list(*sentences)] if sentences else []
-
-
 def _training(s: Statement) -> list[str]:
     lines = []
+    if start := s.starting_weights:
+        revision = f" at revision {code_span(start.revision)}" if start.revision else ""
+        name = code_span(start.name)
+        lines.append(f"Starting weights: {name}{revision}; content hash {code_span(start.sha256)}.")
     if trained := s.trained:
         part = f", in a LoRA adapter of rank {trained.lora.rank}" if trained.lora else ""
         part += f", with {_prose(', '.join(trained.frozen))} frozen" if trained.frozen else ""
@@ -347,14 +335,6 @@ def _files(s: Statement) -> list[str]:
     return ["The SHA-256 of every other file in the model's folder:", _list(*hashes)]
 
 
-def _start(statement: Statement) -> list[str]:
-    start = statement.starting_weights
-    if not start:
-        return []
-    revision = f" at revision {code_span(start.revision)}" if start.revision else ""
-    return [f"Starting weights: {code_span(start.name)}{revision}; content hash {code_span(start.sha256)}."]
-
-
 def _correlation(run: Mechanism) -> list[str]:
     if run.bands == 1:
         return []
@@ -372,9 +352,8 @@ def _correlation(run: Mechanism) -> list[str]:
 def _unit(unit: str) -> str:
     if unit.startswith("column:"):
         return f"all the records that share a value of the column {code_span(unit.removeprefix('column:'))}"
-    return (
-        f"one input record ({code_span(unit)}). A person with several records counts as several individuals"
-    )
+    record = f"one input record ({code_span(unit)})"
+    return f"{record}. A person with several records counts as several individuals"
 
 
 def _ledger(ledger: Summary, own: str) -> list[str]:

@@ -3,7 +3,6 @@
 A summary holds no hash of the data, no time and no count but N, so it is safe to publish.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, Self
@@ -15,7 +14,6 @@ from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.spec.settings import Settings, Whole
 from dp_sweeps.store.files import checksum
 
-FIXED_IN_ADVANCE = "runs that were all fixed in advance"
 UNSEEN = (
     "The ledger sees only what dp-sweeps did, in one workspace or on one machine. It cannot see other tools "
     "or machines, the same people under other ids and with other text, or entries that were deleted."
@@ -43,7 +41,7 @@ class Total(Settings):
     delta: float
     method: Method | None
     discretization: float | None
-    valid_for: str = FIXED_IN_ADVANCE
+    valid_for: str = "runs that were all fixed in advance"
 
 
 class Summary(Settings):
@@ -54,10 +52,6 @@ class Summary(Settings):
     total: Total
     odometer: Odometer | None = None  # from the second run on
     notices: tuple[str, ...]
-
-    @property
-    def epsilon(self) -> float:
-        return math.inf if self.total.epsilon is None else self.total.epsilon
 
 
 def summarise(
@@ -96,7 +90,6 @@ def summarise(
     else:
         total = Total(**cached(_certified, delta, *mechanisms))
     spends = tuple(Spend(**cached(_spent, each.fields_of(LifetimeBudget), *mechanisms)) for each in budgets)
-    notices = _notices(mechanisms, bool(sweeps), spends)
     reading = None
     if len(costs) > 1 and not sweeps:
         reading = Odometer(**cached(_odometer, [costs[0].delta, delta], *mechanisms))
@@ -107,7 +100,7 @@ def summarise(
         budgets=spends,
         total=total,
         odometer=reading,
-        notices=notices,
+        notices=_notices(mechanisms, bool(sweeps), spends),
     )
 
 

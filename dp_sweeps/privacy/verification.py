@@ -15,15 +15,7 @@ from pydantic import ValidationError
 
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.mechanism import ColumnNormError
-from dp_sweeps.privacy.statement import (
-    GIVEN,
-    JSON_FILE,
-    STATEMENT,
-    TEXT_FILE,
-    Statement,
-    contradictions,
-    derive,
-)
+from dp_sweeps.privacy.statement import JSON_FILE, STATEMENT, TEXT_FILE, Statement, contradictions, rederive
 from dp_sweeps.privacy.summary import Headline, summarise
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.spec.settings import as_input_error
@@ -47,12 +39,6 @@ class Verified(NamedTuple):
     statement: Statement  # recomputed, in the present version
     stated_headline: Headline  # In version 2 this can be lower than the recomputed headline.
     warnings: list[str]
-
-
-class _Stored(NamedTuple):
-    statement: Statement  # as the file states it
-    version: int
-    intact: bool  # whether its checksum matches
 
 
 def verify_statement(path: Location) -> Verified:
@@ -104,7 +90,8 @@ def _as_version_2(statement: Statement) -> tuple[Statement, list[str]]:
     return statement.model_copy(update={"headline": headline}), [warning] if ledger.odometer else []
 
 
-def _read(path: Location) -> _Stored:
+def _read(path: Location) -> tuple[Statement, int, bool]:
+    """The statement as the file has it, its version, and whether its checksum matches."""
     if path.suffix == ".md":
         raise InputError(f"{path} is the statement's text. Give its JSON: {path.with_suffix('.json')}.")
     if path.is_file() and path.stat().st_size > _MAX_BYTES:
@@ -117,7 +104,7 @@ def _read(path: Location) -> _Stored:
     if version == 1:  # It has no headline, and its text opens with the run's own guarantee.
         body["headline"] = {"epsilon": body.get("epsilon"), "delta": body.get("delta"), "basis": ""}
     with as_input_error(str(path)):
-        return _Stored(_parse(body, path), version, intact)
+        return _parse(body, path), version, intact
 
 
 def _parse(body: dict[str, Any], path: Location) -> Statement:
@@ -139,7 +126,7 @@ def _recompute(stated: Statement, path: Location) -> Statement:
         limits.check_within("noise_multiplier", mechanism.noise_multiplier, limits.NOISE_MULTIPLIER)
     with as_input_error(str(path)):
         ledger = summarise(old.unit, runs, old.sweeps, old.budgets, old.total.delta, {})
-        return derive(ledger=ledger, **{name: getattr(stated, name) for name in GIVEN})
+        return rederive(stated, ledger)
 
 
 def _is_text_of(text: str, stated: Statement, version: int) -> bool:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from dp_sweeps import cluster
-from dp_sweeps.cluster import MLFLOW_SECONDS, RETRIES, every, run_together
+from dp_sweeps.cluster import MLFLOW_SECONDS, RETRIES, run_together
 from dp_sweeps.ledger.ledger import Past
 from dp_sweeps.privacy.summary import Summary
 from dp_sweeps.private_run import exporting
@@ -18,7 +18,7 @@ from dp_sweeps.private_run.resolve import Resolved
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.files import Location, remove_folder
-from dp_sweeps.store.outages import waiting_out_outages
+from dp_sweeps.store.outages import every, waiting_out_outages
 from dp_sweeps.store.workspace import exclusive_lock, machine_id
 
 Progress = Callable[[Any], None]

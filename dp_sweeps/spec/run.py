@@ -294,7 +294,8 @@ class Declarations(Settings):
 
     @property
     def sentences(self) -> list[str]:
-        return [f"The operator declared that {_MEANINGS[name]}" for name, made in self if made]
+        made = [name for name in Declarations.model_fields if getattr(self, name)]
+        return [f"The operator declared that {_MEANINGS[name]}" for name in made]
 
 
 _MEANINGS = {

@@ -90,10 +90,9 @@ def example_flops(provenance: Provenance | None, model: str, params: int, seq_le
 
 
 def write_curves(path: Location, records: Sequence[RunRecord], provenance: Provenance) -> None:
-    tables = [_SCHEMA.empty_table(), *(_rows(record) for record in records)]
-    metadata = {_METADATA_KEY: CURVES.dumps(provenance.model_dump())}
+    table = pa.concat_tables([_SCHEMA.empty_table(), *map(_rows, records)])
     out = pa.BufferOutputStream()
-    pq.write_table(pa.concat_tables(tables).replace_schema_metadata(metadata), out)
+    pq.write_table(table.replace_schema_metadata({_METADATA_KEY: CURVES.dumps(provenance.model_dump())}), out)
     write_bytes(path, out.getvalue().to_pybytes())
 
 

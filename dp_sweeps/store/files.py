@@ -220,10 +220,8 @@ def _link_new(path: Path, content: bytes) -> bool:
     _make_folder(path.parent, 0o700)  # Such files hold keys, or hashes of sensitive text.
     scratch = path.with_name(f".{uuid.uuid4().hex}")
     try:
-        with scratch.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+        scratch.write_bytes(content)
+        sync(scratch)
         os.link(scratch, path)
     except FileExistsError:
         return False
@@ -253,9 +251,7 @@ def local_copy(path: Location) -> Iterator[Path]:
             for name in names_under(path):
                 if ".." in name.split("/") or name.startswith("/"):
                     raise InputError(f"{path / name} cannot be copied to a disk under that name.")
-                file = folder / path.name / name
-                file.parent.mkdir(parents=True, exist_ok=True)
-                (path / name).download(file)
+                (path / name).download(folder / path.name / name)
         yield folder / path.name
 
 
@@ -283,7 +279,7 @@ def remove_folder(folder: Location) -> None:
     if isinstance(folder, Path):
         shutil.rmtree(folder, ignore_errors=True)
     else:
-        for file in list(folder.files()):
+        for file in folder.files():
             file.unlink(missing_ok=True)
 
 
@@ -310,21 +306,20 @@ def fetch_unnamed(source: S3Path, sha256: str) -> mmap | None:
 
 def fetch_once(source: S3Path, sha256: str, copy: Path) -> Path | None:
     """Keep a public object as `copy` in the cache. Returns `None`, and keeps nothing, if the hash differs."""
-    if copy.exists():
-        return copy
-    with file_lock(cache_folder() / "locks" / hashlib.sha256(bytes(copy)).hexdigest()[:32]):
-        return copy if copy.exists() else retry_outages(lambda: _fetch(source, sha256, copy))
 
+    def fetch() -> None:
+        with scratch_folder() as folder:
+            fetched = folder / copy.name
+            source.download(fetched)
+            if sha256_of(fetched) == sha256:
+                sync(fetched)
+                _move(fetched, copy)
 
-def _fetch(source: S3Path, sha256: str, copy: Path) -> Path | None:
-    with scratch_folder() as folder:
-        fetched = folder / copy.name
-        source.download(fetched)
-        if sha256_of(fetched) != sha256:
-            return None
-        sync(fetched)
-        _move(fetched, copy)
-        return copy
+    if not copy.exists():
+        with file_lock(cache_folder() / "locks" / hashlib.sha256(bytes(copy)).hexdigest()[:32]):
+            if not copy.exists():  # Another process may have fetched it meanwhile.
+                retry_outages(fetch)
+    return copy if copy.exists() else None
 
 
 def checksum(body: Mapping[str, Any]) -> str:

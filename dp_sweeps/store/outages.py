@@ -3,9 +3,10 @@
 import errno
 import logging
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from dp_sweeps.spec.errors import InputError
@@ -53,3 +54,24 @@ def retry_outages(call: Callable[[], T]) -> T:
                 failed_at = time.monotonic()
                 _log.warning("%s. Trying again for %s.", str(error).rstrip("."), show_duration(_patience))
             time.sleep(_PAUSE_SECONDS)
+
+
+@contextmanager
+def every(seconds: float, call: Callable[[], None]) -> Iterator[None]:
+    """Repeat `call` in a thread of its own during the block, so that a slow one holds up no run."""
+    stop = threading.Event()
+
+    def repeat() -> None:
+        while True:
+            with suppress(OSError):  # the work itself reports storage that stays away
+                call()
+            if stop.wait(seconds):
+                return
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()

@@ -7,7 +7,7 @@ import io
 import os
 import re
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -102,22 +102,21 @@ class S3Path:
             return False
 
     def is_dir(self) -> bool:
-        return bool(next(self._pages(MaxKeys=1)).get("Contents"))
+        return bool(self._listing(PaginationConfig={"MaxItems": 1, "PageSize": 1}).get("Contents"))
 
     def exists(self) -> bool:
         return self.is_file() or self.is_dir()
 
-    def iterdir(self) -> Iterator[Self]:
-        for page in self._pages(Delimiter="/"):
-            keys = [each["Key"] for each in page.get("Contents", ())]
-            keys += [each["Prefix"][:-1] for each in page.get("CommonPrefixes", ())]
-            yield from (replace(self, key=key) for key in keys if key != self._prefix)
+    def iterdir(self) -> list[Self]:
+        found = self._listing(Delimiter="/")
+        keys = [each["Key"] for each in found.get("Contents", ())]
+        keys += [each["Prefix"][:-1] for each in found.get("CommonPrefixes", ())]
+        return [replace(self, key=key) for key in keys if key != self._prefix]
 
-    def files(self) -> Iterator[Self]:
+    def files(self) -> list[Self]:
         """Every object under this prefix, at any depth, without the empty ones that mark folders."""
-        for page in self._pages():
-            keys = (each["Key"] for each in page.get("Contents", ()))
-            yield from (replace(self, key=key) for key in keys if not key.endswith("/"))
+        keys = (each["Key"] for each in self._listing().get("Contents", ()))
+        return [replace(self, key=key) for key in keys if not key.endswith("/")]
 
     def open(self, mode: Literal["rb"]) -> io.BufferedReader:
         return io.BufferedReader(_Ranges(self), _READ_BYTES)
@@ -154,6 +153,7 @@ class S3Path:
         request(self, lambda s3: s3.upload_file(str(file), self.bucket, self.key))
 
     def download(self, file: Path) -> None:
+        file.parent.mkdir(parents=True, exist_ok=True)
         request(self, lambda s3: s3.download_file(self.bucket, self.key, str(file)))
 
     def download_into(self, file: IO[bytes]) -> None:
@@ -179,14 +179,11 @@ class S3Path:
     def _ask(self, operation: str, **options: Any) -> Any:
         return request(self, lambda s3: getattr(s3, operation)(Bucket=self.bucket, Key=self.key, **options))
 
-    def _pages(self, **options: Any) -> Iterator[dict[str, Any]]:
+    def _listing(self, **options: Any) -> dict[str, Any]:
         options |= {"Bucket": self.bucket, "Prefix": self._prefix}
-        while True:
-            page = request(self, lambda s3: s3.list_objects_v2(**options))
-            yield page
-            if not page["IsTruncated"]:
-                return
-            options["ContinuationToken"] = page["NextContinuationToken"]
+        return request(
+            self, lambda s3: s3.get_paginator("list_objects_v2").paginate(**options).build_full_result()
+        )
 
 
 class _Ranges(io.RawIOBase):

@@ -28,6 +28,7 @@ from dp_sweeps.store.files import (
     locate,
     names_in,
 )
+from dp_sweeps.store.outages import every
 from dp_sweeps.store.s3 import S3Path
 
 RUN = Format("run", 2)
@@ -128,7 +129,7 @@ class Workspace:
         return self.root / "runs" / run_id / "checkpoints"
 
     def read_run(self, run_id: str) -> RunRecord | None:
-        path = self._record(run_id)
+        path = self.root / "runs" / run_id / "run.json"
         try:
             return RunRecord.model_validate(RUN.loads(path.read_bytes(), path))
         except FileNotFoundError:
@@ -140,7 +141,7 @@ class Workspace:
         return record is not None and record.status in ("finished", "diverged")
 
     def write_run(self, record: RunRecord) -> None:
-        RUN.write(self._record(record.spec.id), record.model_dump(), indent=None)
+        RUN.write(self.root / "runs" / record.spec.id / "run.json", record.model_dump(), indent=None)
 
     def private(self, run: str) -> Location:
         return self.root / "private" / run
@@ -164,9 +165,6 @@ class Workspace:
         if not os.path.isabs(stored) or os.path.exists(stored):
             return stored
         return next((str(place) for place in self.places_of(Path(stored)) if place.exists()), stored)
-
-    def _record(self, run_id: str) -> Location:
-        return self.root / "runs" / run_id / "run.json"
 
 
 class Underway(Settings):
@@ -218,7 +216,6 @@ def exclusive_lock(folder: Location, what: str) -> Iterator[Lost]:
 def _lease(path: S3Path, taken: InputError) -> Iterator[Lost]:
     """A lock on S3. The holder keeps rewriting the object, and empties it at the end. No clock is needed."""
     holder = uuid.uuid4().hex.encode()
-    stop = threading.Event()
     lost = threading.Event()
 
     def renew(content: bytes) -> None:
@@ -227,20 +224,12 @@ def _lease(path: S3Path, taken: InputError) -> Iterator[Lost]:
         if not (path.read_bytes().startswith(holder) and path.swap(etag, content)):
             lost.set()
 
-    def beat() -> None:
-        while not (stop.wait(_RENEWAL_SECONDS) or lost.is_set()):
-            with suppress(OSError):
-                renew(holder + uuid.uuid4().hex.encode())
-
     if not (path.swap(None, holder) or path.swap(_given_up(path, taken), holder)):
         raise taken
-    thread = threading.Thread(target=beat, daemon=True)
-    thread.start()
     try:
-        yield lost.is_set
+        with every(_RENEWAL_SECONDS, lambda: renew(holder + uuid.uuid4().hex.encode())):
+            yield lost.is_set
     finally:
-        stop.set()
-        thread.join()
         with suppress(OSError):
             renew(b"")
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from dp_sweeps import cluster
-from dp_sweeps.cluster import MLFLOW_SECONDS, every
+from dp_sweeps.cluster import MLFLOW_SECONDS
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.sketch import sketch_of
 from dp_sweeps.ledger.ledger import Ledger
@@ -16,7 +16,7 @@ from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.spec.sweep import Aim, SweepSpec
 from dp_sweeps.store.curves import Provenance, write_curves
 from dp_sweeps.store.files import refuse_job_tempdir
-from dp_sweeps.store.outages import waiting_out_outages
+from dp_sweeps.store.outages import every, waiting_out_outages
 from dp_sweeps.store.workspace import STATUS_SECONDS, RunRecord, State, Workspace, exclusive_lock
 from dp_sweeps.sweep.policy import Policy
 from dp_sweeps.sweep.search import AdaptiveSearch, GridSearch, Progress, Search, choices

@@ -1,6 +1,5 @@
 """The connection to MLflow, which is the user's server or SQLite in the workspace, and links into its UI."""
 
-import fcntl
 import hashlib
 import logging
 import os
@@ -10,14 +9,11 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import urlsplit
 
-from dp_sweeps.store.files import cache_folder
+from dp_sweeps.store.files import cache_folder, file_lock
 from dp_sweeps.store.workspace import Workspace
-
-if TYPE_CHECKING:
-    from mlflow import MlflowClient
 
 # MLflow reads these when it is imported; without them it calls out unasked.
 QUIET_ENVIRONMENT = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_MODEL_CATALOG_URI": ""}
@@ -55,7 +51,7 @@ def tracking_uri(workspace: Workspace) -> str:
     return server() or f"sqlite:///{database(workspace)}"
 
 
-def connect(workspace: Workspace) -> "MlflowClient":
+def connect(workspace: Workspace) -> Any:
     for name, value in (QUIET_ENVIRONMENT | _DEFAULTS).items():
         os.environ.setdefault(name, value)
     from mlflow import MlflowClient
@@ -74,7 +70,7 @@ def _artifacts(workspace: Workspace) -> str:
     return (workspace.root / "mlflow-artifacts").as_uri()
 
 
-def experiment_id(client: "MlflowClient", workspace: Workspace, name: str) -> str:
+def experiment_id(client: Any, workspace: Workspace, name: str) -> str:
     """The experiment of this name, made if need be. A sweep and its laws share the sweep's name."""
     if experiment := client.get_experiment_by_name(name):
         if experiment.lifecycle_stage == "deleted":
@@ -87,7 +83,7 @@ def experiment_id(client: "MlflowClient", workspace: Workspace, name: str) -> st
     return str(client.create_experiment(name, artifacts, kind))
 
 
-def runs_of(client: "MlflowClient", experiment: str) -> list[Any]:
+def runs_of(client: Any, experiment: str) -> list[Any]:
     """All of an experiment's runs, the newest first."""
     page = client.search_runs([experiment])
     runs = list(page)
@@ -97,13 +93,13 @@ def runs_of(client: "MlflowClient", experiment: str) -> list[Any]:
     return runs
 
 
-def log_params(client: "MlflowClient", run_id: str, params: Mapping[str, object]) -> None:
+def log_params(client: Any, run_id: str, params: Mapping[str, object]) -> None:
     from mlflow.entities import Param
 
     client.log_batch(run_id, params=[Param(key, str(value)[:2000]) for key, value in params.items()])
 
 
-def log_metrics(client: "MlflowClient", run_id: str, rows: Iterable[tuple[str, Any, int, int]]) -> None:
+def log_metrics(client: Any, run_id: str, rows: Iterable[tuple[str, Any, int, int]]) -> None:
     """A row is a name, a value, a time in milliseconds and a step. Those with no value are left out."""
     from mlflow.entities import Metric
 
@@ -112,26 +108,20 @@ def log_metrics(client: "MlflowClient", run_id: str, rows: Iterable[tuple[str, A
 
 def ensure_created(file: Path, create: Callable[[], object]) -> None:
     """Create MLflow's SQLite file. One with no rows is made again, as a kill may have cut it short."""
-    if _has_content(file):
-        return
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with file.with_name(f".{file.name}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not _has_content(file):
-            file.write_bytes(b"")
-            create()
+    if not _has_content(file):
+        with file_lock(file.with_name(f".{file.name}.lock")):
+            if not _has_content(file):
+                file.write_bytes(b"")
+                create()
 
 
 def point_artifacts_at(file: Path, folder_uri: str) -> None:
     """Rewrite the absolute addresses that MLflow stores, if the workspace has moved."""
     name = folder_uri.rpartition("/")[2]
     with closing(sqlite3.connect(file, _WAIT_SECONDS)) as database, database:
-        earlier = database.execute(
-            "SELECT DISTINCT artifact_location FROM experiments WHERE artifact_location LIKE ? "
-            "AND artifact_location != ?",
-            (f"%/{name}", folder_uri),
-        )
-        for (old,) in earlier.fetchall():
+        for (old,) in database.execute("SELECT DISTINCT artifact_location FROM experiments").fetchall():
+            if old == folder_uri or not str(old).endswith(f"/{name}"):
+                continue
             for table, column in _ADDRESSES:
                 database.execute(
                     f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "

@@ -1,12 +1,12 @@
 """Laws in MLflow: logged with their figures, registered as pyfunc models, and fetched by address."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import yaml
 
@@ -14,26 +14,14 @@ from dp_sweeps.law.law import Law
 from dp_sweeps.spec.errors import InputError, RunError, flag
 from dp_sweeps.store.files import Location, StrPath, local_copy, locate
 from dp_sweeps.store.workspace import Workspace
-from dp_sweeps.tracking.client import (
-    connect,
-    database,
-    experiment_id,
-    log_metrics,
-    log_params,
-    server,
-    tracking_uri,
-)
-
-if TYPE_CHECKING:
-    from mlflow import MlflowClient
+from dp_sweeps.tracking import client as connection
+from dp_sweeps.tracking.client import experiment_id, log_metrics, log_params, server
 
 ALIAS = "current"  # MLflow reserves `latest`
 BASE_FOLDER = "starting-weights"  # among a registered adapter's artifacts
 _LAW_FILE = "law.json"
-SHIPPED = {
-    name: Path(__file__).parents[1] / "law" / f"{name}.json"
-    for name in ("starter", "starter-v1", "banking77")
-}
+_LAWS = Path(__file__).parents[1] / "law"
+SHIPPED = {name: _LAWS / f"{name}.json" for name in ("starter", "starter-v1", "banking77")}
 
 
 def name_and_alias(typed: str) -> tuple[str, str]:
@@ -47,10 +35,10 @@ def name_and_alias(typed: str) -> tuple[str, str]:
 
 
 @contextmanager
-def reaching_mlflow(workspace: Workspace, to: str) -> Iterator["MlflowClient"]:
+def reaching_mlflow(workspace: Workspace, to: str) -> Iterator[Any]:
     """A client for the length of one task. Whatever goes wrong with MLflow in it becomes a `RunError`."""
     try:
-        yield connect(workspace)
+        yield connection.connect(workspace)
     except InputError:
         raise
     except Exception as error:  # MLflow's stores raise whatever their drivers do.
@@ -66,9 +54,8 @@ def register_law(
         law_file = Path(scratch, _LAW_FILE)
         law.save(law_file)
         code = Path(__file__).with_name("registry_model.py")
-        save_pyfunc(
-            Path(scratch, "model"), code, {"law": str(law_file)}, [f"dp-sweeps=={version('dp-sweeps')}"]
-        )
+        model = Path(scratch, "model")
+        save_pyfunc(model, code, {"law": str(law_file)}, [f"dp-sweeps=={version('dp-sweeps')}"])
         experiment = experiment_id(client, workspace, law.name)
         run = client.create_run(experiment, run_name=f"law {name}", tags={"dp_sweeps.law": name}).info
         try:
@@ -78,7 +65,7 @@ def register_law(
                 for path in paths:
                     with local_copy(path) as file:
                         client.log_artifact(run.run_id, str(file), folder)
-            client.log_artifacts(run.run_id, str(Path(scratch, "model")), "model")
+            client.log_artifacts(run.run_id, str(model), "model")
             about = "\n\n".join(law.warnings)[:4000]
             number = register_version(client, run, name, "A scaling law fitted by dp-sweeps.", about)
             client.set_registered_model_alias(name, alias, number)
@@ -96,14 +83,7 @@ def add_to_version(workspace: Workspace, address: str, file: Location) -> None:
         client.log_artifact(client.get_model_version(name, number).run_id, str(copy))
 
 
-def register_version(
-    client: "MlflowClient",
-    run: Any,
-    name: str,
-    kind: str,
-    about: str,
-    tags: Mapping[str, str] | None = None,
-) -> int:
+def register_version(client: Any, run: Any, name: str, kind: str, about: str, tags: Any = None) -> int:
     """Make the run's artifact `model` a new version of `name`. Returns its number."""
     import mlflow
 
@@ -116,23 +96,9 @@ def register_version(
     return int(made.version)
 
 
-def fetch_law(workspace: Workspace, address: str) -> Law:
-    """The law at models:/NAME@ALIAS or models:/NAME/VERSION. Only its JSON is read: no code of it is run."""
-    with _fetched(workspace, address, "law", lambda file: Path(file.path).name == _LAW_FILE) as (file, exact):
-        return Law.load(file).model_copy(update={"version": exact})
-
-
-def fetched_model(workspace: Workspace, address: str) -> AbstractContextManager[tuple[Path, str]]:
-    """A copy of the Hugging Face folder that `train` registered, and the address of its version."""
-    return _fetched(
-        workspace, address, "model", lambda file: file.is_dir and Path(file.path).name != BASE_FOLDER
-    )
-
-
 @contextmanager
-def _fetched(
-    workspace: Workspace, address: str, kind: str, is_wanted: Callable[[Any], bool]
-) -> Iterator[tuple[Path, str]]:
+def fetched_model(workspace: Workspace, address: str, kind: str = "model") -> Iterator[tuple[Path, str]]:
+    """A copy of a registered model's Hugging Face folder, or of a law's JSON, and its version's address."""
     parts = re.fullmatch(r"models:/([^/@]+)(?:@([\w-]+)|/(\d+))?", address)
     if not parts:
         raise InputError(
@@ -149,30 +115,28 @@ def _fetched(
             import mlflow
 
             try:
-                found = (
-                    client.get_model_version(name, number)
-                    if number
-                    else client.get_model_version_by_alias(name, alias or ALIAS)
-                )
+                if not number:
+                    number = client.get_model_version_by_alias(name, alias or ALIAS).version
+                folder = f"{client.get_model_version_download_uri(name, number)}/artifacts"
             except mlflow.MlflowException as error:
                 if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
                     raise
                 raise InputError(f"MLflow has no {kind} {address}. {_known(client, kind)}") from None
-            folder = f"{client.get_model_version_download_uri(name, found.version)}/artifacts"
-            store = tracking_uri(workspace)
-            file = next(filter(is_wanted, mlflow.artifacts.list_artifacts(folder, tracking_uri=store)), None)
-            if file is None:
-                raise InputError(
-                    f"{address} holds no {_LAW_FILE if kind == 'law' else 'weights'}: it is not a dp-sweeps "
-                    f"{kind}, or its files are gone."
-                )
-            fetched = mlflow.artifacts.download_artifacts(
-                f"{folder}/{Path(file.path).name}", dst_path=scratch, tracking_uri=store
-            )
-        yield Path(fetched), f"models:/{name}/{found.version}"
+            store = connection.tracking_uri(workspace)
+            listed = mlflow.artifacts.list_artifacts(folder, tracking_uri=store)
+            files = {Path(file.path).name: file.is_dir for file in listed}
+            if kind == "law":
+                wanted = [file for file in files if file == _LAW_FILE]
+            else:
+                wanted = [file for file, is_dir in files.items() if is_dir and file != BASE_FOLDER]
+            if not wanted:
+                raise InputError(f"{address} is not a dp-sweeps {kind}, or its files are gone.")
+            source = f"{folder}/{wanted[0]}"
+            fetched = mlflow.artifacts.download_artifacts(source, dst_path=scratch, tracking_uri=store)
+        yield Path(fetched), f"models:/{name}/{int(number)}"
 
 
-def _known(client: "MlflowClient", kind: str) -> str:
+def _known(client: Any, kind: str) -> str:
     models = client.search_registered_models(max_results=20)
     if known := [f"models:/{model.name}@{alias}" for model in models for alias in model.aliases]:
         return f"It has {', '.join(known)}."
@@ -181,7 +145,7 @@ def _known(client: "MlflowClient", kind: str) -> str:
 
 def has_mlflow_store(workspace: Workspace) -> bool:
     """Check this before a look-up, which would otherwise create an empty database."""
-    return bool(server()) or database(workspace).exists()
+    return bool(server()) or connection.database(workspace).exists()
 
 
 def save_pyfunc(folder: Path, code: Path, artifacts: dict[str, str], requirements: list[str]) -> None:
@@ -204,7 +168,7 @@ def save_pyfunc(folder: Path, code: Path, artifacts: dict[str, str], requirement
     (folder / "MLmodel").write_text(yaml.safe_dump(described), encoding="utf-8")
 
 
-def _log_scores(client: "MlflowClient", run_id: str, law: Law) -> None:
+def _log_scores(client: Any, run_id: str, law: Law) -> None:
     log_params(client, run_id, {"form": law.form.name, "seq_len": law.seq_len, "batch_size": law.batch_size})
     if law.has_several_lengths:
         log_params(client, run_id, {"seq_lens": law.lengths})
@@ -217,9 +181,10 @@ def _log_scores(client: "MlflowClient", run_id: str, law: Law) -> None:
 
 
 def read_law(address: StrPath, workspace: StrPath | None) -> Law:
-    """The law, with its `address` in a form that holds from any folder."""
+    """The law, with its `address` in a form that holds from any folder. No registered code is run."""
     if str(address).startswith("models:"):
-        law = fetch_law(Workspace.at(workspace), str(address))
+        with fetched_model(Workspace.at(workspace), str(address), "law") as (file, exact):
+            law = Law.load(file).model_copy(update={"version": exact})
     elif address in SHIPPED and not Path(address).is_file():
         law = Law.load(SHIPPED[str(address)])
     else:

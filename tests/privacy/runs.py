@@ -2,6 +2,7 @@ import numpy as np
 
 from dp_sweeps.ledger.ledger import Ledger
 from dp_sweeps.privacy.mechanism import Mechanism
+from dp_sweeps.store.workspace import Workspace
 
 HASH = "5eed" * 8
 DELTA = 1e-6
@@ -32,4 +33,4 @@ def matrix(coefficients, steps):
 
 
 def ledger(workspace, name="messages", text_hash=HASH, unit="column:author"):
-    return Ledger(workspace, name=name, text_hash=text_hash, unit=unit)
+    return Ledger(Workspace.at(workspace), name, text_hash, unit)

@@ -141,7 +141,7 @@ def test_a_sweep_makes_the_total_infinite_for_good(tmp_path):
     book.note_sweep("grid")
     book.reserve("later", mechanism(), DELTA)
     summary = ledger(tmp_path, name="renamed").summary(DELTA)
-    assert (summary.epsilon, summary.total.epsilon, summary.sweeps) == (math.inf, None, ("grid",))
+    assert (summary.total.epsilon, summary.sweeps) == (None, ("grid",))
     with pytest.raises(InputError, match="without privacy"):
         book.set_budget(1000, DELTA)
 
@@ -150,4 +150,4 @@ def test_a_sweep_is_refused_under_a_budget(tmp_path):
     ledger(tmp_path).set_budget(8, DELTA)
     with pytest.raises(InputError, match="without privacy"):
         ledger(tmp_path, name="renamed").note_sweep("grid")
-    assert ledger(tmp_path).summary().epsilon == 0
+    assert ledger(tmp_path).summary().total.epsilon == 0

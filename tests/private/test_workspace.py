@@ -165,10 +165,14 @@ def test_a_ledger_computes_each_figure_once_and_trusts_no_damaged_one(tmp_path, 
         book.reserve(str(multiplier), gaussian(multiplier), DELTA)
         shown = book.summary()
     assert computed == [1, 1, 2, 1, 3]
-    code = "import sys; from tests.privacy.runs import ledger; print(ledger(sys.argv[1]).summary().epsilon)"
+    code = "import sys; from tests.privacy.runs import ledger"
+    code += "; print(ledger(sys.argv[1]).summary().total.epsilon)"
     code += "; import dp_sweeps.commands.ledger, dp_sweeps.ledger.pointer; assert 'scipy' not in sys.modules"
     root = Path(__file__).parents[2]
-    assert float(subprocess.check_output([sys.executable, "-c", code, tmp_path], cwd=root)) == shown.epsilon
+    assert (
+        float(subprocess.check_output([sys.executable, "-c", code, tmp_path], cwd=root))
+        == shown.total.epsilon
+    )
     file = book.folder / "figures.json"
-    file.write_text(file.read_text().replace(str(shown.epsilon), "0.1"))
+    file.write_text(file.read_text().replace(str(shown.total.epsilon), "0.1"))
     assert book.summary() == shown

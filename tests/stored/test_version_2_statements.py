@@ -30,5 +30,5 @@ def test_a_pointer_with_released_steps_and_a_run_with_its_generator_open(tmp_pat
     dataset = shutil.copytree(STORED / "v1" / "messages", tmp_path / "messages")
     shutil.copy(CONTINUED / "ledger-address.json", dataset)
     book = ledger_of(workspace, dataset)
-    assert (book.witnessed(RUN), book.summary().epsilon) == (8, pytest.approx(10.733, rel=1e-4))
+    assert (book.witnessed(RUN), book.summary().total.epsilon) == (8, pytest.approx(10.733, rel=1e-4))
     assert PrivateRun.read(workspace, RUN).generator == "cryptographic"
