@@ -87,16 +87,11 @@ def joins() -> bool:
 
 
 def _for_joined_workers() -> dict[str, str]:
-    """The workers' variables, less any that the job has set, which Ray refuses.
-
-    Ray stores them, so they hold no credential.
-    """
+    """The workers' variables, less the job's own, which Ray refuses. Ray stores them, so none is secret."""
     job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
     taken = (job.get("runtime_env") or {}).get("env_vars") or {}
-    passed_on = {
-        name: os.environ[name] for name in (PATIENCE_VARIABLE, COMMAND_LINE_VARIABLE) if name in os.environ
-    }
-    return {name: value for name, value in (_WORKER_ENVIRONMENT | passed_on).items() if name not in taken}
+    ours = {name: os.environ[name] for name in os.environ.keys() & {PATIENCE_VARIABLE, COMMAND_LINE_VARIABLE}}
+    return {name: value for name, value in (_WORKER_ENVIRONMENT | ours).items() if name not in taken}
 
 
 def nodes(device: str = "auto") -> list[Node]:
@@ -128,7 +123,8 @@ def possible_nodes() -> list[Node]:
             for group in spec.get("workerGroupSpecs", ())
         ]
     else:
-        config = _launcher_config()
+        file = Path(_LAUNCHER_FILE).expanduser()
+        config = yaml.safe_load(file.read_text()) if file.is_file() else {}
         kinds = config.get("available_node_types")
         if not kinds:
             return []
@@ -138,11 +134,6 @@ def possible_nodes() -> list[Node]:
     workers = [node for node, count in groups for _ in range(min(count, most))]
     workers.sort(key=lambda node: (node.get("GPU", 0), node.get("CPU", 0)), reverse=True)
     return [head, *workers[:most]]
-
-
-def _launcher_config() -> dict[str, Any]:
-    file = Path(_LAUNCHER_FILE).expanduser()
-    return yaml.safe_load(file.read_text()) if file.is_file() else {}
 
 
 def _ray_cluster() -> dict[str, Any]:
@@ -155,9 +146,8 @@ def _ray_cluster() -> dict[str, Any]:
     server = f"{f'[{host}]' if ':' in host else host}:{os.environ.get('KUBERNETES_SERVICE_PORT_HTTPS', 443)}"
     url = f"https://{server}/apis/ray.io/v1/namespaces/{namespace}/rayclusters/{name}"
     try:
-        request = Request(
-            url, headers={"Authorization": f"Bearer {(_ACCOUNT / 'token').read_text().strip()}"}
-        )
+        token = (_ACCOUNT / "token").read_text().strip()
+        request = Request(url, headers={"Authorization": f"Bearer {token}"})
         context = ssl.create_default_context(cafile=_ACCOUNT / "ca.crt")
         with urlopen(request, timeout=60, context=context) as answer:
             return json.load(answer)["spec"]
@@ -223,10 +213,7 @@ def ray_storage() -> Iterator[dict[str, str]]:
 
 
 def run_together(work: Callable[[], T], execution: Execution, retries: int = 0) -> T:
-    """Call `work` on every worker, inside one torch process group. Returns the first one's result.
-
-    `execution` must come from `place`.
-    """
+    """Call `work` on every worker of a placed `execution`, in one torch group. Returns the first's result."""
     from ray import train
     from ray.train.torch import TorchTrainer
 

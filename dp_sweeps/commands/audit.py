@@ -57,27 +57,23 @@ class AuditCommand(AuditOptions, Command):
     )
 
     def run(self) -> AuditResult:
-        from dp_sweeps.checks.audit import (
-            direct_findings,
-            own_recipe,
-            run_with_canaries,
-            uncalibrated_mechanism,
-        )
-        from dp_sweeps.privacy.audit_bound import correct_guesses, epsilon_lower_bound, guesses_for
+        from dp_sweeps.checks import audit
         from dp_sweeps.privacy.calibration import calibrate
         from dp_sweeps.privacy.randomness import Key
 
-        mechanism, guarantee = calibrate(uncalibrated_mechanism(self), self.epsilon, self.delta)
+        mechanism, guarantee = calibrate(audit.uncalibrated_mechanism(self), self.epsilon, self.delta)
         found = None if self.plan is None else self._check_plan()
         with _audit_data(self.data if self.plan is None else None) as dataset:
-            observed = run_with_canaries(self, mechanism, dataset, Key(secrets.token_bytes(32)))
+            observed = audit.run_with_canaries(self, mechanism, dataset, Key(secrets.token_bytes(32)))
             if found is None:
-                recipe = own_recipe(self, dataset.manifest)
-                found = direct_findings(recipe, mechanism, dataset.manifest, Execution(device=self.device))
-        guesses = guesses_for(self.canaries)
-        correct = correct_guesses(observed.scores, observed.included)
-        bound = epsilon_lower_bound(self.canaries, guesses, correct, self.delta, self.confidence)
-        ceiling = epsilon_lower_bound(self.canaries, guesses, guesses, self.delta, self.confidence)
+                recipe = audit.own_recipe(self, dataset.manifest)
+                found = audit.direct_findings(
+                    recipe, mechanism, dataset.manifest, Execution(device=self.device)
+                )
+        guesses = audit.guesses_for(self.canaries)
+        correct = audit.correct_guesses(observed.scores, observed.included)
+        bound = audit.epsilon_lower_bound(self.canaries, guesses, correct, self.delta, self.confidence)
+        ceiling = audit.epsilon_lower_bound(self.canaries, guesses, guesses, self.delta, self.confidence)
         inconclusive = (
             "The attack could not have failed: even with every guess right, it shows only ε ≥ "
             f"{ceiling:.2f}. Claim a smaller ε or δ, or use more canaries."
@@ -102,7 +98,6 @@ class AuditCommand(AuditOptions, Command):
         return cast(AuditResult, result)
 
     def _check_plan(self) -> "Findings":
-        from dp_sweeps.checks.audit import direct_findings
         from dp_sweeps.data.dataset import Dataset
         from dp_sweeps.private_run.resolve import resolve_training
         from dp_sweeps.training.weights import resolve_weights

@@ -85,30 +85,26 @@ def auto(
     return str(result.get("model", ""))
 
 
-_SECRET = "dp-sweeps"
 _RAY = "http://dp-sweeps-head-svc.dp-sweeps.svc:8265"
 
 
-def _step(image: str, work: Callable[..., Any], key: str, variable: str, **arguments: Any) -> Any:
+def _step(image: str, work: Callable[..., Any], retry: str | None = None, **arguments: Any) -> Any:
+    """Argo's `retry` policy `OnError` retries a lost pod, and `Always` a failed command too."""
     task = dsl.component(work, base_image=image, install_kfp_package=False)(**arguments)
     # Kubeflow cannot see a corpus change under its address. A repeated sweep skips its finished runs.
     task.set_caching_options(False)
     task.set_cpu_request("100m").set_cpu_limit("2").set_memory_request("512Mi").set_memory_limit("4Gi")
     task.set_env_variable("RAY_AUTH_MODE", "token")
-    kubernetes.use_secret_as_env(task, _SECRET, {key: variable})
+    on_ray = "ray_address" in arguments
+    secret = {"auth_token": "RAY_AUTH_TOKEN"} if on_ray else {"mlflow-password": "MLFLOW_TRACKING_PASSWORD"}
+    kubernetes.use_secret_as_env(task, "dp-sweeps", secret)
+    if retry:  # Argo counts the maximum, by default 1 hour, from the first start, and ends any retry there.
+        task.set_retry(3, backoff_duration="60s", backoff_max_duration="365d", policy=retry)
     kubernetes.add_pod_label(task, "dp-sweeps/client", "true")  # for the network policies
     return kubernetes.set_security_context(task, 1000, 1000, run_as_non_root=True)
 
 
-def _retry(task: Any, policy: str) -> None:
-    """Argo's `OnError` retries a lost pod, `OnFailure` a failed command, and `Always` both."""
-    # Argo counts the maximum from the first attempt's start, and ends any retry there. The default is 1 hour.
-    task.set_retry(3, backoff_duration="60s", backoff_max_duration="365d", policy=policy)
-
-
 def build(image: str) -> Any:
-    step = partial(_step, image)
-
     @dsl.pipeline(name="dp-sweeps")
     def pipeline(
         spec: str,
@@ -132,15 +128,12 @@ def build(image: str) -> Any:
             mlflow_address: The MLflow server that the Ray cluster uses.
             mlflow_user: Whose password the secret holds.
         """
-        on_ray: dict[str, Any] = {"key": "auth_token", "variable": "RAY_AUTH_TOKEN"}
-        on_ray |= {"ray_address": ray_address, "name": name}
-        prepared = step(prepare, **on_ray, corpus=corpus, data=data, options=prepare_options, spec=spec)
-        _retry(prepared, "OnError")  # Bad input should fail at once.
-        swept = step(sweep, **on_ray, data=prepared.output, spec=spec)
-        _retry(swept, "Always")  # It runs for days, and may lose its pod or Ray's head.
-        law = step(fit, **on_ray, curves=swept.outputs["Output"]).outputs["Output"]
-        on_mlflow = {"mlflow_address": mlflow_address, "mlflow_user": mlflow_user}
-        step(report, "mlflow-password", "MLFLOW_TRACKING_PASSWORD", **on_mlflow, law=law)
+        step = partial(_step, image, ray_address=ray_address, name=name)
+        # Bad input should fail at once. A sweep runs for days, and may lose its pod or Ray's head.
+        prepared = step(prepare, "OnError", corpus=corpus, data=data, options=prepare_options, spec=spec)
+        swept = step(sweep, "Always", data=prepared.output, spec=spec)
+        law = step(fit, curves=swept.outputs["Output"]).outputs["Output"]
+        _step(image, report, mlflow_address=mlflow_address, mlflow_user=mlflow_user, law=law)
         return law
 
     return pipeline
@@ -167,8 +160,7 @@ def build_auto(image: str) -> Any:
             ray_address: Ray's job server.
         """
         given = {"sensitive": sensitive, "public_text": public_text, "epsilon": epsilon, "options": options}
-        task = _step(image, auto, "auth_token", "RAY_AUTH_TOKEN", ray_address=ray_address, yes=yes, **given)
-        _retry(task, "Always")  # A repeated job resumes, and spends nothing twice.
-        return task.outputs["Output"]
+        # A repeated job resumes, and spends nothing twice.
+        return _step(image, auto, "Always", ray_address=ray_address, yes=yes, **given).outputs["Output"]
 
     return pipeline

@@ -408,7 +408,7 @@ def _arguments(grid: BudgetGrid, budget: PlanBudget) -> str:
 
 def _noise_batch_ratio(epsilon: float, delta: float, individuals: NDArray, batch_size: NDArray) -> NDArray:
     """Under the sampling that needs less noise."""
-    return least_multiplier((individuals, batch_size, _PAPER_STEPS), epsilon, delta)[0] / batch_size
+    return least_multiplier((individuals, batch_size, _PAPER_STEPS), epsilon, delta) / batch_size
 
 
 def _at_several_batch_sizes(table: pd.DataFrame, grid: BudgetGrid) -> pd.DataFrame:

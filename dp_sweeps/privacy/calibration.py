@@ -9,7 +9,7 @@ cumulants, because such rare steps would swamp them at small sampling rates.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import lru_cache
 
 import dp_accounting
@@ -21,7 +21,7 @@ from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.accountant import Guarantee, certify
 from dp_sweeps.privacy.mechanism import Mechanism, scheme_type
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.run import PLANNED_SAMPLINGS, Sampling
+from dp_sweeps.spec.run import PLANNED_SAMPLINGS
 
 Floats = NDArray[np.float64]
 Table = Callable[[Floats, Floats], Floats]  # a faster stand-in for `poisson_multiplier` at one budget
@@ -113,17 +113,10 @@ def estimated_multiplier(mechanism: Mechanism, epsilon: float, delta: float) -> 
     return float(event_multiplier(event.rate, event.count, epsilon, delta))
 
 
-def least_multiplier(
-    sizes: tuple[ArrayLike, ArrayLike, ArrayLike],
-    epsilon: float,
-    delta: float,
-    samplings: Sequence[Sampling] = PLANNED_SAMPLINGS,
-    table: Table | None = None,
-) -> tuple[Floats, NDArray[np.intp]]:
-    """For each (N, B, T), the lowest estimated noise multiplier among `samplings`, and that one's index."""
-    events = [scheme_type(name).releases(*np.broadcast_arrays(*sizes)) for name in samplings]
-    multipliers = np.array([event_multiplier(*event, epsilon, delta, table) for event in events])
-    return np.nanmin(multipliers, axis=0), np.nanargmin(multipliers, axis=0)
+def least_multiplier(sizes: tuple[ArrayLike, ArrayLike, ArrayLike], epsilon: float, delta: float) -> Floats:
+    """For each (N, B, T), the lowest estimated noise multiplier among the samplings for independent noise."""
+    events = [scheme_type(name).releases(*np.broadcast_arrays(*sizes)) for name in PLANNED_SAMPLINGS]
+    return np.nanmin([event_multiplier(*event, epsilon, delta) for event in events], axis=0)
 
 
 def event_multiplier(

@@ -36,9 +36,14 @@ def read_sweep(source: str | File, overrides: Mapping[str, Any]) -> SweepSpec:
 
 def sweep_settings(source: str | File, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A spec's settings, not yet validated. `source` is a file or a shipped spec's name."""
-    path = _locate(source) if isinstance(source, str) else source
+    path = Path(source).expanduser() if isinstance(source, str) else source
     if not path.is_file():
-        raise InputError(f"There is no sweep spec at {source}.")
+        shipped = {path.stem: path for path in sorted(EXAMPLES.glob("*.yaml"))}
+        name = str(source).removesuffix(".yaml")
+        if name not in shipped:
+            hint = f"{suggestion(name, shipped)} Shipped specs: {', '.join(shipped)}."
+            raise InputError(f"There is no sweep spec at {source}.{hint}")
+        path = shipped[name]
     default_name = re.sub(r"[^\w.-]+", "-", path.stem).strip("-.")
     return overridden({"name": default_name} | read_yaml(path, "sweep spec"), overrides)
 
@@ -80,17 +85,6 @@ def without_conflicts(overrides: Iterable[tuple[str, Any]]) -> dict[str, Any]:
             raise InputError(f"{key} is set twice, to {values[key]} and to {value}. Give it once.")
         values[key] = value
     return values
-
-
-def _locate(source: str) -> Path:
-    shipped = {path.stem: path for path in sorted(EXAMPLES.glob("*.yaml"))}
-    if (path := Path(source).expanduser()).is_file():
-        return path
-    if (name := source.removesuffix(".yaml")) in shipped:
-        return shipped[name]
-    raise InputError(
-        f"There is no sweep spec at {source}.{suggestion(name, shipped)} Shipped specs: {', '.join(shipped)}."
-    )
 
 
 def _key(typed: str) -> str:

@@ -2,12 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from dp_sweeps.spec.errors import InputError
 
 Number = float | str  # also as text, such as "10M" or "2^-15"
-Numbers = Number | Sequence[Number] | None
 _SUFFIXES = {"k": 3, "m": 6, "b": 9, "g": 9, "t": 12}
 _DECIMAL = r"[+-]?(?:\d+\.?\d*|\.\d+)"
 

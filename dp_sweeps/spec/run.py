@@ -94,8 +94,7 @@ def state_bytes(
 # How a private run draws its batches. `privacy/mechanism.py` defines each way.
 Sampling = Literal["poisson", "deterministic", "truncated-poisson", "cyclic-poisson"]
 PlannedSampling = Literal["poisson", "deterministic", "cyclic-poisson"]  # what the planner chooses from
-# The choices for independent noise. Deterministic batches come first: they are quick to certify, and win a
-# tie.
+# The choices for independent noise. Deterministic batches are quick to certify, so they win a tie.
 PLANNED_SAMPLINGS: tuple[PlannedSampling, ...] = ("deterministic", "poisson")
 GeneratorName = Literal["standard", "cryptographic"]  # It draws a private run's batches and noise.
 MAX_BANDS = 256
@@ -152,8 +151,11 @@ class SweepOptimization(Settings):
 
     def example_flops(self, shape: ModelSpec) -> float:
         """The FLOPs that one member of a batch costs in one step."""
-        frozen_params = shape.params - shape.trained_params
-        return training_flops(shape.params, self.sequences_per_step, shape.seq_len, 1, frozen_params)
+        tokens = self.sequences_per_step * shape.seq_len
+        return training_flops(shape.params, tokens, shape.params - shape.trained_params)
+
+    def schedule_for(self, steps: int) -> Schedule:
+        return self.schedule or Schedule.for_run_of(steps)
 
     def batch_members(self, sequences: int, individuals: int) -> tuple[int, str]:
         """A sweep's batches hold sequences, or else individuals. Returns how many exist, and their name."""
@@ -276,7 +278,7 @@ class TrainSpec(Optimization, PrivateSpec):
     def recipe(self, vocab_size: int, seq_len: int, ends: bool) -> Recipe:
         shape = shape_named(self.model, self.variant, vocab_size, seq_len, self.tied).for_data(ends)
         settings = self.fields_of(Optimization)
-        settings["schedule"] = self.schedule or Schedule.for_run_of(self.steps)
+        settings["schedule"] = self.schedule_for(self.steps)
         return Recipe(shape=shape, learning_rate=self.learning_rate, **settings)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, TypeAdapter, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from dp_sweeps.spec.errors import InputError, flag, suggestion
 from dp_sweeps.spec.settings import AnyCase, Count, NonNegative, Positive, Settings, Whole, as_input_error
@@ -157,7 +157,6 @@ def show_frozen(frozen: Sequence[str]) -> list[str]:
 Variant = Annotated[Literal["bert", "rotary", "decoder"], AnyCase]
 # Only pretrained weights have these. The last two run as Hugging Face's own code.
 PretrainedVariant = Literal["gpt2", "other-masked", "other-causal"]
-_VARIANT: TypeAdapter[str] = TypeAdapter(Variant)
 
 BERT_VOCAB_SIZE = 30522
 BERT_SEQ_LEN = 512
@@ -337,16 +336,14 @@ def shape_named(
             "DecoderTiny to DecoderMega, or layers x width, such as 2x96. To fine-tune, write "
             "{pretrained: NAME_OR_FOLDER}."
         )
-    with as_input_error("variant"):
-        variant = _VARIANT.validate_python(variant)
     with as_input_error(f"Model {name}"):
         sizes = {"layers": layers, "heads": heads, "width": width, "vocab_size": vocab_size}
         return ModelSpec.model_validate({"variant": variant, **sizes, "seq_len": seq_len, "tied": tied})
 
 
-def training_flops(params: int, sequences: int, seq_len: int, steps: int, frozen_params: int = 0) -> float:
-    """The paper's measure of compute, 6·M·B·S·T, less 2 FLOPs a token for each frozen weight."""
-    return (6.0 * params - 2.0 * frozen_params) * sequences * seq_len * steps
+def training_flops(params: int, tokens: int, frozen_params: int) -> float:
+    """The paper's measure of compute, 6 FLOPs for each weight and token, less 2 for each frozen weight."""
+    return (6.0 * params - 2.0 * frozen_params) * tokens
 
 
 class DataForm(Settings):

@@ -9,19 +9,8 @@ from typing import Annotated, Any, NamedTuple, Self, TypeVar
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from dp_sweeps.spec.errors import InputError, flag, suggestion
-from dp_sweeps.spec.run import (
-    Bands,
-    ClipNorm,
-    Execution,
-    OptimizerSpec,
-    Recipe,
-    RunSpec,
-    SamplerSettings,
-    Sampling,
-    Schedule,
-    SweepOptimization,
-)
-from dp_sweeps.spec.settings import AnyCase, Count, NonNegative, Positive, Settings, Whole
+from dp_sweeps.spec.run import Bands, ClipNorm, Execution, OptimizerSpec, Recipe, RunSpec, SweepOptimization
+from dp_sweeps.spec.settings import Count, NonNegative, Positive, Settings, Whole
 from dp_sweeps.spec.shape import ModelSpec, NameOrWeights, ResolvedWeights, Variant, WeightsRef, shape_named
 
 
@@ -222,7 +211,6 @@ class SweepSpec(SweepOptimization, _Axes):
     seq_lens: Axis[Annotated[Size, Field(ge=3)]] | None = None  # by default, the data's own
     steps: Count
     bands: Axis[Bands] = Field(default=[1])
-    sampling: Annotated[Sampling, AnyCase] | None = None  # only checked: a sweep's batches have one size
     probes: Annotated[list[Probe], Field(max_length=100)] = Field(default=[])
     seeds: Seeds = Field(default=[0])
     clip_norms: Axis[ClipNorm] = Field(default=[1.0])
@@ -237,9 +225,11 @@ class SweepSpec(SweepOptimization, _Axes):
     def _can_run(self) -> Self:
         if self.tied and self.execution.engine == "opacus":
             raise InputError("Opacus's ghost clipping cannot handle tied embeddings. Set `tied: false`.")
-        if self.sampling:
-            SamplerSettings(sampling=self.sampling, bands=max(max(grid.bands) for grid in self.grids))
-        runs = sum(grid._runs_per_length for grid in self.grids) * len(self.seq_lens or [0])
+        runs = 0
+        for grid in self.grids:
+            cells = len(grid.models) * len(grid.noise_batch_ratios) * len(grid.clip_norms) * len(grid.bands)
+            sizes = len(grid.batch_sizes) * len(grid.seq_lens or [0])
+            runs += cells * sizes * grid.rates_per_cell * len(grid.seeds)
         if runs > MAX_RUNS:
             raise InputError(f"this grid has {runs:,} runs, and the limit is {MAX_RUNS:,}.")
         if self.steps > MAX_POINTS * self.steps_per_point:
@@ -256,7 +246,7 @@ class SweepSpec(SweepOptimization, _Axes):
     @property
     def grids(self) -> list["SweepSpec"]:
         """The main grid, then each probe's. All have one schedule and one spacing of rows."""
-        shared = {"probes": [], "schedule": self.full_schedule, "log_every": self.steps_per_point}
+        shared = {"probes": [], "log_every": self.steps_per_point, **self.optimization}
         changes = ({key: value for key, value in probe if value is not None} for probe in self.probes)
         return [self, *(self.model_copy(update=shared | change) for change in changes)]
 
@@ -279,11 +269,6 @@ class SweepSpec(SweepOptimization, _Axes):
         return min(rates.trials, len(rates.half_octaves)) if isinstance(rates, RateSearch) else len(rates)
 
     @property
-    def _runs_per_length(self) -> int:
-        cells = len(self.noise_batch_ratios) * len(self.clip_norms) * len(self.batch_sizes) * len(self.bands)
-        return len(self.models) * cells * self.rates_per_cell * len(self.seeds)
-
-    @property
     def batch_size(self) -> int:
         """The largest batch size, at which the law is fitted."""
         return max(self.batch_sizes)
@@ -299,12 +284,8 @@ class SweepSpec(SweepOptimization, _Axes):
         return self.log_every or max(1, min(100, self.steps // 40), math.ceil(self.steps / MAX_POINTS))
 
     @property
-    def full_schedule(self) -> Schedule:
-        return self.schedule or Schedule.for_run_of(self.steps)
-
-    @property
     def optimization(self) -> dict[str, Any]:
-        return self.fields_of(SweepOptimization) | {"schedule": self.full_schedule}
+        return self.fields_of(SweepOptimization) | {"schedule": self.schedule_for(self.steps)}
 
     def with_weights(self, find: Callable[[WeightsRef], ResolvedWeights]) -> Self:
         """This spec with its pretrained weights read by `find`. Call it before `shapes`."""

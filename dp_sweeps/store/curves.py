@@ -86,7 +86,7 @@ def example_flops(provenance: Provenance | None, model: str, params: int, seq_le
     """The FLOPs of one member of a batch. Without provenance, assume one sequence and nothing frozen."""
     shape = provenance.shapes.get(model) if provenance else None
     sequences = provenance.sequences_per_step if provenance else 1
-    return training_flops(params, sequences, seq_len, 1, shape.params - shape.trained_params if shape else 0)
+    return training_flops(params, sequences * seq_len, shape.params - shape.trained_params if shape else 0)
 
 
 def write_curves(path: Location, records: Sequence[RunRecord], provenance: Provenance) -> None:

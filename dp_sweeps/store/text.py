@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -93,11 +93,6 @@ def read_table(
             above = [_cells(title, separator) for title in head[: number - 1]]
             return Table(splits[separator], separator, rows, number, list(filter(any, above)), spaced)
     return None
-
-
-def first_line(path: Location) -> str:
-    with closing(read_lines(path)) as lines:
-        return next((line.strip() for line in lines if line.strip()), "")
 
 
 def _cells(line: str, separator: str) -> list[str]:

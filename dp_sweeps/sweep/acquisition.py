@@ -140,7 +140,7 @@ def _plans(candidates: Candidates, settings: Adaptive) -> Floats:
     examples = (settings.flops or 0) * candidates.batch_size / candidates.step_flops[first]
     affordable = np.minimum(examples[:, None] // candidates.stops, individuals)
     batch, steps = np.broadcast_arrays(np.maximum(affordable, 1), candidates.stops)
-    ratio = least_multiplier((individuals, batch, steps), epsilon, delta)[0] / batch
+    ratio = least_multiplier((individuals, batch, steps), epsilon, delta) / batch
     heaviest = candidates.ratio.max()
     if not affordable.any():
         message = f"{settings.flops:g} FLOPs pay for no private run of even the smallest model."

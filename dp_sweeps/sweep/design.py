@@ -115,16 +115,9 @@ _ROWS = 20  # of each curve
 _LONGER = 1.5  # A sweep's runs are this many times as long as the rule of thumb's.
 _LEAST_BATCH = 8
 _PROBE_SHARE = 0.5  # of the sweep's compute
-
-
-class _Effort(NamedTuple):
-    levels: int  # of noise
-    fewer_rates: int  # than a full search tries
-    probes: bool
-
-
-# A sweep takes the first of these that pays for `_LEAST_BATCH`.
-_EFFORTS = (_Effort(3, 0, True), _Effort(2, 0, True), _Effort(2, 0, False), _Effort(2, 2, False))
+# The noise levels, how many fewer rates than a full search's, and whether there is a probe. A sweep takes the
+# first of these that pays for `_LEAST_BATCH`.
+_EFFORTS = ((3, 0, True), (2, 0, True), (2, 0, False), (2, 2, False))
 
 
 def _sizes_for(flops: float, variant: str, vocab_size: int, seq_len: int) -> list[str]:
@@ -199,10 +192,10 @@ def designed(
     usual_cost = 4 * max(budget.compute / 5e11, 1) ** -(math.log(16) / math.log(1e18 / 5e11))
     allowed = (cost or usual_cost) * spent
     largest = int(min(middle.batch_size, most_batch))
-    for effort in _EFFORTS:
-        own = filled(spec, noise_batch_ratios=sorted({*levels[: effort.levels]}), batch_sizes=[1], probes=[])
-        own = filled(own, learning_rates=_rates(own, runs, levels[-1], effort))
-        probes = effort.probes and not ({"probes", "batch_sizes"} & {*given} or spec.adaptive)
+    for level_count, fewer_rates, may_probe in _EFFORTS:
+        own = filled(spec, noise_batch_ratios=sorted({*levels[:level_count]}), batch_sizes=[1], probes=[])
+        own = filled(own, learning_rates=_rates(own, runs, levels[-1], fewer_rates))
+        probes = may_probe and not ({"probes", "batch_sizes"} & {*given} or spec.adaptive)
         share = 1 - _PROBE_SHARE if probes else 1
         batch_size = min(math.floor(share * allowed / _flops(own, shapes)), largest)
         if "batch_sizes" in given or batch_size >= min(_LEAST_BATCH, largest):
@@ -239,7 +232,7 @@ def _affordable_runs(
 def _levels(spec: SweepSpec, runs: list[_Run], middle: _Run) -> list[float]:
     """Three noise-batch ratios: the least of any plan, the most of any good plan, and the rule's own."""
     bands = min(spec.bands)
-    first = spec.full_schedule.warmup_steps + 1
+    first = spec.schedule_for(spec.steps).warmup_steps + 1
     least = min(run.ratios(np.geomspace(first, spec.steps, 8), bands).min() for run in runs)
     most = max(run.ratios([min(_LONGER * run.steps, spec.steps)], bands)[0] for run in runs)
     own = middle.ratios([min(middle.steps, spec.steps)], bands)[0]
@@ -248,7 +241,7 @@ def _levels(spec: SweepSpec, runs: list[_Run], middle: _Run) -> list[float]:
     return [2 ** (power / 2) for power in (low, high, between)]
 
 
-def _rates(spec: SweepSpec, runs: list[_Run], ratio: float, effort: _Effort) -> RateSearch:
+def _rates(spec: SweepSpec, runs: list[_Run], ratio: float, fewer_rates: int) -> RateSearch:
     """A search that starts from the rule's rate. It tries one more for pretrained weights."""
     bands = min(spec.bands)
     guesses = []
@@ -258,7 +251,7 @@ def _rates(spec: SweepSpec, runs: list[_Run], ratio: float, effort: _Effort) -> 
         )
         guesses.append(learning_rate(run.shape, spec.optimizer, mechanism))
     low, high = (round(2 * math.log2(rate)) / 2 for rate in (min(guesses), max(guesses)))
-    trials = 3 + any(run.shape.pretrained for run in runs) + int((high - low) / 2) - effort.fewer_rates
+    trials = 3 + any(run.shape.pretrained for run in runs) + int((high - low) / 2) - fewer_rates
     return RateSearch(low=2 ** (low - 3), high=2 ** (high + 3), trials=trials)
 
 

@@ -136,7 +136,7 @@ def choices(
         ratio=np.array([run.noise_batch_ratio for run in runs]),
         rate=np.array([run.recipe.learning_rate for run in runs]),
         step_flops=np.array([run.flops / run.steps for run in runs]),
-        rows=rows[rows > warmup_end(rows, spec.full_schedule.warmup_steps)],
+        rows=rows[rows > warmup_end(rows, spec.schedule_for(spec.steps).warmup_steps)],
         batch_size=spec.batch_size,
         per_model=bool(keys),
         loss_slack=loss_slack,

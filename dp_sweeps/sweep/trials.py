@@ -29,14 +29,13 @@ _log = logging.getLogger(__name__)
 class _Searcher(tune.search.Searcher):
     """Feeds Tune from a search, and restarts crashed runs: Tune's retries would run out on spot machines."""
 
-    def __init__(self, search: Search, assign: Callable[..., Assignment], workspace: Workspace) -> None:
+    def __init__(self, search: Search, assign: Callable[..., Assignment]) -> None:
         super().__init__()
         self._search = search
         self._assign = assign
-        self._workspace = workspace
         self._started: dict[str, Assignment] = {}
         self._again: deque[Assignment] = deque()
-        self._crashes: Counter[tuple[str, ...]] = Counter()
+        self._crashes: Counter[tuple[str, ...]] = Counter()  # by run and newest checkpoint
         self.given_up: dict[str, str] = {}  # the label of each trial whose run is not tried again
         self.outage: OSError | None = None
 
@@ -52,29 +51,27 @@ class _Searcher(tune.search.Searcher):
 
     def on_trial_complete(self, trial_id: str, result: dict | None = None, error: bool = False) -> None:
         assignment = self._started.pop(trial_id)
+        run = assignment.spec
         reported = result or {}
         if reported.get("outage"):
             self.outage = ConnectionError(reported["outage"])
         if self.outage:
             return
         try:
-            if error and self._deserves_retry(assignment.spec.id):
-                _log.warning("%s lost a worker, and goes on from its last checkpoint.", assignment.spec.label)
-                self._again.append(assignment)
-                return
             if error:
-                self.given_up[trial_id] = assignment.spec.label
-            self._search.end(assignment.spec, reported.get("failure"))
+                place = (run.id, *names_in(Workspace(assignment.workspace).checkpoints(run.id))[-1:])
+                self._crashes[place] += 1
+                if self._crashes[place] <= RETRIES:
+                    _log.warning("%s lost a worker, and goes on from its last checkpoint.", run.label)
+                    self._again.append(assignment)
+                    return
+                self.given_up[trial_id] = self._search.spec.label(run)
+            self._search.end(run, reported.get("failure"))
         except OSError as outage:
             self.outage = outage
 
     def save(self, checkpoint_path: str) -> None:
         """Nothing to save: a restarted sweep reads its state from the workspace."""
-
-    def _deserves_retry(self, run_id: str) -> bool:
-        place = (run_id, *names_in(self._workspace.checkpoints(run_id))[-1:])
-        self._crashes[place] += 1
-        return self._crashes[place] <= RETRIES
 
 
 class _Halt(tune.Stopper):
@@ -99,7 +96,7 @@ def run_trials(
     # A trial that only starts Ray Train holds no CPU: its workers would wait for it forever.
     resources = worker_resources(execution) if execution.workers == 1 else {"CPU": 0, "memory": 1e6}
     assign = partial(Assignment, data=data, workspace=workspace.root, execution=execution)
-    searcher = _Searcher(search, assign, workspace)
+    searcher = _Searcher(search, assign)
     with ray_storage() as storage, _tune_silenced():
         results = tune.Tuner(
             tune.with_resources(_trial, tune.PlacementGroupFactory([resources])),
@@ -112,11 +109,9 @@ def run_trials(
             ),
             run_config=tune.RunConfig(**storage, stop=_Halt(lambda: searcher.outage or lost()), verbose=0),
         ).fit()
-        if searcher.given_up:
-            errors = {Path(result.path).name: str(result.error).strip() for result in results}
-            for trial_id, label in searcher.given_up.items():
-                if label in search.failures and trial_id in errors:
-                    search.failures[label] = errors[trial_id]
+        for result in results if searcher.given_up else ():
+            if (label := searcher.given_up.get(Path(result.path).name)) in search.failures:
+                search.failures[label] = str(result.error).strip()
     if searcher.outage:
         raise RunError(f"The sweep stopped. The same command resumes it. {searcher.outage}")
     if lost():
@@ -140,9 +135,9 @@ def _trial(config: dict[str, str]) -> dict[str, str | None]:
     assignment = Assignment.model_validate_json(config["assignment"])
     try:
         with waiting_out_outages():
-            over = Workspace(assignment.workspace).is_over(assignment.spec.id)
-        if over:  # Another sweep ended it, or a worker that died before it could report.
-            return {"failure": None}
+            # Another sweep may have ended it, or a worker that died before it could report.
+            if Workspace(assignment.workspace).is_over(assignment.spec.id):
+                return {"failure": None}
         if assignment.execution.workers == 1:
             _execute(assignment)
         else:

@@ -7,12 +7,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from dp_sweeps.law.table import Curves, curves_from, read_curves
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.numbers import parse_number, show_power
+from dp_sweeps.spec.numbers import show_power
 from dp_sweeps.spec.sweep import SweepSpec
 from dp_sweeps.store.curves import REQUIRED_COLUMNS
 from dp_sweeps.store.files import local_copy
@@ -180,10 +179,7 @@ def _parameters(record: RunRecord) -> dict[str, Any]:
 
 
 def read_experiment(workspace: Workspace, name: str) -> Curves | None:
-    """The table that the experiment's latest sweep logged, or else its runs' `loss` metrics.
-
-    `None` if there is no such experiment.
-    """
+    """The table that the experiment's latest sweep logged, or else its runs' losses; `None` if unknown."""
     with reaching_mlflow(workspace, f"read the experiment {name!r}") as client:
         experiment = client.get_experiment_by_name(name)
         if experiment is None or experiment.lifecycle_stage == "deleted":
@@ -205,22 +201,14 @@ def _curve(client: Any, run: Any) -> pd.DataFrame:
     run_name = run.info.run_name
     if missing := [key for key in _NEEDED if key not in given]:
         raise InputError(f"The MLflow run {run_name!r} has a loss, but no parameter {', '.join(missing)}.")
-    try:
-        numbers = {
-            key: parse_number(given[key]) for key in (*_NEEDED[1:], "clip_norm", "bands") if key in given
-        }
-    except InputError as error:
-        raise InputError(f"The MLflow run {run_name!r}: {error}") from None
     # A resumed run logs some steps again. The later value is the one that the run went on from.
     history = sorted(client.get_metric_history(run.info.run_id, "loss"), key=lambda point: point.timestamp)
     loss = {point.step: point.value for point in history}
-    settings = {"model": given["model"], "seed": given.get("seed", "0"), "bands": 1, **numbers}
-    settings["optimizer"] = given.get("optimizer", "")
-    status = run.data.tags.get(_STATUS, "")
-    return pd.DataFrame(
-        {**settings, "status": status, "step": list(loss), "loss": list(loss.values())},
-        index=pd.Index(np.full(len(loss), run_name), name="run"),
-    )
+    settings = {"seed": 0, "bands": 1, "optimizer": ""}
+    settings |= {key: given[key] for key in (*_NEEDED, *settings, "clip_norm") if key in given}
+    settings["status"] = run.data.tags.get(_STATUS, "")
+    index = pd.Index([run_name] * len(loss), name="run")
+    return pd.DataFrame({**settings, "step": list(loss), "loss": list(loss.values())}, index)
 
 
 def log_evaluation(workspace: Workspace, result: Mapping[str, Any], started: float) -> str:

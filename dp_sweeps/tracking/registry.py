@@ -58,20 +58,16 @@ def register_law(
         save_pyfunc(model, code, {"law": str(law_file)}, [f"dp-sweeps=={version('dp-sweeps')}"])
         experiment = experiment_id(client, workspace, law.name)
         run = client.create_run(experiment, run_name=f"law {name}", tags={"dp_sweeps.law": name}).info
-        try:
-            _log_scores(client, run.run_id, law)
-            client.log_artifact(run.run_id, str(law_file))
-            for folder, paths in files.items():
-                for path in paths:
-                    with local_copy(path) as file:
-                        client.log_artifact(run.run_id, str(file), folder)
-            client.log_artifacts(run.run_id, str(model), "model")
-            about = "\n\n".join(law.warnings)[:4000]
-            number = register_version(client, run, name, "A scaling law fitted by dp-sweeps.", about)
-            client.set_registered_model_alias(name, alias, number)
-        except BaseException:
-            client.set_terminated(run.run_id, "FAILED")
-            raise
+        _log_scores(client, run.run_id, law)
+        client.log_artifact(run.run_id, str(law_file))
+        for folder, paths in files.items():
+            for path in paths:
+                with local_copy(path) as file:
+                    client.log_artifact(run.run_id, str(file), folder)
+        client.log_artifacts(run.run_id, str(model), "model")
+        about = "\n\n".join(law.warnings)[:4000]
+        number = register_version(client, run, name, "A scaling law fitted by dp-sweeps.", about)
+        client.set_registered_model_alias(name, alias, number)
         client.set_terminated(run.run_id)
     return f"models:/{name}@{alias}", number
 
@@ -101,9 +97,7 @@ def fetched_model(workspace: Workspace, address: str, kind: str = "model") -> It
     """A copy of a registered model's Hugging Face folder, or of a law's JSON, and its version's address."""
     parts = re.fullmatch(r"models:/([^/@]+)(?:@([\w-]+)|/(\d+))?", address)
     if not parts:
-        raise InputError(
-            f"{address} is not a {kind}'s address. Write models:/NAME@ALIAS or models:/NAME/VERSION."
-        )
+        raise InputError(f"{address} is no address. Write models:/NAME@ALIAS or models:/NAME/VERSION.")
     if not has_mlflow_store(workspace):
         raise InputError(
             f"There is no {kind} {address}: the workspace {workspace.root} has no MLflow database, and "
@@ -152,13 +146,8 @@ def save_pyfunc(folder: Path, code: Path, artifacts: dict[str, str], requirement
     """Save a pyfunc model, without the local paths and the exact time that MLflow would record."""
     import mlflow
 
-    mlflow.pyfunc.save_model(
-        str(folder),
-        python_model=str(code),
-        artifacts=artifacts,
-        signature=False,
-        pip_requirements=requirements,
-    )
+    settings = {"artifacts": artifacts, "pip_requirements": requirements}
+    mlflow.pyfunc.save_model(str(folder), python_model=str(code), signature=False, **settings)
     described = yaml.safe_load((folder / "MLmodel").read_bytes())
     described["utc_time_created"] = f"{described['utc_time_created'][:10]} 00:00:00.000000"
     flavor = described["flavors"]["python_function"]

@@ -47,7 +47,7 @@ def fitted(spec, data, tmp_path_factory):
     provenance = Provenance(
         sweep="lengths",
         shapes={shape.name: shape for shape in shapes},
-        schedule=settings.full_schedule,
+        schedule=settings.schedule_for(settings.steps),
         mask_rate=settings.mask_rate,
         train_sequences=1000,
         data=data,

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from dp_sweeps.privacy.audit_bound import correct_guesses, epsilon_lower_bound, guesses_for
+from dp_sweeps.checks.audit import correct_guesses, epsilon_lower_bound, guesses_for
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,12 @@ def law_of(spec, data, folder, models, offsets):
             points = tuple(CurvePoint(step=t, loss=floor + t**-0.3, **filler) for t in range(2, 41, 2))
             records.append(RunRecord(spec=run, points=points, **where))
     known = dataset.manifest.model_dump(include={"tokenizer", "fingerprint", "unigram_loss"})
-    known |= {"schedule": settings.full_schedule, "mask_rate": 0.15, "train_sequences": 1000, "data": data}
+    known |= {
+        "schedule": settings.schedule_for(settings.steps),
+        "mask_rate": 0.15,
+        "train_sequences": 1000,
+        "data": data,
+    }
     provenance = Provenance(sweep="known", shapes={shape.name: shape for shape in shapes}, **known)
     write_curves(folder / "curves.parquet", records, provenance)
     return api.fit(folder / "curves.parquet", folder / "law.json")

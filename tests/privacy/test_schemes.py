@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from scipy import stats
 
 from dp_sweeps.privacy.accountant import certify
-from dp_sweeps.privacy.calibration import calibrate, estimated_multiplier, least_multiplier
+from dp_sweeps.privacy.calibration import calibrate, estimated_multiplier, event_multiplier
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.spec.run import PLANNED_SAMPLINGS, Sampling
@@ -52,13 +52,13 @@ def test_each_sampling_has_a_scheme_and_words_of_its_own():
         lambda run: calibrate(run, 1, DELTA),
         lambda run: run.scheme.sampler(Key.seeded(0), Key.seeded(0)),
         lambda run: NoisyMean(run, Key.seeded(0)),
-        lambda run: least_multiplier((100, 10, 10), 1, DELTA, [run.sampling]),
+        lambda run: estimated_multiplier(run, 1, DELTA),
     ],
 )
 def test_an_unknown_sampling_is_neither_accounted_nor_run(use):
     with pytest.raises(ValidationError, match="sampling"):
         mechanism(sampling="shuffled")
-    with pytest.raises(AssertionError, match="shuffled"):
+    with pytest.raises(KeyError, match="shuffled"):
         use(mechanism().model_copy(update={"sampling": "shuffled"}))  # A copy is not validated.
 
 
@@ -113,6 +113,6 @@ def test_the_estimate_agrees_with_the_certificate(sampling):
     certified = calibrate(run, 2, DELTA)[0].noise_multiplier
     assert estimated_multiplier(run, 2, DELTA) == pytest.approx(certified, rel=0.01)
     sizes = run.individuals, np.array([run.batch_size, run.individuals]), run.steps
-    ranked, _ = least_multiplier(sizes, 2, DELTA, [sampling])
+    ranked = event_multiplier(*run.scheme.releases(*np.broadcast_arrays(*sizes)), 2, DELTA)
     everyone = Mechanism.with_defaults(DELTA, **SIZES | {"batch_size": run.individuals}, sampling=sampling)
     assert ranked == pytest.approx([certified, calibrate(everyone, 2, DELTA)[0].noise_multiplier], rel=0.01)

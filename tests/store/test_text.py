@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dp_sweeps.spec.errors import InputError
-from dp_sweeps.store.text import MAX_RECORD_CHARS, first_line, read_lines, read_table
+from dp_sweeps.store.text import MAX_RECORD_CHARS, read_lines, read_table
 
 CELL = st.text(st.sampled_from('ab é,;|\t"\n')).map(lambda text: f"x{text}")
 
@@ -43,7 +43,6 @@ def test_a_lone_column_takes_its_separator_from_the_name(tmp_path):
 def test_no_header(tmp_path):
     assert table(saved(tmp_path, "")) is None
     assert table(saved(tmp_path, "\n a,b\n1,2\n")) is None
-    assert first_line(tmp_path / "table.csv") == "a,b"
 
 
 def test_joined_gzip_files_are_read_to_the_end(tmp_path):

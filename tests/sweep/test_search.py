@@ -89,13 +89,12 @@ def test_probes_add_only_their_own_cells_under_the_main_schedule(spec, tmp_path)
 @pytest.mark.parametrize(
     ("overrides", "cause"),
     [
-        ({"bands": 4, "sampling": "poisson"}, "Set sampling to cyclic-poisson"),
         ({"probes": [{"models": "1x61"}]}, "none of the sweep's models"),
         ({"probes": [{"steps": 41}]}, "more steps than the main grid"),
         ({"probes": [{"band": 4}]}, "Did you mean"),
     ],
 )
-def test_bands_and_probes_that_make_no_sense_are_refused(spec, tmp_path, overrides, cause):
+def test_probes_that_make_no_sense_are_refused(spec, tmp_path, overrides, cause):
     with pytest.raises(InputError, match=cause):
         search_of(spec, tmp_path, overrides)
 
