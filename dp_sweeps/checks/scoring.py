@@ -118,7 +118,7 @@ class Scorer:
     @torch.no_grad()
     def predict(self, head: Head, rows: Rows) -> tuple[NDArray, NDArray]:
         """The model's outputs for each target in the rows of a task's own head, and those targets."""
-        objective = objectives.own_targets(head, self.tokenizer.special)
+        objective = objectives.OwnTargets(head, self.tokenizer.special)
         whole = objective(torch.from_numpy(rows), torch.zeros(len(rows)))
         has_targets_R = (whole.labels_BK != NO_LABEL).any(1)
         batch = objectives.Batch(*(part[has_targets_R] for part in whole))

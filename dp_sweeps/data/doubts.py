@@ -4,15 +4,8 @@ import re
 import zlib
 from collections import Counter, defaultdict
 from decimal import Decimal
-from typing import NamedTuple
 
-from dp_sweeps.data.cells import (
-    EXACT_FLOATS,
-    ROUNDED,
-    InputFile,
-    Position,
-    place_of,
-)
+from dp_sweeps.data.cells import EXACT_FLOATS, ROUNDED, InputFile, Position, place_of
 from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.store.files import Location
 from dp_sweeps.store.text import Table, column_key
@@ -265,11 +258,6 @@ def _may_be_rounded(number: int) -> bool:
     return number >= EXACT_FLOATS and number in (int(float(number)), int(Decimal(repr(float(number)))))
 
 
-class Repeated(NamedTuple):
-    what: str
-    by_others: bool  # whether the copies count as other individuals than the originals do
-
-
 class RepeatCheck:
     """Finds a file that was given twice, in any format or in part, from a sample of its records.
 
@@ -292,7 +280,8 @@ class RepeatCheck:
                 self._limit //= 2
                 self._copies = {key: n for key, n in self._copies.items() if key[0] < self._limit}
 
-    def found(self, within_a_file: bool) -> Repeated | None:
+    def found(self, within_a_file: bool) -> tuple[str, bool] | None:
+        """What is repeated, and whether the copies count as other individuals than the originals do."""
         first: dict[tuple[int, int], int] = {}  # the first file that has each text
         chars: Counter[int] = Counter()
         sampled: Counter[int] = Counter()
@@ -312,5 +301,5 @@ class RepeatCheck:
             if any(size >= _MUCH * chars[file] for file in judged):
                 one, other = (self._files[file].path for file in pair)
                 whose = "its own records" if one is other else f"the records of {one}"
-                return Repeated(f"{other} repeats many of {whose}, as if a file were given twice", by_others)
+                return f"{other} repeats many of {whose}, as if a file were given twice", by_others
         return None

@@ -5,7 +5,6 @@ import math
 import re
 import string
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count, repeat
 from operator import itemgetter
@@ -15,16 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dp_sweeps.data.cells import (
-    ROUNDED,
-    Example,
-    InputFile,
-    Position,
-    Row,
-    as_user,
-    class_numbers,
-    person_of,
-)
+from dp_sweeps.data.cells import ROUNDED, Example, InputFile, Position, Row, as_user, class_numbers, person_of
 from dp_sweeps.data.doubts import IdCheck, RepeatCheck, RowCheck
 from dp_sweeps.spec.errors import InputError, flag, suggestion
 from dp_sweeps.store.files import Location, opened
@@ -74,7 +64,8 @@ class Record(NamedTuple):
 
 def read_rows(file: InputFile, reading: Reading, read: Reader) -> Iterator[tuple[Row, Example, str | None]]:
     """Each row, what `read` makes of it, and its user's id. No error quotes a cell."""
-    for position, cells, user in READERS[file.format](file.path, reading):
+    reader = {"text": read_text, "csv": read_csv, "jsonl": read_jsonl}.get(file.format, read_columnar)
+    for position, cells, user in reader(file.path, reading):
         row = Row(cells, file, position)
         try:
             example = read(row)
@@ -135,11 +126,12 @@ def read_records(
             yield Record(text, user or None, target, example.to_encode)
     reading.doubts.extend(ids.doubts())
     if repeated := repeats.found(within_a_file=not (reading.public or reading.user_column)):
-        if repeated.by_others and not reading.public:
+        what, by_others = repeated
+        if by_others and not reading.public:
             effect = "Each copy counts as another individual, which weakens its author's guarantee."
-            reading.doubts.append(f"{repeated.what}. {effect} Give each record once.")
+            reading.doubts.append(f"{what}. {effect} Give each record once.")
         else:
-            reading.warnings.append(f"{repeated.what}. Give each record once.")
+            reading.warnings.append(f"{what}. Give each record once.")
 
 
 def read_text(path: Location, reading: Reading) -> Rows:
@@ -220,70 +212,52 @@ def read_jsonl(path: Location, reading: Reading) -> Rows:
         raise _no_column(path, unseen[0], keys, reading, reading.public)
 
 
-def read_parquet(path: Location, reading: Reading) -> Rows:
-    with (
-        _as_input_error(path, "Parquet"),
-        opened(path) as source,
-        pq.ParquetFile(source, pre_buffer=False, buffer_size=1 << 20) as file,
-    ):
-        chosen = _chosen(path, file.schema_arrow, reading)
-        columns = sorted({".".join(parts) for parts in chosen})
-        batches = file.iter_batches(_ROWS_AT_ONCE, columns=columns, use_threads=False)
-        yield from _rows_of(batches, chosen, path, reading)
-
-
-def read_arrow(path: Location, reading: Reading) -> Rows:
-    """The stream that `datasets` writes, or Arrow's file format."""
-    with _as_input_error(path, "Arrow"), opened(path) as source:
-        is_file = source.read(6) == b"ARROW1"
-        source.seek(0)
-        reader = pa.ipc.open_file(source) if is_file else pa.ipc.open_stream(source)
-        chosen = _chosen(path, reader.schema, reading)
-        stored = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
-        whole = (pa.Table.from_batches([batch]) for batch in stored)
-        batches = (batch for table in whole for batch in table.to_batches(_ROWS_AT_ONCE))
-        yield from _rows_of(batches, chosen, path, reading)
-
-
-READERS = {
-    "text": read_text, "csv": read_csv, "jsonl": read_jsonl, "parquet": read_parquet, "arrow": read_arrow
-}  # fmt: skip
-
-
-@contextmanager
-def _as_input_error(path: Location, format: str) -> Iterator[None]:
+def read_columnar(path: Location, reading: Reading) -> Rows:
+    """Parquet, Arrow's file format, or the Arrow stream that `datasets` writes."""
     try:
-        yield
+        with opened(path) as source:
+            start = source.read(6)
+            source.seek(0)
+            if start.startswith(b"PAR1"):
+                file = pq.ParquetFile(source, pre_buffer=False, buffer_size=1 << 20)
+                chosen = _chosen(path, file.schema_arrow, reading)
+                batches = file.iter_batches(_ROWS_AT_ONCE, columns=sorted(set(chosen)), use_threads=False)
+            else:
+                is_file = start == b"ARROW1"
+                reader = pa.ipc.open_file(source) if is_file else pa.ipc.open_stream(source)
+                chosen = _chosen(path, reader.schema, reading)
+                stored = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
+                whole = (pa.Table.from_batches([batch]) for batch in stored)
+                batches = (batch for table in whole for batch in table.to_batches(_ROWS_AT_ONCE))
+            yield from _rows_of(batches, chosen, path, reading)
     except (ConnectionError, PermissionError):
         raise
     except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise InputError(f"Cannot read {path} as {format} ({type(error).__name__}). Is it damaged?") from None
+        raise InputError(f"Cannot read {path} as Parquet or Arrow ({type(error).__name__}).") from None
 
 
-def _chosen(path: Location, schema: pa.Schema, reading: Reading) -> list[list[str]]:
-    """For each of the reading's columns, the names that lead to it."""
-    leaves = {".".join(parts): parts for parts in _leaves(schema)}
+def _chosen(path: Location, schema: pa.Schema, reading: Reading) -> list[str]:
+    """The reading's columns, as the schema spells them."""
+    leaves = list(_leaves(schema))
     chosen = []
     for name in reading.names:
         matches = _matching(name, leaves)
         if not matches:
-            raise _no_column(path, name, list(leaves), reading, True)  # a schema holds no text
+            raise _no_column(path, name, leaves, reading, True)  # a schema holds no text
         if len(matches) > 1:
             raise InputError(f"{path} has more than one column named {name!r}. Rename the others.")
-        chosen.append(leaves[matches[0]])
+        chosen += matches
     return chosen
 
 
-def _rows_of(
-    batches: Iterable[pa.RecordBatch], chosen: list[list[str]], path: Location, reading: Reading
-) -> Rows:
-    *names, user_name = (".".join(parts) for parts in chosen)
+def _rows_of(batches: Iterable[pa.RecordBatch], chosen: list[str], path: Location, reading: Reading) -> Rows:
+    *names, user_name = chosen
     done = 0
     for batch in batches:
         table = pa.Table.from_batches([batch])
-        for _ in range(max(map(len, chosen)) - 1):
+        for _ in range(max(name.count(".") for name in chosen)):
             table = table.flatten()
-        cells = {name: table[name].to_pylist() for name in {*names, user_name}}
+        cells = {name: table[name].to_pylist() for name in set(chosen)}
         exact_up_to = _EXACT_UP_TO.get(table[user_name].type)
         if reading.user_column and exact_up_to:
             for number, user in enumerate(cells[user_name], done + 1):
@@ -294,12 +268,12 @@ def _rows_of(
         done += len(table)
 
 
-def _leaves(fields: Iterable[pa.Field]) -> Iterator[list[str]]:
+def _leaves(fields: Iterable[pa.Field]) -> Iterator[str]:
     for column in fields:
         if pa.types.is_struct(column.type):
-            yield from ([column.name, *rest] for rest in _leaves(column.type))
+            yield from (f"{column.name}.{rest}" for rest in _leaves(column.type))
         else:
-            yield [column.name]
+            yield column.name
 
 
 def _matching(name: str, names: Iterable[str]) -> list[str]:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 from tokenizers import Tokenizer, models
 
@@ -302,6 +301,8 @@ def _words(texts: list[str]) -> tuple[list[str], NDArray[np.int32], NDArray[np.i
     A word has the spaces before it, of whatever kind.
     Arrow is handed buffers, because its conversions from and to other arrays import pandas.
     """
+    import pyarrow as pa  # It is slow to import, and every command imports this module.
+
     encoded = [text.encode() for text in texts]
     content = b"".join(encoded)
     starts = np.cumsum([0, *map(len, encoded)])

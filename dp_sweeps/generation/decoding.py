@@ -3,9 +3,9 @@
 In tensor names, B is the batch, S the sequence and A the tokens that are allowed.
 """
 
-import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
+from inspect import signature
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,9 +52,7 @@ class Decoder:
         active = list(range(len(prompts)))
         cache = None
         # Earlier versions of transformers 5 have only the second name.
-        cache_name = (
-            "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
-        )
+        cache_name = "cache" if "cache" in signature(self.model.forward).parameters else "past_key_values"
         for length in range(1, max(limits) + 1):
             unseen = slice(None) if cache is None else slice(-1, None)
             output = self.model(
@@ -97,7 +95,6 @@ class Decoder:
             logits_BA, order_BA = logits_BA.sort(descending=True, stable=True)
         below_BA = (logits_BA.double() / self.temperature).softmax(1).cumsum(1)
         nucleus_B1 = below_BA.gather(1, torch.searchsorted(below_BA, self.top_p * below_BA[:, -1:]))
-        place_B1 = torch.searchsorted(
-            below_BA, below_BA.new_tensor(uniforms)[:, None] * nucleus_B1, right=True
-        )
+        drawn_B1 = below_BA.new_tensor(uniforms)[:, None] * nucleus_B1
+        place_B1 = torch.searchsorted(below_BA, drawn_B1, right=True)
         return (place_B1 if order_BA is None else order_BA.gather(1, place_B1))[:, 0]

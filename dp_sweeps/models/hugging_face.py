@@ -135,14 +135,9 @@ def _blank(shape: ModelSpec, special: Special) -> Any:
         return AutoModelForCausalLM.from_config(config)
     settings |= {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
     if shape.rotary:
-        settings |= {
-            "position_embedding_type": "rotary",
-            "token_dropout": False,
-            "emb_layer_norm_before": False,
-        }
-        return AutoModelForMaskedLM.from_config(
-            AutoConfig.for_model("esm", **settings, mask_token_id=special.mask)
-        )
+        esm = {"position_embedding_type": "rotary", "token_dropout": False, "emb_layer_norm_before": False}
+        config = AutoConfig.for_model("esm", **settings | esm, mask_token_id=special.mask)
+        return AutoModelForMaskedLM.from_config(config)
     model = AutoModelForMaskedLM.from_config(AutoConfig.for_model("bert", **settings))
     torch.nn.init.zeros_(model.bert.embeddings.token_type_embeddings.weight)
     return model

@@ -67,17 +67,11 @@ class Columns(_TaskColumns):
 
     @model_validator(mode="after")
     def _names_the_columns_of_one_task(self) -> Self:
-        given = self.given_columns
-        read = self.columns_to_read
-        if stray := [name for name in given if name not in read]:
-            chosen = next(name for name in given if name in read)
-            raise InputError(
-                f"{flag(chosen)} and {flag(stray[0])} belong to different kinds of record. Give the columns "
-                "of just one."
-            )
+        read = self.columns_to_read.keys()
         needed = [name for name in read if name != "text_column"]
-        if not given.keys() >= set(needed):
-            raise InputError(f"Give {' and '.join(map(flag, needed))} together.")
+        if not set(needed) <= self.given_columns.keys() <= read:
+            columns = " and ".join(map(flag, read))
+            raise InputError(f"Give all the columns of just one kind of record together, such as {columns}.")
         return self
 
 

@@ -1,10 +1,8 @@
 """Chats, and prompts with their completions. A decoder learns only the replies."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,13 +11,11 @@ from dp_sweeps.data.cells import Example, Row
 from dp_sweeps.data.chats import Chat, Rendered, Span, Template, TemplateError, from_messages, from_pair
 from dp_sweeps.data.dataset import Manifest
 from dp_sweeps.data.split import NO_LABEL, Draws, Rows, Split
+from dp_sweeps.data.tokenizer import TextTokenizer
 from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.tasks.base import Task
 from dp_sweeps.tasks.encoding import Encoded, Encoder
-
-if TYPE_CHECKING:
-    from dp_sweeps.data.tokenizer import TextTokenizer
 
 
 class Chats(Task):
@@ -78,13 +74,11 @@ class ChatEncoder(Encoder):
 
     marked = True
 
-    def __init__(
-        self, tokenizer: TextTokenizer, seq_len: int, templated: bool, first_place: str = ""
-    ) -> None:
-        """With the `first_place` of the input, every chat must have the same form as the one there."""
+    def __init__(self, tokenizer: TextTokenizer, seq_len: int, templated: bool, place: str = "") -> None:
+        """With the `place` of the input's first chat, every chat must have the same form as that one."""
         super().__init__(tokenizer, seq_len)
         self.width = seq_len
-        self._first_place = first_place
+        self._first_place = place
         self._unanswered = 0
         if not templated:
             return
@@ -128,9 +122,7 @@ class ChatEncoder(Encoder):
         return ~tokens[tokens < 0]
 
     def why_empty(self) -> str:
-        if self.cut:
-            return f"No chat's first reply fits in {self.seq_len:,} tokens. Raise {flag('seq_len')}."
-        return "The input holds no reply to learn from."
+        return f"The input holds no reply to learn from, or no chat's first reply fits in {flag('seq_len')}."
 
     def advice(self, manifest: Manifest) -> Iterator[str]:
         yield from super().advice(manifest)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,10 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 from dp_sweeps.data.cells import as_label, class_numbers
 from dp_sweeps.data.dataset import Manifest
 from dp_sweeps.data.split import NO_LABEL, Framing, Layout, Rows, Split, framed
+from dp_sweeps.data.tokenizer import TextTokenizer
 from dp_sweeps.spec.errors import InputError, flag
-
-if TYPE_CHECKING:
-    from dp_sweeps.data.tokenizer import TextTokenizer
 
 CONTEXT = -101  # in a row of targets, where the model reads the token and predicts nothing
 

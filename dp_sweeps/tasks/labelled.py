@@ -1,21 +1,17 @@
 """Text with one class each. Pretrained weights learn to classify it, or a decoder to write each class."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dp_sweeps.data.cells import as_label
 from dp_sweeps.data.split import Draws, Rows, Split, Stored
+from dp_sweeps.data.tokenizer import TextTokenizer
 from dp_sweeps.spec.shape import CLASSIFIER, ModelSpec
 from dp_sweeps.tasks.base import Head, Task
 from dp_sweeps.tasks.encoding import Encoded, TruncatingEncoder
 from dp_sweeps.tasks.text import rows_after_prompt
-
-if TYPE_CHECKING:
-    from dp_sweeps.data.tokenizer import TextTokenizer
 
 
 class Classifier(Head):

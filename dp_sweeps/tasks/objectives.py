@@ -149,32 +149,26 @@ class GivenTokens(Objective):
         return windows_R2S[(windows_R2S[:, 1] != NO_LABEL).any(1)]
 
 
-class SequenceTargets(GivenTokens):
-    """Each sequence has one target, which stands at its last position."""
+class OwnTargets(GivenTokens):
+    """For a task's own head: a target or `CONTEXT` at each token, or else one target at the last position."""
+
+    def __init__(self, head: Head, special: Special) -> None:
+        super().__init__(special)
+        self._per_token = head.architecture == "TokenClassification"
 
     def __call__(self, tokens_B2S: Tensor, seeds_B: Tensor) -> Batch:
         batch = super().__call__(tokens_B2S, seeds_B)
+        if self._per_token:
+            return batch._replace(labels_BK=batch.labels_BK.where(batch.labels_BK != CONTEXT, NO_LABEL))
         where_B1 = (batch.labels_BK != NO_LABEL).long().argmax(1, keepdim=True)
         return batch._replace(where_BK=where_B1, labels_BK=batch.labels_BK.gather(1, where_B1))
-
-
-class TokenTargets(GivenTokens):
-    """Each token has a target, or is `CONTEXT`, which the model reads without predicting anything."""
-
-    def __call__(self, tokens_B2S: Tensor, seeds_B: Tensor) -> Batch:
-        batch = super().__call__(tokens_B2S, seeds_B)
-        return batch._replace(labels_BK=batch.labels_BK.where(batch.labels_BK != CONTEXT, NO_LABEL))
-
-
-def own_targets(head: Head, special: Special) -> Objective:
-    return TokenTargets(special) if head.architecture == "TokenClassification" else SequenceTargets(special)
 
 
 def objective_for(
     shape: ModelSpec, special: Special, mask_rate: float, device: torch.device, fixed_shape: bool = False
 ) -> Objective:
     if shape.labels:
-        return own_targets(head_of(shape), special)
+        return OwnTargets(head_of(shape), special)
     if not shape.causal:
         return Masker(special, shape.vocab_size, mask_rate, device)
     if not shape.ends:

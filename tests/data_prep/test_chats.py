@@ -176,7 +176,7 @@ def test_a_person_whose_turns_are_all_dropped_stays_in_n(chats, pack):
     assert learned(dataset) == [[], ["two<|im_end|>"], [], []]
     assert "4 of 6 records are too long" in result["warnings"][0]
     assert "no reply, or none that fits: 5." in result["warnings"][1]
-    with pytest.raises(InputError, match="first reply fits in 32 tokens"):
+    with pytest.raises(InputError, match="first reply fits in `seq_len`"):
         chats([long], seq_len=32)
 
 

@@ -167,7 +167,7 @@ BAD = [
     ("a.json", '[{"text": "SECRET", "author": 1}]\n[{"text": "SECRET"}]', "one array of objects"),
     ("a.json", '[{"text": "SECRET', "item 1, is not valid JSON"),
     ("a.json", '[\n"SECRET"]', "after line 1, or has no object"),
-    ("a.arrow", "SECRET" * 10, "as Arrow"),
+    ("a.arrow", "SECRET" * 10, "or Arrow"),
     ("a.txt", "SECRET", "plain text, so it has no column"),
     ("a.xlsx", "SECRET", "no file with a known ending"),
 ]
