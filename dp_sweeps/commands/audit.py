@@ -98,6 +98,7 @@ class AuditCommand(AuditOptions, Command):
         return cast(AuditResult, result)
 
     def _check_plan(self) -> "Findings":
+        from dp_sweeps.checks.audit import direct_findings
         from dp_sweeps.data.dataset import Dataset
         from dp_sweeps.private_run.resolve import resolve_training
         from dp_sweeps.training.weights import resolve_weights
