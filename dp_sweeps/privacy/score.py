@@ -141,7 +141,7 @@ def private_score(measure: Measure, people: People, mechanism: Mechanism, key: K
     total_D = joined_P[sampled] @ vectors_BD + key.generator("score", 0).normal(0, noise, vectors_BD.shape[1])
     # How often people were really sampled is secret, so the divisor is the expected number.
     expected = len(people) * mechanism.passes
-    mean_D = total_D / expected
+    mean_D = (total_D / expected).round(6)  # The last bits of a noisy float can reveal the exact value.
     uneven = 1 + (1 - mechanism.batch_size / mechanism.individuals) / mechanism.passes
 
     def interval(width: float) -> list[float]:

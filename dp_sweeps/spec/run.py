@@ -46,8 +46,9 @@ class OptimizerSpec(Settings):
 
     @property
     def bytes_per_param(self) -> int:
-        """The size of its state for each trained weight: two moments, and perhaps an average."""
-        return 12 if self.average else 8
+        """The size of its state for each trained weight: one or two moments, and perhaps an average."""
+        moments = 1 if self.name == "momentum" else 2
+        return 4 * (moments + bool(self.average))
 
     @property
     def result_name(self) -> str:

@@ -66,7 +66,9 @@ def test_each_length_predicts_its_own_held_out_loss(fitted):
         point = {"params": params, "steps": 40, "noise_batch_ratio": 2**-4}
         predicted = api.predict(fitted["law"], **point, seq_len=length)
         assert predicted["loss"] == pytest.approx(truth(*point.values(), length), rel=0.005)
-    assert "also takes `seq_len=4` or 8" in " ".join(api.predict(fitted["law"], **point)["warnings"])
+    assert "also takes `seq_len=4` or `seq_len=8`" in " ".join(
+        api.predict(fitted["law"], **point)["warnings"]
+    )
     with pytest.raises(api.InputError, match="says nothing of 6"):
         api.predict(fitted["law"], **point, seq_len=6)
 
@@ -148,7 +150,7 @@ def test_a_training_spec_may_name_a_shorter_length(train_spec, messages, fitted,
     with pytest.raises(api.InputError, match="Prepare it again with `seq_len=13`"):
         length(train_spec, seq_len=13)
     api.plan(fitted["law"], **PRIVACY, flops=3e7, seq_len=8, out=tmp_path / "plan.json")
-    with pytest.raises(api.InputError, match="Plan again with --seq-len 4"):
+    with pytest.raises(api.InputError, match="Plan again with `seq_len=4`"):
         length(tmp_path / "plan.json", seq_len=4)
 
 

@@ -63,7 +63,7 @@ def test_it_trains_on_full_batches_resumes_and_pays_once(shares, charged, train,
     with pytest.raises(Killed):
         shares()
     assert list(charged().values()) == [20]
-    result = shares(eval_data=data)
+    result = shares(eval_data=data, register="shares")
     assert steps == [*range(1, 31), *range(21, 61)]
     assert shares()["run"] == result["run"]
     assert charged() == {result["run"]: 60}
@@ -71,7 +71,7 @@ def test_it_trains_on_full_batches_resumes_and_pays_once(shares, charged, train,
     assert result["batch_size"] == result["individuals"] == 211
     assert api.account(statement=result)["epsilon"] == result["epsilon"] <= 8
     assert json.loads(Path(result["statement"]).read_text())["trained"]["model"] == "token shares"
-    assert result["model_uri"] == f"models:/messages@{ALIAS}"
+    assert result["model_uri"] == f"models:/shares@{ALIAS}"
     split = Dataset.open(messages["path"]).train
     counts = np.bincount(split.gather(np.arange(len(split))).flatten())
     learned = load_file(Path(result["model"], "model.safetensors"))["values"][: len(counts)]

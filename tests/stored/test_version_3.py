@@ -1,6 +1,6 @@
 """Made-up notes, a run on them that was killed after step 4 of 8, and the state folder of its machine.
 
-The statement is of the second run in another ledger. Only the paths were replaced. Never regenerate them.
+One statement is of the second run in another ledger, and one of a head with a score. Never regenerate them.
 """
 
 import json
@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from dp_sweeps import api
+from dp_sweeps.planning.plan import read_plan
 from tests.private.conftest import mlflow_uri  # noqa: F401
 
 V3 = Path(__file__).with_name("v3")
@@ -26,7 +27,7 @@ def moved(tmp_path, monkeypatch, mlflow_uri):  # noqa: F811
 def test_each_new_version_has_a_sample():
     stamps = (json.loads(file.read_bytes()) for file in V3.rglob("*.json"))
     versions = {stamp.get("format", "").removeprefix("dp-sweeps/"): stamp.get("version") for stamp in stamps}
-    wanted = dict.fromkeys(("dataset", "privacy-statement", "private-run", "ledger-entry"), 3)
+    wanted = dict.fromkeys(("dataset", "privacy-statement", "private-run", "ledger-entry", "plan"), 3)
     assert versions.items() >= (wanted | {"sketch": 2, "indexed-text": 1}).items()
 
 
@@ -45,11 +46,23 @@ def test_the_run_resumes_with_its_declaration_under_the_order_that_it_fixed(move
     before = api.ledger("notes")
     result = api.train("spec.yaml", "notes")
     after = api.ledger("notes")
-    assert (result["run"], result["updates"]) == ("private-2c19a14e42d6", 8)
+    assert (result["run"], result["updates"]) == ("private-196f18b66357", 8)
     assert [run["recorded"] for run in (*before["runs"], *after["runs"])] == [4, 8]
     assert after["budgets"] == before["budgets"]
     assert (after["budgets"][0]["epsilon"], after["budgets"][0]["order"]) == (8, 3)
-    assert api.account(statement=result["model"])["other_people"]
+    checked = api.account(statement=result["model"])
+    assert (checked["other_people"], checked["held_out"], checked["score"]["metric"]) == (True, 2, "loss")
+
+
+def test_a_statement_with_a_score_still_recomputes():
+    checked = api.account(statement=V3 / "scored/privacy-statement.json")
+    assert (checked["epsilon"], checked["held_out"]) == (4, 301)
+    assert checked["score"]["value"] == pytest.approx(0.897, abs=1e-3)
+
+
+def test_a_plan_opens():
+    plan = read_plan(V3 / "plan.json")
+    assert (plan.model, plan.batch_size, plan.steps, plan.bands) == ("1x32", 493, 464, 16)
 
 
 @pytest.mark.parametrize("workspace", ["workspace", "elsewhere"], ids=["ledger", "index"])

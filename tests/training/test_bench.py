@@ -37,7 +37,7 @@ def test_bands_add_their_history_to_a_private_engines_memory():
     added = [more["peak_bytes"] - less["peak_bytes"] for less, more in zip(plain, banded, strict=True)]
     assert added == pytest.approx([15 * 4 * plain[0]["params"], 0], rel=0.05)
     assert [row["history_share"] for row in (*plain, banded[1])] == [0, 0, 0]
-    with pytest.raises(InputError, match="between 1 and 256"):
+    with pytest.raises(InputError, match=r"`bands`: .* 1"):
         bench(bands=0)
 
 

@@ -62,6 +62,6 @@ def test_a_setting_changes_what_a_name_stands_for():
         "model": {"pretrained": "a"},
         "optimizer": {"name": "adam", "average": "0.1"},
     }
-    for wrong, cause in [({"name": "adam", "weight_decay": 0.1}, "Use adamw"), ("sgd", "'adam' or 'adamw'")]:
+    for wrong, cause in [({"name": "adam", "weight_decay": 0.1}, "Use adamw"), ("sgd", "'adamw'")]:
         with pytest.raises(InputError, match=cause), as_input_error("optimizer"):
             OptimizerSpec.model_validate(wrong)

@@ -9,3 +9,4 @@ learning_rate: 2^-7
 sampling: cyclic-poisson
 bands: 2
 execution: {device: cpu}
+score: true
