@@ -7,6 +7,7 @@ import pytest
 from dp_sweeps import api
 from dp_sweeps.law.table import read_curves
 from dp_sweeps.planning.plan import read_plan
+from dp_sweeps.store.curves import example_flops
 from dp_sweeps.store.workspace import Workspace
 
 V2 = Path(__file__).with_name("v2")
@@ -33,4 +34,5 @@ def test_a_law_still_predicts_and_charges_what_its_plan_recorded():
     plan, law = read_plan(V2 / "plan.json"), api.load_law(V2 / "law.json")
     point = {"model": plan.model, "steps": plan.steps, "noise_batch_ratio": plan.noise_batch_ratio}
     assert api.predict(law, **point)["loss"] == pytest.approx(plan.loss, rel=1e-9)
-    assert law.example_flops(plan.model, plan.params) * plan.batch_size * plan.steps == plan.flops
+    flops = example_flops(law.provenance, plan.model, plan.params, law.seq_len)
+    assert flops * plan.batch_size * plan.steps == plan.flops
