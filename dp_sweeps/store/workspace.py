@@ -17,17 +17,8 @@ from typing import Literal, Self
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.run import Execution, RunSpec
 from dp_sweeps.spec.settings import Settings
-from dp_sweeps.store.files import (
-    Address,
-    Format,
-    Location,
-    StrPath,
-    cache_folder,
-    create_if_absent,
-    file_lock,
-    locate,
-    names_in,
-)
+from dp_sweeps.store import files
+from dp_sweeps.store.files import Address, Format, Location, StrPath, file_lock, locate, names_in
 from dp_sweeps.store.outages import every
 from dp_sweeps.store.s3 import S3Path
 
@@ -36,7 +27,7 @@ STATUS = Format("status", 1)
 STATUS_SECONDS = 5.0  # between two writes of a sweep's status
 STATE_VARIABLE = "XDG_STATE_HOME"
 _RENEWAL_SECONDS = 3.0
-_LEASE_SECONDS = 20.0
+_LEASE_SECONDS = 20
 _log = logging.getLogger(__name__)
 Status = Literal["running", "finished", "diverged", "pruned", "paused"]  # of a run
 State = Literal["running", "finished", "interrupted", "failed"]  # of a sweep
@@ -240,13 +231,13 @@ def _given_up(path: S3Path, taken: InputError) -> str:
     if not first.st_size:
         return first.etag
     _log.warning("Another command holds %s. Watching whether it is still alive ...", path)
-    for _ in range(round(_LEASE_SECONDS / _RENEWAL_SECONDS * 3)):
-        time.sleep(_RENEWAL_SECONDS / 3)
+    for _ in range(_LEASE_SECONDS):
+        time.sleep(1)
         now = path.stat()
-        if now.etag != first.etag:
-            if now.st_size:
-                raise taken
+        if not now.st_size:
             return now.etag
+        if now.etag != first.etag:
+            raise taken
     return first.etag
 
 
@@ -261,8 +252,8 @@ def machine_key() -> bytes:
     try:
         if not file.is_file():
             # Datasets of version 2 hashed their ids under a key in the cache.
-            cached = cache_folder().parent / "overlap" / "id.key"
-            create_if_absent(file, cached.read_bytes() if cached.is_file() else secrets.token_bytes(32))
+            cached = files.cache_folder().parent / "overlap" / "id.key"
+            files.create_if_absent(file, cached.read_bytes() if cached.is_file() else secrets.token_bytes(32))
         return file.read_bytes()
     except OSError as error:
         raise InputError(
