@@ -48,7 +48,8 @@ def find_finished(job: Resolved, out: Location | None) -> PrivateRun:
             f"{_TRAINED}, as {run.name}, but its model {lost}. If it was moved, give its folder as "
             f"{flag('out')}. Only if it is gone: {again}"
         )
-    job.warnings.append(f"{_TRAINED}, so this is the earlier model. {again}")
+    remark = again if str(folder) == run.exported else f"It is now in {folder}."
+    job.warnings.append(f"{_TRAINED}, so this is the earlier model. {remark}")
     if job.request.spec.merge:
         job.warnings.append("It is exported as it was. PEFT's merge_and_unload() merges it at no cost in ε.")
     return run.model_copy(update={"exported": str(folder)})
