@@ -5,6 +5,7 @@ import math
 import re
 import string
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count, repeat
 from operator import itemgetter
@@ -25,6 +26,10 @@ Rows = Iterator[tuple[Position, tuple[Any, ...], Any]]  # each row's cells and i
 _ABSENT = object()
 FIELD_WITHIN = 1000  # A column is missing from JSON if none of its first so many objects has it.
 _ROWS_AT_ONCE = 256
+_USER_NAME = re.compile(
+    r"([a-z]{1,20}[_.]?)?(id|author|user|customer|client|patient|person|sender|speaker|member|account|owner"
+    r"|employee|student|agent|name|e_?mail|from|source)([_.]?(id|name|number|no))?|u"
+)
 _EXACT_UP_TO = {pa.float16(): 2**11, pa.float32(): 2**24}  # whole numbers
 _DECODER = json.JSONDecoder(strict=False)
 _BEFORE_ITEM = re.compile(r"\s*[\[,]\s*(?=\{)")
@@ -234,6 +239,20 @@ def read_columnar(path: Location, reading: Reading) -> Rows:
         raise
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise InputError(f"Cannot read {path} as Parquet or Arrow ({type(error).__name__}).") from None
+
+
+def likely_user_columns(path: Location, format: str) -> list[str]:
+    """Columns whose names suggest an author. Only such names are given, since a header may be missing."""
+    names: Iterable[str] = ()
+    with suppress(InputError, pa.ArrowException):
+        if format == "csv":
+            table = read_table(path, lambda cells: len(cells) > 1 and any(map(_USER_NAME.fullmatch, cells)))
+            names = table.columns if table else ()
+        elif format == "jsonl":
+            names = next(json_objects(path), (0, {}))[1]
+        elif format == "parquet":
+            names = map(".".join, _leaves(pq.read_schema(opened(path))))
+    return [name for name in names if _USER_NAME.fullmatch(column_key(name))]
 
 
 def _chosen(path: Location, schema: pa.Schema, reading: Reading) -> list[str]:

@@ -17,7 +17,7 @@ from dp_sweeps.data import dataset
 from dp_sweeps.data.cells import InputFile
 from dp_sweeps.data.dataset import SHARD_FILE, SKETCH_FILE, TOKENIZER_FOLDER, Manifest
 from dp_sweeps.data.inputs import find_files
-from dp_sweeps.data.readers import Reading, Record, read_records
+from dp_sweeps.data.readers import Reading, Record, likely_user_columns, read_records
 from dp_sweeps.data.sketch import Sketcher
 from dp_sweeps.data.split import Layout
 from dp_sweeps.data.tokenizer import TextTokenizer, load_tokenizer
@@ -165,10 +165,13 @@ def prepare_dataset(
     if first is None:
         raise InputError("The input holds no text.")
     if not (options.public or options.user_column or options.one_record_each):
+        likely = " or ".join(map(repr, likely_user_columns(files[0].path, files[0].format)[:5]))
+        hint = f" (the file has {likely})" if likely else ""
         raise InputError(
             f"Say who is protected. Give {flag('user_column')}, so that all of a person's records count as "
-            f"one. Or, if no one has several records, declare that with {flag('one_record_each', True)}. "
-            "Someone with ten records would then get several times the stated ε."
+            f"one{hint}. Or, if no one has several records, declare that with "
+            f"{flag('one_record_each', True)}. Someone with ten records would then get several times the "
+            "stated ε."
         )
     tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else _trained(files, reading, options)
     origin = origin_of(options)

@@ -46,10 +46,11 @@ def bare_tokenizer(vocabulary):
     ],
     ids=["csv", "jsonl", "parquet"],
 )
-def test_rows_are_not_taken_for_people(vocabulary, name, content):
-    with pytest.raises(InputError, match=r"user_column.*one_record_each") as refusal:
+def test_rows_are_not_taken_for_people_and_likely_columns_are_named(vocabulary, name, content):
+    with pytest.raises(InputError, match=r"user_column.*'customer_id'.*one_record_each") as refusal:
         api.prepare(write(Path(name), content), "out", public=False, tokenizer=vocabulary)
     assert "zanzibar" not in str(refusal.value).lower()
+    assert "'day'" not in str(refusal.value)
     assert not Path("out").exists()
 
 
