@@ -1,7 +1,7 @@
 #!/usr/bin/env python
 """The default classifier's test accuracy, beside Opacus and no privacy on the same cached features.
 
-    scripts/bench-head.py banking77/train.csv banking77/test.csv --label-column category --time
+    scripts/bench-head.py banking77/train.csv banking77/test.csv --label-column category --opacus --time
     scripts/bench-head.py clinc150/train.csv clinc150/test.csv --records 20 --epsilons 4
 
 Each of our figures is the mean of whole runs of `auto`, which share one encoding of the text. Opacus trains a
@@ -123,6 +123,7 @@ def main() -> None:
     parser.add_argument("--epsilons", type=float, nargs="*", default=[1, 4, 8])
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--records", type=int, default=1)
+    parser.add_argument("--opacus", action="store_true", help="Also train with Opacus, which takes minutes.")
     parser.add_argument("--time", action="store_true")
     given = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -154,7 +155,12 @@ def main() -> None:
             accuracy, f1 = np.mean(figures, 0)
             print(f"{name}, ε = {epsilon:g}: {accuracy:.2f}, macro-F1 {f1:.2f}; {inside} in their interval")
     if given.records == 1:
-        compare(torch.from_numpy(encoded["dp-sweeps"]["rows"]), features, wanted, given.epsilons)
+        compare(
+            torch.from_numpy(encoded["dp-sweeps"]["rows"]),
+            features,
+            wanted,
+            given.epsilons if given.opacus else [],
+        )
 
 
 def compare(rows: torch.Tensor, test: torch.Tensor, wanted: np.ndarray, epsilons: list[float]) -> None:

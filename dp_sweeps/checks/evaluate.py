@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -16,13 +16,14 @@ from dp_sweeps.checks.scoring import SEQ_LEN, Sampled, Scorer, probe, split_of, 
 from dp_sweeps.data.cells import InputFile, as_label, class_numbers
 from dp_sweeps.data.dataset import Dataset, is_dataset
 from dp_sweeps.data.inputs import find_files
-from dp_sweeps.data.readers import Reading, read_rows
+from dp_sweeps.data.readers import NoColumn, Reading, read_rows
 from dp_sweeps.data.sketch import Sketch, Sketcher, sketch_of
 from dp_sweeps.data.split import Split, framing_of
 from dp_sweeps.ledger.ledger import Ledger
 from dp_sweeps.ledger.overlap import ledgers_to_tell, refuse_as_public
 from dp_sweeps.ledger.pointer import ledger_of, ledger_of_files
 from dp_sweeps.models.pretrained import Fetched
+from dp_sweeps.privacy.statement import JSON_FILE
 from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.files import StrPath, locate
@@ -56,7 +57,16 @@ def measure(
 ) -> dict[str, Any]:
     """`model` is entered once the data is found sound."""
     warnings: list[str] = []
-    data = _prepared(inputs, options) or _sample(inputs, options, warnings)
+    data: Dataset | RecordSample | None = _prepared(inputs, options)
+    names_labels = "label_column" in options.given_columns
+    if data is None and options.task is text.TASK:
+        with suppress(NoColumn):  # Plain text is read with its labels, if it has a column of that name.
+            labelled = options.model_copy(update={"label_column": "label"})
+            data = _sample(inputs, labelled, warnings)
+            options = labelled
+    if data is None:
+        warnings.clear()
+        data = _sample(inputs, options, warnings)
     is_public = options.public is not False and (isinstance(data, RecordSample) or data.manifest.public)
     ledgers = _admitted(inputs, data, is_public, options, workspace)
     device = Placement.of(execution).device
@@ -78,7 +88,7 @@ def measure(
             "seq_len": length,
             "mask_rate": None if scorer.causal else options.mask_rate,
         }
-        result |= _Evaluation(scorer, fetched, data, length, options, warnings).figures()
+        result |= _Evaluation(scorer, fetched, data, length, options, warnings).figures(names_labels)
     for ledger in ledgers:  # This comes last, so that a mistyped model costs nothing.
         ledger.note_sweep(_USE)
     return result | {"warnings": warnings if is_public else [_UNPROTECTED, *warnings]}
@@ -178,19 +188,34 @@ class _Evaluation:
     options: EvaluateOptions
     warnings: list[str]
 
-    def figures(self) -> dict[str, Any]:
-        if self.scorer.head:
+    def figures(self, names_labels: bool) -> dict[str, Any]:
+        """Labels that cannot be probed are an error only if the user named their column."""
+        if self.scorer.head and not self._is_for_other_labels():
             return self._own_metrics(self.scorer.head)
         probed: dict[str, Any] = {}
-        if isinstance(self.data, RecordSample) and "label_column" in self.options.given_columns:
-            probed = probe(self.scorer, self.data.chosen, self.length, self.warnings)
+        if isinstance(self.data, RecordSample) and (names_labels or self.data.labels):
+            try:
+                probed = probe(self.scorer, self.data.chosen, self.length, self.warnings)
+            except InputError as error:
+                if names_labels:
+                    raise
+                self.warnings.append(f"The column 'label' was not probed. {error}")
         if self.scorer.predicts:
             return self._loss() | probed
         no_loss = f"{self.fetched.name} has no language-model head, so it has no loss."
         if not probed:
             raise InputError(f"{no_loss} For a probe, give {flag('label_column')}.")
-        self.warnings.append(no_loss)
+        other_classes = "The model's classes are none of these labels, so the accuracy is a probe's."
+        self.warnings.append(other_classes if self.scorer.head else no_loss)
         return probed
+
+    def _is_for_other_labels(self) -> bool:
+        """A classifier from elsewhere that knows none of the labels was made for another task."""
+        if isinstance(self.data, Dataset) or Path(self.fetched.address, JSON_FILE).is_file():
+            return False
+        return bool(self.data.labels) and self.data.labels.keys().isdisjoint(
+            class_numbers(self.scorer.classes)
+        )
 
     def _own_metrics(self, saved: Head) -> dict[str, Any]:
         task = self.options.task if isinstance(self.data, RecordSample) else task_of(self.data.manifest)

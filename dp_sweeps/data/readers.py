@@ -251,7 +251,7 @@ def likely_user_columns(path: Location, format: str) -> list[str]:
         elif format == "jsonl":
             names = next(json_objects(path), (0, {}))[1]
         elif format == "parquet":
-            names = map(".".join, _leaves(pq.read_schema(opened(path))))
+            names = _leaves(pq.read_schema(opened(path)))
     return [name for name in names if _USER_NAME.fullmatch(column_key(name))]
 
 

@@ -75,7 +75,7 @@ def test_a_decoders_loss_is_hugging_faces_own(exported, tmp_path):
 
 @pytest.mark.parametrize("variant", ["rotary", "decoder"])
 def test_a_probe_finds_what_is_in_the_text_and_nothing_else(exported, file, variant):
-    found = api.evaluate(exported[variant], file, allow_sensitive=True, label_column="label")
+    found = api.evaluate(exported[variant], file, allow_sensitive=True)
     assert (found["examples"], found["classes"], found["majority_accuracy"]) == (100, 2, 0.6)
     assert found["accuracy_low"] > 0.9
     chance = api.evaluate(exported[variant], file, allow_sensitive=True, label_column="coin", seq_len=6)
@@ -85,7 +85,7 @@ def test_a_probe_finds_what_is_in_the_text_and_nothing_else(exported, file, vari
 
 def test_public_results_are_logged(exported, file, tmp_path, mlflow_uri, monkeypatch, capsys):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_uri)
-    result = api.evaluate(exported["rotary"], file, public=True, label_column="label", workspace=tmp_path)
+    result = api.evaluate(exported["rotary"], file, public=True, workspace=tmp_path)
     logged = connect(Workspace(tmp_path)).get_run(result["mlflow_run"]).data
     for key in ("loss", "accuracy", "majority_accuracy", "untrained_accuracy"):
         assert logged.metrics[key] == result[key]
@@ -195,9 +195,7 @@ def test_a_number_is_one_label_however_it_is_written(tmp_path):
 def test_rows_that_would_flatter_a_probe_are_left_out(exported, table, tmp_path):
     extra = pd.DataFrame({"text": ["if", "else"], "label": ["rare", None]})
     pd.concat([table, table[:7], extra]).to_csv(tmp_path / "untidy.csv", index=False)
-    result = api.evaluate(
-        exported["rotary"], tmp_path / "untidy.csv", allow_sensitive=True, label_column="label"
-    )
+    result = api.evaluate(exported["rotary"], tmp_path / "untidy.csv", allow_sensitive=True)
     assert (result["examples"], result["sequences"]) == (100, 109)
     assert [warning.rpartition(" ")[2] for warning in result["warnings"][1:]] == ["1.", "7.", "1."]
 
@@ -205,7 +203,7 @@ def test_rows_that_would_flatter_a_probe_are_left_out(exported, table, tmp_path)
 def test_a_model_without_its_head_gets_no_loss(exported, file, data, tmp_path):
     shutil.copytree(exported["rotary"], tmp_path / "body")
     AutoModel.from_pretrained(exported["rotary"]).save_pretrained(tmp_path / "body")
-    result = api.evaluate(tmp_path / "body", file, allow_sensitive=True, label_column="label")
+    result = api.evaluate(tmp_path / "body", file, allow_sensitive=True)
     assert (result["loss"], result["classes"]) == (None, 2)
     with pytest.raises(api.InputError, match="no language-model head"):
         api.evaluate(tmp_path / "body", data)

@@ -352,9 +352,7 @@ def scores_of_the_pipeline(folder, file):
 
 def test_a_classifier_is_scored_as_its_pipeline_predicts(classifier, mixed, data, tmp_path, capsys):
     wanted = pytest.approx(scores_of_the_pipeline(classifier["model"], mixed))
-    result = check(
-        api.evaluate(classifier, mixed, allow_sensitive=True, label_column="label"), EvaluateResult
-    )
+    result = check(api.evaluate(classifier, mixed, allow_sensitive=True), EvaluateResult)
     assert (result["accuracy"], result["macro_f1"]) == wanted
     assert (result["objective"], result["examples"], result["loss"]) == ("classifier", 44, None)
     EvaluateCommand.show(result)
@@ -374,14 +372,20 @@ def test_a_decoder_classifies_with_or_without_a_padding_token(start, mixed, tmp_
     model.transformer.ln_f.bias.data.zero_()  # It would favour one class for every text.
     model.transformer.wte.weight.data *= 10
     model.save_pretrained(folder)
-    result = api.evaluate(folder, mixed, allow_sensitive=True, label_column="label")
+    result = api.evaluate(folder, mixed, allow_sensitive=True)
     assert (result["accuracy"], result["macro_f1"]) == pytest.approx(scores_of_the_pipeline(folder, mixed))
 
 
 def test_an_unknown_label_is_named_by_its_line_though_it_was_not_sampled(classifier, mixed, tmp_path):
     (tmp_path / "a.jsonl").write_text(mixed.read_text() + '{"text": "a", "label": "secret"}\n')
     with pytest.raises(api.InputError, match="line 45, has a label that the model lacks") as refusal:
-        api.evaluate(
-            classifier, tmp_path / "a.jsonl", allow_sensitive=True, label_column="label", max_examples=1
-        )
+        api.evaluate(classifier, tmp_path / "a.jsonl", allow_sensitive=True, max_examples=1)
     assert "secret" not in str(refusal.value)
+
+
+def test_a_classifier_from_elsewhere_for_another_task_is_probed(start, mixed, tmp_path):
+    folder = shutil.copytree(start("roberta"), tmp_path / "model")
+    AutoModelForSequenceClassification.from_pretrained(folder).save_pretrained(folder)
+    result = api.evaluate(folder, mixed, allow_sensitive=True)
+    assert (result["objective"], result["macro_f1"], result["classes"]) == ("masked", None, 3)
+    assert "the accuracy is a probe's" in result["warnings"][-1]
