@@ -88,9 +88,9 @@ def measure(
             "seq_len": length,
             "mask_rate": None if scorer.causal else options.mask_rate,
         }
+        for ledger in ledgers:  # A mistyped model costs nothing, but from here on even an error has figures.
+            ledger.note_sweep(_USE)
         result |= _Evaluation(scorer, fetched, data, length, options, warnings).figures(names_labels)
-    for ledger in ledgers:  # This comes last, so that a mistyped model costs nothing.
-        ledger.note_sweep(_USE)
     return result | {"warnings": warnings if is_public else [_UNPROTECTED, *warnings]}
 
 

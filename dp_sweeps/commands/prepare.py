@@ -10,7 +10,7 @@ from dp_sweeps.preparation.options import Options
 from dp_sweeps.spec.numbers import show_count
 from dp_sweeps.spec.settings import as_input_error
 from dp_sweeps.store.files import locate, refuse_job_tempdir
-from dp_sweeps.store.workspace import in_a_job
+from dp_sweeps.store.workspace import Workspace, in_a_job
 
 _FOR_THE_OPERATOR = ("records", "sequences", "tokens", "loss_tokens", "fingerprint")
 _WITHHELD = (
@@ -60,12 +60,17 @@ class PrepareCommand(Options, Command):
         from dp_sweeps.cluster import encode_on_cluster, joins
         from dp_sweeps.data.dataset import Dataset
         from dp_sweeps.data.sketch import sketch_of
+        from dp_sweeps.ledger.overlap import refuse_as_public
         from dp_sweeps.ledger.pointer import remember
         from dp_sweeps.preparation.prepare import encode_here, prepare_dataset
+        from dp_sweeps.preparation.vocabulary import origin_of
 
         path = refuse_job_tempdir(locate(self.out).resolve(), "The dataset")
         with as_input_error("prepare"):
             options = Options.model_validate({"name": path.name} | self.given(Options))
+        if not options.public and (learned_from := origin_of(options).learned_from):
+            what = f"The text that the vocabulary in {options.tokenizer} was learned from"
+            refuse_as_public(learned_from, Workspace.at(None), what, "Use another tokenizer.")
         mapper = encode_on_cluster if joins() else encode_here
         manifest, doubts, warnings = prepare_dataset(self.inputs, path, options, mapper, self.progress)
         eval_sequences = manifest.eval.sequences if manifest.eval else 0

@@ -94,7 +94,7 @@ class TrainCommand(Vouched, RunOptions):
         "Called every few seconds with the checkpoints so far."
     )
 
-    def run(self) -> TrainResult | TrainDryRun:
+    def run(self, default_name: str = "") -> TrainResult | TrainDryRun:
         from dp_sweeps.data.dataset import Dataset
         from dp_sweeps.private_run.driver import train_privately
         from dp_sweeps.private_run.resolve import resolve
@@ -105,7 +105,7 @@ class TrainCommand(Vouched, RunOptions):
             settings.append(("execution.workers", self.workers))
         if self.merge:
             settings.append(("merge", True))
-        registered_as = None if self.register_ is None else name_and_alias(self.register_)
+        registered_as = (default_name, "") if self.register_ is None else name_and_alias(self.register_)
         job = resolve(
             plan_or_location(self.plan),
             Dataset.open(self.data),

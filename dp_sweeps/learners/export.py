@@ -12,12 +12,7 @@ from transformers.utils import logging as transformers_logging
 from dp_sweeps.data.dataset import Dataset, Manifest
 from dp_sweeps.data.split import Special
 from dp_sweeps.learners.learner import Export, PublicPoint, WrongExport
-from dp_sweeps.privacy.statement import (
-    TEXT_FILE,
-    Statement,
-    code_span,
-    protected,
-)
+from dp_sweeps.privacy.statement import PRIVATE_MARK, TEXT_FILE, Statement, code_span, protected
 from dp_sweeps.privacy.verification import ADAPTER_FILE, WEIGHTS_FILE
 from dp_sweeps.spec.numbers import show_count
 from dp_sweeps.spec.run import Recipe
@@ -63,7 +58,7 @@ class TransformerExport(Export):
             stock.peft_config["default"].base_model_name_or_path = start.public_name
             stock.save_pretrained(folder, save_embedding_layers=False)
         else:
-            stock.save_pretrained(folder, max_shard_size="1TB")
+            save_whole(stock, folder)
         copy_tokenizer(self._dataset, folder)
         if check:
             batch = single_predictions(shape, manifest.special)
@@ -95,6 +90,11 @@ class TransformerExport(Export):
             "Learning rate": f"{recipe.learning_rate:g} {peak}",
         }
         return model_card(shape, statement, last, self._dataset.manifest, facts)
+
+
+def save_whole(model: Any, folder: Path) -> None:
+    model.config.update({PRIVATE_MARK: True})
+    model.save_pretrained(folder, max_shard_size="1TB")
 
 
 def copy_tokenizer(dataset: Dataset, folder: Path) -> None:

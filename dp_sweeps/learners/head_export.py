@@ -39,7 +39,7 @@ class HeadExport(Export):
     def save(self, folder: Path, check: bool) -> str:
         shape = self._learner.shape
         transformers_logging.disable_progress_bar()
-        self._classifier().save_pretrained(folder, max_shard_size="1TB")
+        export.save_whole(self._classifier(), folder)
         export.copy_tokenizer(self._dataset, folder)
         if check:
             batch = export.single_predictions(shape, self._dataset.manifest.special)

@@ -108,15 +108,28 @@ def statement_in(folder: Location) -> "Statement | None":
 
 def statement_of_weights(address: str, revision: str | None = None) -> "Statement | None":
     """The statement of a model in a folder or on the hub, if it is a private model."""
+    from dp_sweeps.privacy.statement import JSON_FILE, PRIVATE_MARK
+
+    if file := _file_of(address, revision, JSON_FILE):
+        return statement_in(file.parent)
+    config = _file_of(address, revision, "config.json")
+    if config and f'"{PRIVATE_MARK}"'.encode() in config.read_bytes():
+        raise InputError(
+            f"{address} was trained privately, and its {JSON_FILE} is out of reach, so what it spent cannot "
+            "be counted. Put that file in its folder or, for a model on the hub, connect to the hub."
+        )
+    return None
+
+
+def _file_of(address: str, revision: str | None, name: str) -> Location | None:
     if locate(address).is_dir() or (address.count("/") != 1 and not revision):
-        return statement_in(locate(address))
+        file = locate(address) / name
+        return file if file.is_file() else None
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError, HFValidationError, RepositoryNotFoundError
 
-    from dp_sweeps.privacy.statement import JSON_FILE
-
     with suppress(EntryNotFoundError, HFValidationError, RepositoryNotFoundError):
-        return statement_in(Path(hf_hub_download(address, JSON_FILE, revision=revision)).parent)
+        return Path(hf_hub_download(address, name, revision=revision))
     return None
 
 

@@ -95,13 +95,20 @@ def refusal(overlap: Overlap, dataset: Location) -> str:
     return message
 
 
-def refuse_as_public(sketch: Sketch, workspace: Workspace, what: str, remedy: str) -> None:
-    """Refuse text that was declared public, but is also found in sensitive data."""
+def refuse_as_public(
+    sketch: Sketch, workspace: Workspace, what: str, remedy: str, other_people: bool | None = None
+) -> None:
+    """Refuse text that was declared public, but is also found in sensitive data.
+
+    `other_people` is `None` where the command has no such declaration. It cannot excuse identical text.
+    """
     for overlap in overlaps(sketch, workspace):
-        if overlap.in_text:
+        if overlap.evidence == "same text" or (overlap.in_text and not other_people):
             message = (
                 f"{what} shares text with the sensitive data {overlap.name!r}, so it is not public. {remedy}"
             )
+            if other_people is not None and overlap.evidence != "same text":
+                message += f" If no one is in both, give {flag('other_people', True)}."
             if overlap.pointer and not (overlap.ledger or overlap.lost):
                 message += f" If that was prepared as sensitive by mistake, delete {overlap.pointer.parent}."
             raise InputError(message)

@@ -51,9 +51,9 @@ def origin_of(options: Options) -> Origin:
 
 def _of_dataset(source: Dataset) -> Origin:
     manifest = source.manifest
-    if not manifest.tokenizer.startswith(TRAINED_PREFIX):
-        return Origin(manifest.unknown_tokenizer)
     sketch = sketch_of(source)
+    if not (manifest.tokenizer.startswith(TRAINED_PREFIX) or sketch.vocabulary.encoded):
+        return Origin(manifest.unknown_tokenizer)
     text_hash = sketch.text_hash if sketch.text == sketch.vocabulary else ""
     return Origin(learned_from=Sketch(text_hash=text_hash, text=sketch.vocabulary))
 

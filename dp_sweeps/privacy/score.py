@@ -62,7 +62,10 @@ class Measure(Protocol):
     """What a trainer measures on the held-out people."""
 
     def vectors(self, people: People) -> NDArray[np.float64]:
-        """One row for each person, which must depend on that person's records and on the model alone."""
+        """One row for each person, which must depend on that person's records and on the model alone.
+
+        A person without text gives zeros, as in training, since the guarantee compares with that case.
+        """
 
     def score(self, mean: NDArray[np.float64], interval: Callable[[float], list[float]]) -> Score:
         """From the rows' noisy mean. `interval(w)` bounds the first column, whose values are within ±w."""
@@ -75,7 +78,8 @@ class Accuracy:
     def vectors(self, people: People) -> NDArray[np.float64]:
         accuracy_B, shares_BC = self.measured(people)
         classes_BC = _CLASS_WEIGHT * shares_BC
-        return np.column_stack([_ACCURACY_WEIGHT * (2 * accuracy_B - 1), classes_BC, classes_BC])
+        centred_B = _ACCURACY_WEIGHT * (2 * accuracy_B - 1) * shares_BC.any(1)
+        return np.column_stack([centred_B, classes_BC, classes_BC])
 
     def score(self, mean: NDArray[np.float64], interval: Callable[[float], list[float]]) -> Score:
         value, low, high = ((1 + each) / 2 for each in interval(_ACCURACY_WEIGHT))
@@ -87,12 +91,14 @@ class Accuracy:
 
 @dataclass(frozen=True)
 class Loss:
-    measured: Callable[[People], NDArray]  # each person's mean loss, under the model and the untuned one
+    # For each person: the summed loss under the model, that under the untuned one, and the number of labels.
+    measured: Callable[[People], NDArray]
     most: float  # A higher loss counts as this.
 
     def vectors(self, people: People) -> NDArray[np.float64]:
-        losses_B2 = np.nan_to_num(self.measured(people), nan=self.most).clip(0, self.most)
-        return (2 * losses_B2 / self.most - 1) / math.sqrt(2)
+        sums_B2, labels_B1 = np.hsplit(self.measured(people), [2])
+        losses_B2 = np.nan_to_num(sums_B2 / labels_B1.clip(1), nan=self.most).clip(0, self.most)
+        return (labels_B1 > 0) * (2 * losses_B2 / self.most - 1) / math.sqrt(2)
 
     def score(self, mean: NDArray[np.float64], interval: Callable[[float], list[float]]) -> Score:
         centred = [*interval(math.sqrt(0.5)), np.clip(math.sqrt(2) * mean[1], -1, 1)]

@@ -27,6 +27,7 @@ from dp_sweeps.store.files import Format, Location, checksum, write_bytes
 STATEMENT = Format("privacy-statement", 3)
 JSON_FILE = "privacy-statement.json"
 TEXT_FILE = "privacy-statement.md"
+PRIVATE_MARK = "has_privacy_statement"  # a key of config.json, which is copied wherever the weights are
 NOT_COVERED = (
     "N, the number of individuals, is taken as public. The guarantee hides what an individual "
     "contributed, and not how many there are.",

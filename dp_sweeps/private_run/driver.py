@@ -28,7 +28,7 @@ def train_privately(
     job: Resolved,
     *,
     out: Location | None,
-    registered_as: tuple[str, str] | None,
+    registered_as: tuple[str, str],
     again: bool,
     dry_run: bool,
     progress: Progress,

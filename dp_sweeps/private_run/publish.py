@@ -55,7 +55,7 @@ def find_finished(job: Resolved, out: Location | None) -> PrivateRun:
     return run.model_copy(update={"exported": str(folder)})
 
 
-def publish(job: Resolved, run: PrivateRun, registered_as: tuple[str, str] | None) -> dict[str, Any]:
+def publish(job: Resolved, run: PrivateRun, registered_as: tuple[str, str]) -> dict[str, Any]:
     """Register an exported run's model. The result takes its guarantee from the exported statement."""
     folder = locate(str(run.exported))
     last = run.points[-1]
@@ -134,14 +134,16 @@ def log_progress(job: Resolved, run: PrivateRun) -> None:
 
 
 def register_model(
-    job: Resolved, run: PrivateRun, statement: Statement, registered_as: tuple[str, str] | None
+    job: Resolved, run: PrivateRun, statement: Statement, registered_as: tuple[str, str]
 ) -> tuple[str, list[str]]:
     """Log the exported folder in a pyfunc model, and register it, once. Returns its address and warnings.
 
-    By default it gets its dataset's name, and never takes that name's alias from an unrelated model.
+    `registered_as` is a name and an alias. An empty name stands for the dataset's. An empty alias stands for
+    the usual one, which is then never taken from an unrelated model.
     """
     default_name = re.sub(r"[^\w.-]+", "-", statement.dataset).strip("-.") or "private-model"
-    name, alias = registered_as or (default_name, registry.ALIAS)
+    name = registered_as[0] or default_name
+    alias = registered_as[1] or registry.ALIAS
     with registry.reaching_mlflow(job.workspace, f"register {name}") as client:
         logged = _logged(client, job, run)
         if versions := client.search_model_versions(f"name = '{name}' and run_id = '{logged.run_id}'"):
@@ -163,7 +165,7 @@ def register_model(
         holder = client.get_model_version_by_alias(name, alias) if alias in model.aliases else None
         held_by = client.get_run(holder.run_id).data.tags.get(_TAG) if holder and holder.run_id else None
         is_unrelated = holder is not None and held_by not in [each.run for each in statement.ledger.runs]
-        if is_unrelated and registered_as is None:
+        if is_unrelated and not registered_as[1]:
             return f"models:/{name}/{number}", [
                 f"models:/{name}@{alias} names another model, and still does. To give this one an alias, "
                 f"repeat the command with {flag('register', 'NAME')}, which spends no privacy."

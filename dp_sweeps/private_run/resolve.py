@@ -215,16 +215,12 @@ def public_text(
                 return None
             raise InputError(f"Give a public dataset as {flag('eval_data')}.")
         public = Dataset.open(address)
-        if not public.manifest.public or public.manifest.text_hash == manifest.text_hash:
-            raise InputError(f"{address} holds sensitive text. Progress is measured on public text only.")
-        if not run.declared.other_people:
-            remedy = (
-                "Progress is measured on public text only. If no one is in both, train with "
-                f"{flag('other_people', True)}, which the statement records."
-            )
-            if share_text(public, dataset):
-                raise InputError(f"{address} shares text with the data to train on. {remedy}")
-            refuse_as_public(sketch_of(public), workspace, str(address), remedy)
+        remedy = "Progress is measured on public text only."
+        if not public.manifest.public:
+            raise InputError(f"{address} holds sensitive text. {remedy}")
+        if share_text(public, dataset):  # No declaration excuses this, since a run can do without that text.
+            raise InputError(f"{address} shares text with the data to train on. {remedy}")
+        refuse_as_public(sketch_of(public), workspace, str(address), remedy, run.declared.other_people)
         if public.manifest.tokenizer_fingerprint != manifest.tokenizer_fingerprint:
             raise InputError(f"{address} has another tokenizer than the data to train on.")
         if public.manifest.kind != manifest.kind:

@@ -75,12 +75,8 @@ def ledgers_of_sweep(
     if allow_sensitive and any(each.in_text for each in overlaps(sketch, workspace)):
         own = ledger_of_files(workspace, dataset.manifest.name, sketch)
         return ledgers_to_tell(name, sketch, workspace, own)
-    if not other_people:
-        remedy = (
-            "A sweep gives no privacy, so use other text. "
-            f"If no one is in both, give {flag('other_people', True)}."
-        )
-        refuse_as_public(sketch, workspace, str(dataset.path), remedy)
+    remedy = "A sweep gives no privacy, so use other text."
+    refuse_as_public(sketch, workspace, str(dataset.path), remedy, other_people)
     return []
 
 

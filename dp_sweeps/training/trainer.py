@@ -138,18 +138,20 @@ class Trainer(BaseTrainer):
         return float(sums[0] / sums[1])
 
     def measure(self, rows: Rows) -> Loss:
-        def loss_of(person: int) -> float:
-            own = rows(np.array([person]))
-            total, labels = self._loss_sums(np.arange(len(own)), own.__getitem__, mask_seed=person)
-            return float(total / labels.clamp(min=1))
+        def sums_of(people: Members) -> NDArray:
+            sums_B2 = np.zeros((len(people), 2))
+            for place, person in enumerate(people.tolist()):
+                own = rows(np.array([person]))
+                sums_B2[place] = self._loss_sums(np.arange(len(own)), own.__getitem__, mask_seed=person).cpu()
+            return sums_B2
 
         def losses(people: Members) -> NDArray:
-            tuned = [loss_of(person) for person in people.tolist()]
+            tuned_B = sums_of(people)[:, 0]
             trained = self.model.values.clone()
             self.initialise(0)
-            untuned = [loss_of(person) for person in people.tolist()]
+            untuned_B2 = sums_of(people)
             self.model.values.copy_(trained)
-            return np.column_stack([tuned, untuned])
+            return np.column_stack([tuned_B, untuned_B2])
 
         return Loss(losses, most=1 + head_of(self.model.shape).blind_loss(self.model.shape))
 

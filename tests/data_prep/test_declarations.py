@@ -86,6 +86,19 @@ def test_a_tokenizer_that_saw_some_of_the_text_is_refused_whatever_is_declared(p
     assert prepare(messages, user_column="author", tokenizer=unseen)[0]["individuals"] == 41
 
 
+def test_a_vocabulary_of_sensitive_text_is_refused_for_other_data_and_through_other_datasets(
+    prepare, messages
+):
+    learned = api.prepare(write(Path("seen.txt"), "\n".join(TEXTS)), "learned", public=True)
+    other = write(Path("other.txt"), "\n".join(lines(1, 500, 16)))
+    passed_on = api.prepare(other, "passed-on", public=True, tokenizer=f"{learned['path']}/tokenizer")
+    with pytest.raises(InputError, match="learned from"):
+        prepare(messages, user_column="author", tokenizer=passed_on)
+    prepare(messages, user_column="author")
+    with pytest.raises(InputError, match="learned from"):
+        prepare(other, one_record_each=True, tokenizer=learned)
+
+
 def test_a_tokenizer_of_unknown_origin_needs_a_declaration_however_it_arrives(
     prepare, messages, bare_tokenizer
 ):

@@ -81,10 +81,15 @@ def test_the_interval_holds_the_accuracy_nine_times_in_ten(scheme, truth):
 
 
 def test_a_loss_is_measured_beside_the_untuned_one():
-    loss = Loss(lambda some: np.tile([2.0, 4.5], (len(some), 1)), most=8)
+    loss = Loss(lambda some: np.tile([6.0, 13.5, 3], (len(some), 1)), most=8)
     score = private_score(loss, np.arange(2000), mechanism_of("poisson"), Key.seeded(0))
     assert (score.value, score.baseline) == pytest.approx((2.0, 4.5), abs=0.1)
     assert score.low < 2 < score.high < 3
+
+
+def test_a_person_without_text_gives_zeros():
+    assert not Loss(lambda some: np.array([[0, np.nan, 0]]), most=8).vectors([0]).any()
+    assert not Accuracy(lambda some: (np.zeros(1), np.zeros((1, 3)))).vectors([0]).any()
 
 
 def test_who_is_held_out_is_uniform_and_follows_the_runs_key():

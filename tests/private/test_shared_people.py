@@ -115,6 +115,24 @@ def test_a_parent_from_another_machine_stops_a_run_and_brings_its_budget(place, 
     refused("new", further | {"epsilon": 3.9}, cause="lifetime budget")
 
 
+def test_a_parent_whose_statement_is_out_of_reach_stops_a_run(monkeypatch):
+    train(prepared("old"), out="parent")
+    Path("parent/privacy-statement.json").unlink()
+    for parent in ("parent", on_the_hub("parent", monkeypatch)):
+        refused(prepared("new"), {"model": {"pretrained": parent}}, cause="out of reach")
+
+
+def test_no_declaration_lets_the_training_text_be_measured_or_swept_exactly():
+    data = prepared("old")
+    options = {"public": True, "tokenizer": data, "seq_len": 8}
+    Path("most.txt").write_text("\n".join(notes("old")[3:]))
+    most = api.prepare("most.txt", "most", **options)
+    refused(data, cause="shares text", eval_data=most, other_people=True)
+    copy = api.prepare("old.csv", "copy", **options)
+    with pytest.raises(api.InputError, match="not public"):
+        api.sweep("demo", overrides={"data": copy["path"], "batch_size": 8}, other_people=True)
+
+
 def test_a_join_by_model_alone_enters_its_runs_and_budget(monkeypatch):
     api.ledger(prepared("old"), epsilon=4, delta=1e-5, workspace="theirs")
     first = train("old", workspace="theirs", out="parent")

@@ -119,16 +119,16 @@ class Calls:
         if planned is None:
             spec = {"learner": "head", "model": self.question.encoder, "epsilon": asked.epsilon}
             write_bytes(self.head_spec, yaml.safe_dump(spec | {"delta": self.budget(0)["delta"]}).encode())
-        return self._run(
-            TrainCommand,
+        command = TrainCommand.of(
             plan=planned or self.head_spec,
             data=self.sensitive.path,
             overrides=asked.overrides | {"score": True},
-            eval_data=asked.eval_data or (self.public and self.public.path),
-            register=asked.register_ or f"{self.folder.name}-model",
-            **asked.model_dump(include={"workers", "other_people", "out", *Vouched.model_fields}),
+            register=asked.register_,
+            **asked.given(Vouched),
+            **asked.model_dump(include={"workers", "other_people", "out", "eval_data", "workspace"}),
             **options,
         )
+        return command.run(default_name=f"{self.folder.name}-model")
 
 
 def design(calls: Calls, job: Job) -> AutoDesign:
