@@ -1,6 +1,5 @@
 """Scaling laws and compute plans for private language models. The public functions are in `api`."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -14,6 +13,10 @@ def __getattr__(name: str) -> Any:
     """Both need torch, which planning and accounting should not wait for."""
     if name not in __all__:
         raise AttributeError(f"module 'dp_sweeps' has no attribute {name!r}")
-    return getattr(
-        import_module(".clipping.clipper" if name == "Clipper" else ".private.loop", __name__), name
-    )
+    if name == "Clipper":
+        from dp_sweeps.clipping.clipper import Clipper
+
+        return Clipper
+    from dp_sweeps.training.loop import PrivateLoop
+
+    return PrivateLoop

@@ -42,11 +42,11 @@ def auto(sensitive: Data | Sequence[Data], *, epsilon: Number, flops: Number | N
     name: str | None = None, seq_len: Number | None = None, tokenizer: Data | TrainResult | None = None,
     vocab_size: Number | None = None, sweep_overrides: Mapping[str, Any] = {},
     overrides: Mapping[str, Any] = {}, yes: bool = False, confirm: Callable[[AutoDesign], bool] | None = None,
-    progress: Callable[[AutoProgress], None] = ..., user_column: str | None = None,
-    accept_doubts: bool = False, labels: StrPath | Sequence[str | int] = (), pack: bool = False,
-    record: str = 'line', max_tokens: Number | None = None, text_column: str | None = None,
-    messages_column: str | None = None, prompt_column: str | None = None,
-    completion_column: str | None = None, label_column: str | None = None, format: str | None = None,
+    progress: Callable[[AutoProgress], None] = ..., labels: StrPath | Sequence[str | int] = (),
+    pack: bool = False, record: str = 'line', max_tokens: Number | None = None,
+    text_column: str | None = None, messages_column: str | None = None, prompt_column: str | None = None,
+    completion_column: str | None = None, label_column: str | None = None, multi_label: bool = False,
+    format: str | None = None, user_column: str | None = None, accept_doubts: bool = False,
     one_record_each: bool = False, public_tokenizer: bool = False, lora: Number | None = None,
     freeze: str | Sequence[str] | None = None, variant: str | None = None, memory: Number | None = None,
     sequences_per_individual: Number = 1.0, workers: Number | None = None, eval_data: Data | None = None,
@@ -65,11 +65,14 @@ def demo(data: StrPath | Sequence[StrPath] = (), *, text_column: str | None = No
     progress: Callable[[AutoProgress], None] = ..., workspace: StrPath | None = None) -> DemoResult:
     """Go from text to a law, a plan and a private model, at toy size, in a few minutes."""
 
-def evaluate(model: StrPath | TrainResult, data: Data | Sequence[Data], *, device: str = 'auto',
-    public: bool | None = None, allow_sensitive: bool = False, seq_len: Number | None = None,
-    mask_rate: Number = 0.15, max_examples: Number = 2048, text_column: str | None = None,
-    messages_column: str | None = None, prompt_column: str | None = None,
-    completion_column: str | None = None, label_column: str | None = None, format: str | None = None,
+def evaluate(model: StrPath | TrainResult, data: Data | Sequence[Data], *, name: str | None = None,
+    device: str = 'auto', public: bool | None = None, epsilon: Number | None = None,
+    delta: Number | None = None, other_people: bool = False, allow_sensitive: bool = False,
+    seq_len: Number | None = None, mask_rate: Number = 0.15, max_examples: Number = 2048,
+    text_column: str | None = None, messages_column: str | None = None, prompt_column: str | None = None,
+    completion_column: str | None = None, label_column: str | None = None, multi_label: bool = False,
+    format: str | None = None, user_column: str | None = None, accept_doubts: bool = False,
+    one_record_each: bool = False, public_tokenizer: bool = False,
     workspace: StrPath | None = None) -> EvaluateResult:
     """Measure a language model's held-out loss and linear probe, or a classifier's accuracy."""
 
@@ -115,12 +118,12 @@ def predict(law: AnyLaw, *, steps: ArrayLike, noise_batch_ratio: ArrayLike, para
 
 def prepare(inputs: StrPath | Sequence[StrPath], out: StrPath, *, progress: Callable[[int], None] = ...,
     public: bool, name: str = '', seq_len: Number = 512, tokenizer: Data | TrainResult | None = None,
-    vocab_size: Number | None = None, user_column: str | None = None, accept_doubts: bool = False,
-    labels: StrPath | Sequence[str | int] = (), pack: bool = False, record: str = 'line',
-    max_tokens: Number | None = None, text_column: str | None = None, messages_column: str | None = None,
-    prompt_column: str | None = None, completion_column: str | None = None, label_column: str | None = None,
-    format: str | None = None, one_record_each: bool = False,
-    public_tokenizer: bool = False) -> PrepareResult:
+    vocab_size: Number | None = None, labels: StrPath | Sequence[str | int] = (), pack: bool = False,
+    record: str = 'line', max_tokens: Number | None = None, text_column: str | None = None,
+    messages_column: str | None = None, prompt_column: str | None = None,
+    completion_column: str | None = None, label_column: str | None = None, multi_label: bool = False,
+    format: str | None = None, user_column: str | None = None, accept_doubts: bool = False,
+    one_record_each: bool = False, public_tokenizer: bool = False) -> PrepareResult:
     """Turn text, chats or labelled text into a dataset of token sequences."""
 
 def replay(curves: StrPath | SweepResult, *, seeds: Number = 10,

@@ -73,25 +73,25 @@ def measure(
     with model as fetched:
         scorer = Scorer.load(fetched, device)
         data_length = SEQ_LEN if isinstance(data, RecordSample) else data.manifest.seq_len
-        length = options.seq_len or min(scorer.longest, data_length)
-        if length > scorer.longest:
-            raise InputError(
-                f"{fetched.name} takes at most {scorer.longest:,} tokens. Lower {flag('seq_len')}.",
-                field="seq_len",
-            )
-        result = {
-            "model": fetched.name,
-            "objective": "causal" if scorer.causal else "masked",
-            "params": scorer.model.num_parameters(),
-            "data": ", ".join(str(locate(each)) for each in inputs),
-            "public": is_public,
-            "seq_len": length,
-            "mask_rate": None if scorer.causal else options.mask_rate,
-        }
+        length = scorer.length(options.seq_len, data_length)
+        result = described(scorer, fetched, inputs, length, options) | {"public": is_public}
         for ledger in ledgers:  # A mistyped model costs nothing, but from here on even an error has figures.
             ledger.note_sweep(_USE)
         result |= _Evaluation(scorer, fetched, data, length, options, warnings).figures(names_labels)
     return result | {"warnings": warnings if is_public else [_UNPROTECTED, *warnings]}
+
+
+def described(
+    scorer: Scorer, fetched: Fetched, inputs: Sequence[StrPath], length: int, options: EvaluateOptions
+) -> dict[str, Any]:
+    return {
+        "model": fetched.name,
+        "objective": "causal" if scorer.causal else "masked",
+        "params": scorer.model.num_parameters(),
+        "data": ", ".join(str(locate(each)) for each in inputs),
+        "seq_len": length,
+        "mask_rate": None if scorer.causal or scorer.head else options.mask_rate,
+    }
 
 
 def _admitted(
@@ -109,9 +109,9 @@ def _admitted(
         return []
     if not options.allow_sensitive:
         raise InputError(
-            "An exact figure of sensitive text has no privacy. Evaluate on public text. "
-            f"{flag('allow_sensitive', True)} goes ahead anyway, and every later statement on this data will "
-            "then give an infinite ε."
+            f"An exact figure of sensitive text has no privacy. For a private one, give {flag('epsilon')}. "
+            f"{flag('allow_sensitive', True)} gives the exact one, and every later statement on this data "
+            "will then give an infinite ε."
         )
     if isinstance(data, Dataset) and not data.manifest.public:
         own = ledger_of(workspace, data.path)
@@ -219,20 +219,18 @@ class _Evaluation:
 
     def _own_metrics(self, saved: Head) -> dict[str, Any]:
         task = self.options.task if isinstance(self.data, RecordSample) else task_of(self.data.manifest)
-        head = task.head
-        if not head or (head.architecture, head.problem_type) != (saved.architecture, saved.problem_type):
-            raise _needs_own_data(saved)
+        head = head_for(task, saved)
         if isinstance(self.data, RecordSample):
             split = self._with_targets(self.data, head)
             numbers = np.arange(len(split))
         else:
             split, numbers = self._held_out(self.data)
-        outputs_NC, targets_N = self.scorer.predict(head, task.rows(split, numbers, self.length))
+        outputs_NC, targets_N, _ = self.scorer.predict(head, task.rows(split, numbers, self.length))
         if task.takes_labels:
-            outputs_NC = outputs_NC[:, self._order_of(split.layout.labels)]
+            outputs_NC = outputs_NC[:, order_of(split.layout.labels, self.scorer.classes)]
         metrics = head.metrics(outputs_NC, targets_N)
         metrics = {name: np.asarray(value).item() for name, value in metrics.items()}
-        return {"objective": head.reported_as, "mask_rate": None, "examples": len(targets_N), **metrics}
+        return {"objective": head.reported_as, "examples": len(targets_N), **metrics}
 
     def _with_targets(self, sample: RecordSample, head: Head) -> Split:
         classes = self.scorer.classes
@@ -249,14 +247,6 @@ class _Evaluation:
         task = self.options.task
         encoder = task.encoder(self.scorer.tokenizer, self.length, classes, chosen[0].example.to_encode)
         return split_of(chosen, task, encoder)
-
-    def _order_of(self, labels: Sequence[str]) -> list[int]:
-        """The model's outputs, reordered so that those for the data's `labels` come first."""
-        known = class_numbers(self.scorer.classes)
-        if lacking := [label for label in labels if as_label(label) not in known]:
-            raise InputError(f"The dataset has the label {lacking[0]!r}, which the model lacks.")
-        first = [known[as_label(label)] for label in labels]
-        return first + [number for number in range(len(self.scorer.classes)) if number not in first]
 
     def _loss(self) -> dict[str, Any]:
         if isinstance(self.data, RecordSample):
@@ -286,12 +276,7 @@ class _Evaluation:
 
     def _held_out(self, dataset: Dataset) -> tuple[Split, NDArray]:
         """A split, and the numbers of the sequences to score."""
-        if dataset.manifest.tokenizer_fingerprint != self.scorer.tokenizer.fingerprint:
-            raise InputError(
-                f"The data was prepared with the tokenizer {dataset.manifest.tokenizer}, which is not the "
-                f"model's. Give the text itself as {flag('data')}, or prepare it with the model as "
-                f"{flag('tokenizer')}."
-            )
+        check_tokenizer(dataset, self.scorer)
         if dataset.eval is None:
             flattered = "accuracy is too high" if self.scorer.head else "loss is too low"
             self.warnings.append(
@@ -301,9 +286,34 @@ class _Evaluation:
         return split, _evenly(len(split), self.options.max_examples)
 
 
+def head_for(task: Task, saved: Head) -> Head:
+    head = task.head
+    if not head or (head.architecture, head.problem_type) != (saved.architecture, saved.problem_type):
+        raise _needs_own_data(saved)
+    return head
+
+
+def order_of(labels: Sequence[str], classes: Sequence[str]) -> list[int]:
+    """A model's `classes` by number, reordered so that the data's `labels` come first."""
+    known = class_numbers(classes)
+    if lacking := [label for label in labels if as_label(label) not in known]:
+        raise InputError(f"The dataset has the label {lacking[0]!r}, which the model lacks.")
+    first = [known[as_label(label)] for label in labels]
+    return first + [number for number in range(len(classes)) if number not in first]
+
+
+def check_tokenizer(dataset: Dataset, scorer: Scorer) -> None:
+    if dataset.manifest.tokenizer_fingerprint != scorer.tokenizer.fingerprint:
+        raise InputError(
+            f"The data was prepared with the tokenizer {dataset.manifest.tokenizer}, which is not the "
+            f"model's. Give the text itself as {flag('data')}, or prepare it with the model as "
+            f"{flag('tokenizer')}."
+        )
+
+
 def _needs_own_data(head: Head) -> InputError:
     task = next(task for task in TASKS.values() if task.head is head)
-    columns = " and ".join(map(flag, task.columns))
+    columns = " and ".join(map(flag, [*task.columns, *task.switches]))
     return InputError(f"A {head.reported_as} needs {task.title}. Give a file or prepare one, with {columns}.")
 
 

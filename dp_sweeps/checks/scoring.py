@@ -23,7 +23,7 @@ from dp_sweeps.data.split import NO_LABEL, Rows, Split
 from dp_sweeps.data.tokenizer import TextTokenizer, load_tokenizer
 from dp_sweeps.models.pretrained import Fetched, classes_of, is_causal, load_export, longest_input
 from dp_sweeps.preparation.index import split_in_memory
-from dp_sweeps.spec.errors import InputError, RunError
+from dp_sweeps.spec.errors import InputError, RunError, flag
 from dp_sweeps.tasks import head_in, objectives, text
 from dp_sweeps.tasks.base import Head, Task
 from dp_sweeps.tasks.encoding import Encoder
@@ -70,6 +70,13 @@ class Scorer:
     def longest(self) -> int:
         return longest_input(self.model) or SEQ_LEN
 
+    def length(self, asked: int | None, of_data: int) -> int:
+        if asked and asked > self.longest:
+            raise InputError(
+                f"The model takes at most {self.longest:,} tokens. Lower {flag('seq_len')}.", field="seq_len"
+            )
+        return asked or min(self.longest, of_data)
+
     def untrained(self) -> Self:
         """The same architecture, with the random weights that Hugging Face starts it from."""
         with torch.random.fork_rng(devices=[]):
@@ -78,9 +85,12 @@ class Scorer:
         return replace(self, model=fresh.to(self.model.device).eval())
 
     @torch.no_grad()
-    def loss(self, tokens_BL: NDArray, numbers_B: NDArray, seq_len: int, mask_rate: float) -> dict[str, Any]:
-        """A sequence's number decides its mask, as in the `eval_loss` of a sweep or a private run.
+    def loss_sums(
+        self, tokens_BL: NDArray, numbers_B: NDArray, seq_len: int, mask_rate: float
+    ) -> tuple[Tensor, Tensor]:
+        """Each window's summed loss, and its number of labels.
 
+        A sequence's number decides its mask, as in the `eval_loss` of a sweep or a private run.
         Sequences may also come with their labels, as from `Task.next_token_rows`.
         """
         special = self.tokenizer.special
@@ -102,6 +112,10 @@ class Scorer:
             labels_BS = labels_RS[rows_B, : logits_BSV.shape[1]].to(logits_BSV.device)
             losses = F.cross_entropy(logits_BSV.flatten(0, 1), labels_BS.flatten(), reduction="none")
             sums_R[rows_B] = losses.view_as(labels_BS).double().sum(1).cpu()
+        return sums_R, labels_R
+
+    def loss(self, tokens_BL: NDArray, numbers_B: NDArray, seq_len: int, mask_rate: float) -> dict[str, Any]:
+        sums_R, labels_R = self.loss_sums(tokens_BL, numbers_B, seq_len, mask_rate)
         mean = sums_R.sum() / labels_R.sum()
         if not mean.isfinite():
             raise RunError("The model's loss is not finite. Did its training diverge?")
@@ -116,9 +130,12 @@ class Scorer:
         }
 
     @torch.no_grad()
-    def predict(self, head: Head, rows: Rows) -> tuple[NDArray, NDArray]:
-        """The model's outputs for each target in the rows of a task's own head, and those targets."""
-        objective = objectives.OwnTargets(head, self.tokenizer.special)
+    def predict(self, head: Head, rows: Rows) -> tuple[NDArray, NDArray, NDArray]:
+        """The model's outputs for each target in the rows of a task's own head, and those targets.
+
+        Last come the numbers of the rows that have a target, in the order in which they were taken.
+        """
+        objective = objectives.OwnTargets(head, self.tokenizer.special, len(self.classes))
         whole = objective(torch.from_numpy(rows), torch.zeros(len(rows)))
         has_targets_R = (whole.labels_BK != NO_LABEL).any(1)
         batch = objectives.Batch(*(part[has_targets_R] for part in whole))
@@ -127,17 +144,22 @@ class Scorer:
         ids_RS = batch.ids_BS.where(batch.attend_BS, pad or 0)
         outputs = []
         labels = []
+        taken = []
         for rows_B, inputs in self._batches(ids_RS, batch.attend_BS, 1 if pad is None else _TOKENS_AT_ONCE):
-            width = inputs["input_ids"].shape[1]
             logits = self.model(**inputs).logits.cpu()
-            outputs_BKC = objectives.predictions(logits, batch.where_BK[rows_B, :width])
-            labels_BK = batch.labels_BK[rows_B, :width]
-            outputs.append(outputs_BKC[labels_BK != NO_LABEL])
-            labels.append(labels_BK[labels_BK != NO_LABEL])
+            labels_BK = batch.labels_BK[rows_B]
+            taken.append(rows_B)
+            if logits.dim() == 2:
+                outputs.append(logits)
+                labels.append(labels_BK.squeeze(1))
+            else:
+                outputs.append(logits[labels_BK[:, : logits.shape[1]] != NO_LABEL])
+                labels.append(labels_BK[labels_BK != NO_LABEL])
         outputs_NC = torch.cat(outputs)
         if not outputs_NC.isfinite().all():
             raise RunError("The model's output is not finite. Did its training diverge?")
-        return outputs_NC.numpy(), objectives.targets_for(head, torch.cat(labels)).numpy()
+        targets_N = objectives.targets_for(head, torch.cat(labels))
+        return outputs_NC.numpy(), targets_N.numpy(), np.flatnonzero(has_targets_R)[torch.cat(taken).numpy()]
 
     @torch.no_grad()
     def features(self, split: Split) -> NDArray[np.float64]:

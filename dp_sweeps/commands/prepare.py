@@ -1,5 +1,6 @@
 """`prepare`: from files of text to a dataset."""
 
+import re
 from collections.abc import Callable
 from typing import NotRequired, cast
 
@@ -7,6 +8,7 @@ from dp_sweeps.commands.command import Command, Warned
 from dp_sweeps.commands.terminal import console, say, show_rows
 from dp_sweeps.options import AnyPath, AnyPaths, argument, callback, option
 from dp_sweeps.preparation.options import Options
+from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.numbers import show_count
 from dp_sweeps.spec.settings import as_input_error
 from dp_sweeps.store.files import locate, refuse_job_tempdir
@@ -137,6 +139,17 @@ class PrepareCommand(Options, Command):
         show_rows(rows.items(), 14)
         if not result["public"]:
             say("Keep the fingerprint and the counts to yourself: only the number of individuals is public.")
+
+
+def name_of(first_input: str, given: str | None) -> str:
+    """The ledger's name for text that another command prepares. It is also a folder's name."""
+    if given is None:
+        stem = locate(first_input).name.partition(".")[0]
+        return re.sub(r"[^\w-]+", "-", stem, flags=re.ASCII).strip("-")[:80] or "sensitive"
+    if not re.fullmatch(r"\w[\w.-]{0,79}", given):
+        allowed = "Use up to 80 letters, digits, '-', '_' and '.'."
+        raise InputError(f"{given!r} cannot be the {flag('name')}. {allowed}", "name")
+    return given
 
 
 def show_unit(unit: str) -> str:

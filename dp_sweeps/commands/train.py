@@ -29,6 +29,7 @@ class TrainResult(MechanismKeys):
     updates: int
     predicted_loss: float | None
     eval_loss: float | None
+    starting_weights: str | None  # their name. Of several encoders, it is the chosen one's.
     score: Row | None  # `metric`, `value`, `low`, `high` and `baseline`, if people were held out
 
 
@@ -168,6 +169,7 @@ def _show_trained(result: TrainResult) -> None:
     )
     rows = {
         "Guarantee": basis,
+        "Built on": result["starting_weights"],
         "Result": _losses(result),
         "Score": result["score"] and Score.model_validate(result["score"]).sentence,
         "Model": result["model"],

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from dp_sweeps.data.dataset import Dataset, is_dataset, token_dtype
 from dp_sweeps.data.split import Special
@@ -19,6 +19,7 @@ from dp_sweeps.spec.errors import InputError
 from dp_sweeps.store.files import local_copy
 from dp_sweeps.store.s3 import S3Path, is_s3
 
+BYTES = "bytes"  # the name of a tokenizer that has no words, and from whose ids any text can be read back
 _NEEDED = ("pad", "cls", "sep", "mask")
 _USUAL = {  # for a tokenizer_config.json that leaves these to its class: BERT's spelling, then RoBERTa's
     "pad": ("[PAD]", "<pad>"),
@@ -138,7 +139,7 @@ class TextTokenizer:
 
     def save(self, folder: Path) -> None:
         """Save under the generic class, so that `AutoTokenizer` takes tokenizer.json exactly as it is."""
-        folder.mkdir()
+        folder.mkdir(exist_ok=True)
         self._backend.save(str(folder / "tokenizer.json"), pretty=False)
         config = {key: self.settings[key] for key in _KEPT if key in self.settings}
         config |= {**self.named_tokens, "tokenizer_class": _GENERIC_CLASS}
@@ -147,6 +148,8 @@ class TextTokenizer:
 
 def load_tokenizer(address: str) -> TextTokenizer:
     """From a prepared dataset's folder, a Hugging Face folder, or a name on the Hugging Face hub."""
+    if address == BYTES:
+        return _of_bytes()
     folder = S3Path.at(address) if is_s3(address) else Path(address).expanduser()
     if is_dataset(folder):
         dataset = Dataset.open(folder)
@@ -160,6 +163,15 @@ def load_tokenizer(address: str) -> TextTokenizer:
     if is_s3(address) or folder.exists() or address.startswith((".", "~", "/")) or address.count("/") > 1:
         raise InputError(f"The tokenizer {address} is neither a folder nor a Hugging Face name.", "tokenizer")
     return _load(address, address)
+
+
+def _of_bytes() -> TextTokenizer:
+    vocabulary = {byte: number for number, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    backend = Tokenizer(models.BPE(vocabulary, merges=[]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(["<end>"])
+    return TextTokenizer(backend, dict.fromkeys(("pad", "bos", "eos"), "<end>"), BYTES)
 
 
 def _load(address: str, name: str) -> TextTokenizer:

@@ -11,28 +11,33 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from transformers.utils import logging as transformers_logging
 
 from dp_sweeps.data.dataset import Dataset
+from dp_sweeps.data.tokenizer import load_tokenizer
 from dp_sweeps.learners import export
+from dp_sweeps.learners.features import encoded
 from dp_sweeps.learners.head import HeadLearner
-from dp_sweeps.learners.head_trainer import CONSTANT, encoded, head_inputs
+from dp_sweeps.learners.head_trainer import CONSTANT, head_inputs
 from dp_sweeps.learners.learner import Export, PublicPoint
-from dp_sweeps.models.pretrained import reload
+from dp_sweeps.models.pretrained import POOLING_MARK, blocks_of, reload
 from dp_sweeps.privacy.statement import Statement
 from dp_sweeps.privacy.verification import WEIGHTS_FILE
 from dp_sweeps.spec.numbers import show_count
 
 _MEAN_WEIGHT = 1e6  # The block adds the mean to the first token's own state, which this drowns.
 _SHRINK = 2**-11
+_DROWNING = 2**15  # With such queries and keys, MPNet's bias for each position is lost in rounding.
 
 
 class HeadExport(Export):
     def __init__(self, learner: HeadLearner, dataset: Dataset) -> None:
         self._learner = learner
         self._dataset = dataset
-        self._weights_CD = torch.zeros(len(learner.shape.labels), learner.shape.width + 1)
-        self._centre_D = torch.zeros(learner.shape.width)
+        self._weights_CD = torch.zeros(len(learner.shape.labels), learner.width + 1)
+        self._centre_D = torch.zeros(learner.width)
+        self._pooling = learner.encoders[0].pooling
         self.state = {learner.optimizer.result_name: self._weights_CD.view(-1), "centre": self._centre_D}
 
     @torch.no_grad()
@@ -40,10 +45,11 @@ class HeadExport(Export):
         shape = self._learner.shape
         transformers_logging.disable_progress_bar()
         export.save_whole(self._classifier(), folder)
-        export.copy_tokenizer(self._dataset, folder)
+        assert shape.pretrained
+        load_tokenizer(shape.pretrained.address).save(folder)
         if check:
             batch = export.single_predictions(shape, self._dataset.manifest.special)
-            features_BD = encoded(reload(shape).base_model, self._learner.pooling, batch.ids_BS)
+            features_BD = encoded(reload(shape).base_model, self._pooling, batch.ids_BS)
             trained_BC = head_inputs(features_BD, self._centre_D) @ self._weights_CD.T
             export.check_same(
                 export.logits_as_card_says(shape, folder, False, batch.ids_BS, batch.attend_BS), trained_BC
@@ -55,28 +61,33 @@ class HeadExport(Export):
         width = self._learner.shape.width
         identity = torch.eye(width)
 
-        blocks = model.base_model.encoder.layer
+        # These families name their layers differently, but list them in the same order.
+        blocks = blocks_of(model)[1]
         block = copy.deepcopy(blocks[-1])
         for parameter in block.parameters():
             parameter.zero_()  # With no queries or keys, attention weighs all tokens alike.
-        block.attention.self.value.weight.copy_(identity)
-        if self._learner.pooling == "mean":
-            block.attention.output.dense.weight.copy_(_MEAN_WEIGHT * identity)
-        block.attention.output.LayerNorm.weight.fill_(1)
-        block.attention.output.LayerNorm.bias.copy_(-math.sqrt(width) * self._centre_D)
-        block.output.LayerNorm.weight.fill_(1)
+        query, key, value, output, *_ = _layers(block, nn.Linear)
+        first_norm, second_norm = _layers(block, nn.LayerNorm)
+        if model.config.model_type == "mpnet":
+            query.bias.fill_(_DROWNING)
+            key.bias.fill_(_DROWNING)
+        value.weight.copy_(identity)
+        if self._pooling == "mean":
+            output.weight.copy_(_MEAN_WEIGHT * identity)
+        first_norm.weight.fill_(1)
+        first_norm.bias.copy_(-math.sqrt(width) * self._centre_D[:width])
+        second_norm.weight.fill_(1)
         blocks.append(block)
-        model.config.num_hidden_layers += 1
+        model.config.update({"num_hidden_layers": len(blocks), POOLING_MARK: True})
 
         # `reload` shares its tensors with the next caller, so these are replaced and not overwritten.
-        if hasattr(model.classifier, "out_proj"):
-            dense, last = model.classifier.dense, model.classifier.out_proj
-        else:
-            dense, last = model.base_model.pooler.dense, model.classifier
+        *_, dense, last = _layers(model, nn.Linear)
+        lift = math.sqrt(width) if model.config.model_type == "distilbert" else 0.0  # It has a ReLU.
+        weights_CD = self._weights_CD[:, :width] * math.sqrt((1 - CONSTANT**2) / width)
         dense.weight.data = _SHRINK * identity
-        dense.bias.data = torch.zeros(width)
-        last.weight.data = self._weights_CD[:, :-1] * math.sqrt((1 - CONSTANT**2) / width) / _SHRINK
-        last.bias.data = self._weights_CD[:, -1] * CONSTANT
+        dense.bias.data = torch.full((width,), _SHRINK * lift)
+        last.weight.data = weights_CD / _SHRINK
+        last.bias.data = self._weights_CD[:, -1] * CONSTANT - lift * weights_CD.sum(1)
         return model
 
     def card(self, statement: Statement, last: PublicPoint) -> str:
@@ -87,3 +98,7 @@ class HeadExport(Export):
             "Training": f"{last.updates:,} steps of DP-{self._learner.optimizer.title}",
         }
         return export.model_card(shape, statement, last, self._dataset.manifest, facts)
+
+
+def _layers(module: nn.Module, kind: type[nn.Module]) -> list[Any]:
+    return [layer for layer in module.modules() if isinstance(layer, kind)]

@@ -4,7 +4,7 @@ The run owns the ledger, the secret, the checkpoints and the statement. A learne
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -13,7 +13,7 @@ from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.score import Score
 from dp_sweeps.privacy.statement import Statement, Trained
 from dp_sweeps.spec.run import PAPER_OPTIMIZER, ClipNorm, OptimizerSpec, PrivateSpec
-from dp_sweeps.spec.settings import Count, Positive, Settings
+from dp_sweeps.spec.settings import Count, Positive, Settings, Whole
 from dp_sweeps.spec.shape import ResolvedWeights, WeightsInfo, WeightsRef
 
 if TYPE_CHECKING:  # Finding a finished run, or refusing one, should not wait for torch.
@@ -33,6 +33,7 @@ class PublicPoint(Settings):
     eval_loss: float | None  # on public text
     diverged: bool = False  # judged by that loss, or by the weights
     score: Score | None = None  # after the last step, if people were held out
+    chosen: Whole = 0  # which of the learner's `outcomes` the weights belong to
 
 
 class Export(ABC):
@@ -102,6 +103,16 @@ class Learner(Settings, ABC):
     def title(self) -> str:
         """The model's name in messages and in MLflow."""
         return self.trained.model
+
+    @property
+    def outcomes(self) -> Sequence["Learner"]:
+        """If it chooses among models as it trains, one learner for each, which describes and exports it."""
+        return [self]
+
+    @property
+    def released(self) -> Sequence[str]:
+        """For the statement: what its steps release in place of a gradient, if anything."""
+        return []
 
     def export_bytes(self, merge: bool) -> int:
         return 4 * self.trained.params

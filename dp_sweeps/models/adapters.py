@@ -1,7 +1,6 @@
 """LoRA, through PEFT."""
 
 import warnings
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -17,9 +16,9 @@ warnings.filterwarnings("ignore", r".*(tie_word_embeddings|no longer tied)", mod
 
 
 def with_adapter(
-    model: Any, lora: Lora, task_type: str | None, fresh: Collection[str], revision: str | None
+    model: Any, lora: Lora, task_type: str | None, fresh: list[str], fixed: list[str], revision: str | None
 ) -> Any:
-    """A new adapter always starts alike. Layers with `fresh` weights are trained whole."""
+    """A new adapter always starts alike. Layers with `fresh` weights are trained whole, `fixed` ones not."""
     targets = lora.target_modules
     config = LoraConfig(
         task_type=task_type,
@@ -28,6 +27,7 @@ def with_adapter(
         lora_dropout=lora.dropout,
         target_modules=targets if isinstance(targets, str) else list(targets),
         modules_to_save=sorted({*lora.modules_to_save, *(name.rpartition(".")[0] for name in fresh)}) or None,
+        exclude_modules=sorted(set(fixed)) or None,
         use_rslora=lora.use_rslora,
         use_dora=lora.use_dora,
     )

@@ -23,6 +23,7 @@ from dp_sweeps.tasks.base import Head
 from dp_sweeps.tasks.text import CAUSAL, MASKED
 
 ADAPTER_CONFIG = "adapter_config.json"
+POOLING_MARK = "last_block_pools"  # in the config.json of an exported head
 _NOT_CONTENT = ("transformers_version", "_name_or_path", "_commit_hash")
 _PEFT_TASKS = {
     "CausalLM": "CAUSAL_LM",
@@ -179,9 +180,16 @@ def trainable(shape: ModelSpec) -> Any:
         return model
     from dp_sweeps.models.adapters import with_adapter
 
-    task_type = _PEFT_TASKS.get(head_of(shape).architecture)
+    fixed = [name.rpartition(".")[0] for name, part in parts_of(model).items() if part in _fixed_parts(model)]
+    task_type = None if fixed else _PEFT_TASKS.get(head_of(shape).architecture)
     ((_, fresh),) = _last_read.values()  # `reload` has just put this model there.
-    return with_adapter(model, start.lora, task_type, fresh, start.revision)
+    return with_adapter(model, start.lora, task_type, fresh, fixed, start.revision)
+
+
+def _fixed_parts(model: Any) -> tuple[str, ...]:
+    """An exported head's last layers hold very large and very small weights, which any step would ruin."""
+    is_head = getattr(model.config, POOLING_MARK, False)
+    return (f"blocks.{len(blocks_of(model)[1]) - 1}", "head") if is_head else ()
 
 
 def check_adapter(shape: ModelSpec) -> None:
@@ -206,12 +214,12 @@ def describe(start: WeightsRef, manifest: Manifest | None, labels: tuple[str, ..
         revision = Path(hf_hub_download(address, "config.json", revision=start.revision)).parent.name
     theirs: tuple[Any, dict[str, Any]] = "other-causal" if is_causal(config) else "other-masked", {}
     variant, settings = theirs if start.lora else _as_ours(model) or theirs
-    layers = len(_blocks(model)[1]) or getattr(config, "num_hidden_layers", 1)
+    layers = len(blocks_of(model)[1]) or getattr(config, "num_hidden_layers", 1)
     table = model.get_input_embeddings().weight
-    frozen = start.frozen(layers)
+    frozen = start.model_copy(update={"freeze": start.freeze + _fixed_parts(model)}).frozen(layers)
     name = address if revision else Path(address).name
     _check_frozen(model, name, frozen, fresh)
-    if start.lora and frozen:
+    if start.lora and start.freeze:
         raise InputError("An adapter freezes all the weights, so leave out `freeze`.")
     pretrained = WeightsInfo(
         name=start.name or (f"{name} lora={start.lora.rank}" if start.lora else name),
@@ -220,7 +228,7 @@ def describe(start: WeightsRef, manifest: Manifest | None, labels: tuple[str, ..
         sha256=_remember(model, fresh, address, revision, (head, labels)),
         architecture=type(model).__name__,
         params=1,
-        frozen=frozen,
+        frozen=() if start.lora else frozen,
         table_rows=len(table),
         longest=longest_input(model),
         lora=start.lora,
@@ -260,7 +268,7 @@ def _check_frozen(model: Any, name: str, frozen: tuple[str, ...], fresh: list[st
 
 def parts_of(model: Any) -> dict[str, str]:
     """For each parameter: embeddings, blocks.N or head. A tied matrix belongs to the embeddings."""
-    prefix = _blocks(model)[0]
+    prefix = blocks_of(model)[0]
     parts = {}
     for name, _ in model.named_parameters():
         owner = name.rpartition(".")[0]
@@ -273,7 +281,7 @@ def parts_of(model: Any) -> dict[str, str]:
     return parts
 
 
-def _blocks(model: Any) -> tuple[str, nn.ModuleList]:
+def blocks_of(model: Any) -> tuple[str, nn.ModuleList]:
     """The list of layers that holds the most weights, and how its parameters' names begin."""
     lists = [(f"{name}.", part) for name, part in model.named_modules() if isinstance(part, nn.ModuleList)]
     return max(

@@ -8,7 +8,7 @@ from pydantic import Field, PlainValidator, create_model, model_validator
 from dp_sweeps.options import Form, Name, Switch, option, path_or_result
 from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.settings import AnyCase, Count, Settings
-from dp_sweeps.tasks import COLUMN_OPTIONS, TASKS, task_with
+from dp_sweeps.tasks import COLUMN_OPTIONS, SWITCH_OPTIONS, TASKS, task_with
 from dp_sweeps.tasks.base import Task
 
 MIN_VOCAB_SIZE = 128
@@ -42,6 +42,7 @@ else:
         __base__=FileFormat,
         heading=(ClassVar[str], "Columns"),
         **{name: (Name | None, option(help, None)) for name, help in COLUMN_OPTIONS.items()},
+        **{name: (Switch, option(help, False)) for name, help in SWITCH_OPTIONS.items()},
     )
 
 
@@ -59,7 +60,7 @@ class Columns(_TaskColumns):
 
     @property
     def task(self) -> Task:
-        return task_with(self.given_columns)
+        return task_with(dict(self))
 
     @property
     def columns_to_read(self) -> dict[str, str | None]:
@@ -84,13 +85,18 @@ class Vouched(Settings):
     public_tokenizer: Switch = option("A tokenizer of your own was learned from public text alone.", False)
 
 
-class TextOptions(Columns, Vouched):
-    """What `prepare` and `auto` both take."""
+class Owners(Vouched):
+    """Who wrote each record."""
 
     user_column: Name | None = option(
         "The author's column. An author's records are protected together.", None
     )
     accept_doubts: Switch = option("Declare that ids and rows which look wrong are right.", False)
+
+
+class TextOptions(Columns, Owners):
+    """What `prepare` and `auto` both take."""
+
     labels: Labels = option("All the classes, or a file with one on each line.", ())
     pack: Switch = option("Fill each sequence with several records of one individual.", False)
     record: Annotated[Literal["line", "paragraph", "file"], AnyCase] = option(
@@ -149,7 +155,7 @@ class Options(TextOptions):
                 "is never read from the data, because a rare label would reveal whoever has it."
             )
         if self.labels and not task.takes_labels:
-            columns = (flag(next(iter(each.columns))) for each in TASKS.values() if each.takes_labels)
+            columns = sorted({flag(next(iter(each.columns))) for each in TASKS.values() if each.takes_labels})
             raise InputError(
                 f"{flag('labels')} needs {' or '.join(columns)}, which says where each record's label is."
             )

@@ -49,3 +49,8 @@ def check_budget(epsilon: float, delta: float, individuals: int) -> None:
     check_delta(delta)
     check_within("ε", epsilon, EPSILON)
     check_within("The number of individuals", individuals, INDIVIDUALS)
+
+
+def usual_delta(individuals: int) -> float:
+    """The power of ten at or below 1/(10·N), and 1e-5 at most."""
+    return float(f"1e-{max(math.ceil(math.log10(individuals)) + 1, 5)}")

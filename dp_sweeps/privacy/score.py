@@ -28,11 +28,11 @@ _Z = 1.6449  # A normal variable is within this many standard deviations 90% of 
 _ACCURACY_WEIGHT = math.sqrt(0.6)
 _CLASS_WEIGHT = math.sqrt(0.2)  # for each of two copies of a person's shares of the classes
 # A model is of no use if it seems to remove less than this share of its baseline's errors or loss.
-_LEAST_GAIN = {"accuracy": 0.1, "loss": 0.01}
+_LEAST_GAIN = {"accuracy": 0.1, "f1": 0.1, "loss": 0.01}
 
 
 class Score(Settings):
-    metric: Literal["accuracy", "loss"]  # the mean over people of each person's mean
+    metric: Literal["accuracy", "f1", "loss"]  # the mean over people of each person's mean
     value: float
     low: float  # with `high`, a 90% interval for people like these
     high: float
@@ -41,18 +41,19 @@ class Score(Settings):
     @property
     def is_useless(self) -> bool:
         """Whether it is clearly no better than the baseline. A very wide interval shows nothing."""
-        if self.metric == "accuracy":
-            error, least, before = 1 - self.value, 1 - self.high, 1 - self.baseline
-        else:
+        if self.metric == "loss":
             error, least, before = self.value, self.low, self.baseline
+        else:
+            error, least, before = 1 - self.value, 1 - self.high, 1 - self.baseline
         return error > (1 - _LEAST_GAIN[self.metric]) * before and least > before / 2
 
     @property
     def sentence(self) -> str:
-        show = "{:.1%}".format if self.metric == "accuracy" else "{:.2f}".format
-        other = "the commonest class" if self.metric == "accuracy" else "the untuned model"
+        show = "{:.2f}".format if self.metric == "loss" else "{:.1%}".format
+        other = "the untuned model" if self.metric == "loss" else "the commonest class"
+        metric = self.metric.replace("f1", "F1")
         return (
-            f"The {self.metric} on held-out people is {show(self.value)} (90% interval {show(self.low)} to "
+            f"The {metric} on held-out people is {show(self.value)} (90% interval {show(self.low)} to "
             f"{show(self.high)}), and that of {other} is about {show(self.baseline)}."
             + (f" This model is no better than {other}. Do not use it." if self.is_useless else "")
         )
@@ -74,6 +75,7 @@ class Measure(Protocol):
 @dataclass(frozen=True)
 class Accuracy:
     measured: Callable[[People], tuple[NDArray, NDArray]]  # each person's accuracy, and shares of the classes
+    metric: Literal["accuracy", "f1"] = "accuracy"
 
     def vectors(self, people: People) -> NDArray[np.float64]:
         accuracy_B, shares_BC = self.measured(people)
@@ -86,7 +88,7 @@ class Accuracy:
         # The largest of many noisy shares is too large, so one copy chooses the class and the other sizes it.
         choosing_C, sizing_C = np.split(mean[1:] / _CLASS_WEIGHT, 2)
         baseline = np.clip(sizing_C[choosing_C.argmax()], 1 / len(sizing_C), 1)
-        return Score(metric="accuracy", value=value, low=low, high=high, baseline=baseline)
+        return Score(metric=self.metric, value=value, low=low, high=high, baseline=baseline)
 
 
 @dataclass(frozen=True)

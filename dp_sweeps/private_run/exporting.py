@@ -31,7 +31,6 @@ _RELEASED = (
     "The settings in this statement, and the tokenizer and any labels that the operator supplied.",
 )
 _SPARE_BYTES = 2_000_000  # on each disk, for the ledger's entries and other small files
-_NO_STEP = PublicPoint(step=0, updates=0, eval_loss=None)
 _MOVED_BY = 0.02  # A rehearsal moves each weight by about this, since a new adapter would change no output.
 _UPLOADING = ".uploading"  # holds the run's name, so that only this run writes over what a kill left
 # An adapter has some of these, and a merged model has the others.
@@ -57,6 +56,9 @@ def export(job: Resolved, out: Location) -> PrivateRun:
             f"{out} holds a later model than this workspace's last checkpoint of {run.name}. Use the copy of "
             "the workspace in which that run finished."
         )
+    if chosen := points[-1].chosen:
+        model = run.learner.outcomes[chosen].export(job.dataset, job.request.spec.merge)
+        checkpoints.restore(folder, model.state)
     with building(out, run.name) as scratch:
         try:
             _write_model(job, ledger, model, points[-1], scratch)
@@ -81,23 +83,26 @@ def rehearse(job: Resolved, out: Location, ledger: Summary) -> None:
     if not job.is_reserved:
         job.run.learner.check_before_paying()
     _check_room(job, out)
-    model = job.run.learner.export(job.dataset, job.request.spec.merge)
     generator = torch.Generator().manual_seed(0)
-    for tensor in model.state.values():
-        tensor.add_(torch.randn(tensor.shape, generator=generator), alpha=_MOVED_BY)
-    with files.scratch_folder() as folder:
-        try:
-            _write_model(job, ledger, model, _NO_STEP, folder)
-        except WrongExport as error:
-            raise InputError(
-                f"A rehearsal with made-up weights failed, so nothing was spent. {error}"
-            ) from None
+    for chosen, learner in enumerate(job.run.learner.outcomes):
+        model = learner.export(job.dataset, job.request.spec.merge)
+        for tensor in model.state.values():
+            tensor.add_(torch.randn(tensor.shape, generator=generator), alpha=_MOVED_BY)
+        no_step = PublicPoint(step=0, updates=0, eval_loss=None, chosen=chosen)
+        with files.scratch_folder() as folder:
+            try:
+                _write_model(job, ledger, model, no_step, folder)
+            except WrongExport as error:
+                raise InputError(
+                    f"A rehearsal with made-up weights failed, so nothing was spent. {error}"
+                ) from None
 
 
 def _write_model(job: Resolved, ledger: Summary, model: Export, last: PublicPoint, folder: Path) -> None:
     """Fill an empty folder with the model, its card, and the statement, which has the hashes of both."""
     run = job.run
-    start = run.learner.starting_weights
+    learner = run.learner.outcomes[last.chosen]
+    start = learner.starting_weights
     with checkpoints.full_disk_as_os_error(folder):
         weights_file = model.save(folder, check=not last.diverged)
     hashes = hashes_of(folder)
@@ -108,14 +113,14 @@ def _write_model(job: Resolved, ledger: Summary, model: Export, last: PublicPoin
         mechanism=run.mechanism,
         delta=run.delta,
         updates=last.updates,
-        released=_RELEASED,
+        released=(*_RELEASED, *learner.released),
         ledger=ledger,
         software={"torch": version("torch")},
         weights_sha256=hashes[weights_file],
         files=hashes,
         starting_weights=StartingWeights.of(start) if start else None,
         clip_norm=run.learner.clip_norm,
-        trained=run.learner.trained,
+        trained=learner.trained,
         generator=run.generator,
         held_out=run.held_out,
         score=last.score,
@@ -130,7 +135,8 @@ def _write_model(job: Resolved, ledger: Summary, model: Export, last: PublicPoin
 def _check_room(job: Resolved, out: Location) -> None:
     learner = job.run.learner
     workspace = job.workspace
-    model = learner.export_bytes(job.request.spec.merge) + _bytes_in(job.dataset.tokenizer_path)
+    model = max(each.export_bytes(job.request.spec.merge) for each in learner.outcomes)
+    model += _bytes_in(job.dataset.tokenizer_path)
     checkpoint = (4 + learner.optimizer.bytes_per_param) * learner.trained.trained_params
     # The cache holds the rehearsal and, one file at a time, whatever goes to S3.
     cached = model if isinstance(workspace.root, Path) else max(model, checkpoint)

@@ -92,6 +92,7 @@ def publish(job: Resolved, run: PrivateRun, registered_as: tuple[str, str]) -> d
         **run.mechanism.reported,
         "predicted_loss": job.predict(last.updates),
         "eval_loss": last.eval_loss,
+        "starting_weights": statement.starting_weights and statement.starting_weights.name,
         "warnings": [*warnings, *statement.notices],
     }
 
@@ -156,7 +157,7 @@ def register_model(
                 + (f"{statement.score.sentence}\n\n" if statement.score else "")
                 + f"[The privacy statement]({artifact_link(logged, TEXT_FILE)}) says what that covers."
             )
-            tags = {"dataset": statement.dataset, "model": run.learner.title}
+            tags = {"dataset": statement.dataset, "model": run.learner.outcomes[run.points[-1].chosen].title}
             number = registry.register_version(client, logged, name, _ABOUT, about, tags)
         client.set_terminated(logged.run_id, end_time=logged.start_time)
         if statement.score and statement.score.is_useless:
@@ -223,10 +224,10 @@ def _logged(client: "MlflowClient", job: Resolved, run: PrivateRun) -> Any:
     settings = {
         "epsilon": job.epsilon,
         "delta": run.delta,
-        "model": run.learner.title,
+        "model": " or ".join(each.title for each in run.learner.outcomes),
         "params": run.learner.trained.params,
         **run.mechanism.model_dump(exclude_none=True),
-        **run.learner.model_dump(exclude={"shape", "schedule"}),
+        **run.learner.model_dump(exclude={"shape", "schedule", "encoders"}),
     }
     if not (found and found[0].data.params):
         log_params(client, logged.run_id, settings)

@@ -153,7 +153,7 @@ def _point(
         loss = evaluate() if evaluate else None
         diverged = trainer.has_diverged(loss, manifest)
     shown = loss if loss is not None and math.isfinite(loss) else None
-    return PublicPoint(step=step, updates=updates, eval_loss=shown, diverged=diverged)
+    return PublicPoint(step=step, updates=updates, eval_loss=shown, diverged=diverged, chosen=trainer.chosen)
 
 
 def _score(trainer: BaseTrainer, rows: Rows, people: Members, mechanism: Mechanism) -> Score | None:

@@ -3,7 +3,7 @@
 Importing this package imports neither torch nor transformers, since the command line reads its options.
 """
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
@@ -19,6 +19,7 @@ _MODULES = (
     "text",
     "chat",
     "labelled",
+    "multi_label",
 )
 
 TASKS: dict[str, Task] = {}
@@ -26,13 +27,15 @@ for _module in _MODULES:
     _task = import_module(f"{__name__}.{_module}").TASK
     TASKS[_task.name] = _task
 COLUMN_OPTIONS = {name: help for task in TASKS.values() for name, help in task.columns.items()}
+SWITCH_OPTIONS = {name: help for task in TASKS.values() for name, help in task.switches.items()}
 _OWN_HEADS = [task.head for task in TASKS.values() if task.head]
 
 
-def task_with(options: Collection[str]) -> Task:
-    """The task that has one of these options as a column. Without one, it is plain text."""
-    chosen = (task for task in TASKS.values() if any(name in options for name in task.columns))
-    return next(chosen, TASKS["text"])
+def task_with(options: Mapping[str, Any]) -> Task:
+    """The task whose switch is among these options, or else whose column is. The default is plain text."""
+    by_switch = [task for task in TASKS.values() if any(map(options.get, task.switches))]
+    by_column = [task for task in TASKS.values() if any(map(options.get, task.columns))]
+    return [*by_switch, *by_column, TASKS["text"]][0]
 
 
 def task_of(layout: Layout | ModelFraming) -> Task:

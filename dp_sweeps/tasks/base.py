@@ -25,6 +25,8 @@ from dp_sweeps.tasks.encoding import Encoder, TruncatingEncoder
 if TYPE_CHECKING:
     from torch import Tensor
 
+MULTI_LABEL = "multi_label_classification"  # Such a head's target is a 0 or a 1 for each of its outputs.
+LABELS_PER_WORD = 30  # Rows hold those as the bits of some integers.
 _LABELS_COUNTED = 100_000
 
 
@@ -46,7 +48,7 @@ class Head:
         """The `objective` in the result of `evaluate`."""
         return self.name
 
-    def losses(self, outputs_NC: Tensor, targets_N: Tensor) -> Tensor:
+    def losses(self, outputs_NC: Tensor, targets_N: Tensor, /) -> Tensor:
         """The loss of each prediction. Each must depend on its own row alone, or clipping is unsound."""
         from torch.nn.functional import cross_entropy
 
@@ -56,7 +58,7 @@ class Head:
         """The loss of a blind guess. A run whose loss is far above this has diverged."""
         return math.log(len(shape.labels) or shape.vocab_size)
 
-    def metrics(self, outputs_NC: NDArray, targets_N: NDArray) -> dict[str, Any]:
+    def metrics(self, outputs_NC: NDArray, targets_N: NDArray, /) -> dict[str, Any]:
         """The figures that `evaluate` reports, by name."""
         return {}
 
@@ -82,6 +84,7 @@ class Task:
     name: str  # Prepared datasets hold it, so it must never change.
     title: str  # what messages call the data
     columns: Mapping[str, str]  # The options that name its columns, with their help. Giving one chooses it.
+    switches: Mapping[str, str] = {}  # options that choose it where another task has the same columns
     head: Head | None = None  # what pretrained weights get on this data, in place of their own head
     outputs: tuple[str, ...] = ()  # the names of the head's outputs, unless the operator gives them
     takes_labels = False  # whether the operator gives them, with `labels`

@@ -105,16 +105,24 @@ class TruncatingEncoder(Encoder):
     """Stores each text as one sequence, and drops what does not fit. A record has one target."""
 
     values_per_token = 1
+    leading = 0  # how many values come before a record's tokens
 
     def __init__(self, tokenizer: TextTokenizer, seq_len: int, labels: tuple[str, ...] = ()) -> None:
         super().__init__(tokenizer, seq_len, labels)
         self.width = seq_len * self.values_per_token
+        self._classes = class_numbers(labels)
         self._added = len(self.framing.added_before) + len(self.framing.added_after)
         if seq_len <= self._added:
             raise InputError(f"{flag('seq_len')} leaves no room beside {self._added} special tokens.")
 
+    def class_number(self, label: Any, place: str) -> int:
+        number = self._classes.get(as_label(label))
+        if number is None:
+            raise InputError(f"{place} has a label that is not among {flag('labels')}.")
+        return number
+
     def fitted(self, encoded: Encoded, targets: NDArray) -> Encoded:
-        beyond = encoded.lengths // self.values_per_token - (self.seq_len - self._added)
+        beyond = (encoded.lengths - self.leading) // self.values_per_token - (self.seq_len - self._added)
         self.cut += int((beyond > 0).sum())
         self.dropped += int(beyond[beyond > 0].sum())
         return encoded.truncated(self.width)
@@ -138,19 +146,9 @@ class TokenTargetsEncoder(TruncatingEncoder):
     marked = True
     values_per_token = 2
 
-    def __init__(self, tokenizer: TextTokenizer, seq_len: int, labels: tuple[str, ...] = ()) -> None:
-        super().__init__(tokenizer, seq_len, labels)
-        self._classes = class_numbers(labels)
-
     def ids_and_targets(self, content: Any) -> tuple[Sequence[int], Sequence[int]]:
         """One record's ids, without start or end tokens, and for each a class's number or `CONTEXT`."""
         raise NotImplementedError
-
-    def class_number(self, label: Any, place: str) -> int:
-        number = self._classes.get(as_label(label))
-        if number is None:
-            raise InputError(f"{place} has a label that is not among {flag('labels')}.")
-        return number
 
     def encode(self, contents: list[Any]) -> Encoded:
         pairs = (self.ids_and_targets(content) if content else ([], []) for content in contents)

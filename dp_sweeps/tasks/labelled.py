@@ -1,6 +1,6 @@
 """Text with one class each. Pretrained weights learn to classify it, or a decoder to write each class."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -17,12 +17,18 @@ from dp_sweeps.tasks.text import rows_after_prompt
 class Classifier(Head):
     name = CLASSIFIER
     problem_type: str | None = "single_label_classification"
+    scored_by: Literal["accuracy", "f1"] = "accuracy"  # what a private score calls the mean `agreement`
 
     @property
     def reported_as(self) -> str:
         return self.name.removeprefix("text ")
 
-    def metrics(self, outputs_NC: NDArray, targets_N: NDArray) -> dict[str, Any]:
+    def marks(self, outputs_NC: NDArray, targets_N: NDArray, /) -> tuple[NDArray, NDArray]:
+        """For each text and class: whether the model gives it, and whether it is right."""
+        classes_C = np.arange(outputs_NC.shape[1])
+        return classes_C == outputs_NC.argmax(1)[:, None], classes_C == targets_N.reshape(-1, 1)
+
+    def metrics(self, outputs_NC: NDArray, targets_N: NDArray, /) -> dict[str, Any]:
         """Macro-F1 averages over the classes that occur or are predicted, as scikit-learn does."""
         from sklearn.metrics import f1_score
 
@@ -34,6 +40,16 @@ class Classifier(Head):
             "majority_accuracy": int(sizes.max()) / len(targets_N),
             "classes": int((sizes > 0).sum()),
         }
+
+
+def agreement(predicted_NC: NDArray, wanted_NC: NDArray) -> tuple[NDArray, NDArray]:
+    """Each text's F1 between its predicted and its right labels. With one of each, that is 0 or 1.
+
+    It also gives the F1 of each constant answer: one label, or last no label. Such a row is no longer than 1.
+    """
+    predicted_NC, wanted_NC = (np.column_stack([each, ~each.any(1)]) for each in (predicted_NC, wanted_NC))
+    f1_N = 2 * (predicted_NC & wanted_NC).sum(1) / (predicted_NC.sum(1) + wanted_NC.sum(1))
+    return f1_N, 2 * wanted_NC / (1 + wanted_NC.sum(1, keepdims=True))
 
 
 def accuracy_of(right: int, examples: int) -> dict[str, Any]:

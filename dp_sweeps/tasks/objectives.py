@@ -14,7 +14,7 @@ from dp_sweeps.data.split import NO_LABEL, Special
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.tasks import head_of
-from dp_sweeps.tasks.base import Head
+from dp_sweeps.tasks.base import LABELS_PER_WORD, MULTI_LABEL, Head
 from dp_sweeps.tasks.encoding import CONTEXT
 from dp_sweeps.tasks.text import CAUSAL
 
@@ -152,23 +152,35 @@ class GivenTokens(Objective):
 class OwnTargets(GivenTokens):
     """For a task's own head: a target or `CONTEXT` at each token, or else one target at the last position."""
 
-    def __init__(self, head: Head, special: Special) -> None:
+    def __init__(self, head: Head, special: Special, outputs: int) -> None:
         super().__init__(special)
-        self._per_token = head.architecture == "TokenClassification"
+        self._head = head
+        self._outputs = outputs
 
     def __call__(self, tokens_B2S: Tensor, seeds_B: Tensor) -> Batch:
         batch = super().__call__(tokens_B2S, seeds_B)
-        if self._per_token:
+        if self._head.problem_type == MULTI_LABEL:
+            return self._with_each_label(batch)
+        if self._head.architecture == "TokenClassification":
             return batch._replace(labels_BK=batch.labels_BK.where(batch.labels_BK != CONTEXT, NO_LABEL))
         where_B1 = (batch.labels_BK != NO_LABEL).long().argmax(1, keepdim=True)
         return batch._replace(where_BK=where_B1, labels_BK=batch.labels_BK.gather(1, where_B1))
+
+    def _with_each_label(self, batch: Batch) -> Batch:
+        """Unpack the words of bits at the start of the targets. They may reach past a short text's end."""
+        classes_C = torch.arange(self._outputs, device=batch.ids_BS.device)
+        words_BC = F.pad(batch.labels_BK, (0, self._outputs)).clamp(min=0)[:, classes_C // LABELS_PER_WORD]
+        labels_BC = (words_BC >> classes_C % LABELS_PER_WORD) & 1
+        has_text_B1 = (batch.labels_BK != NO_LABEL).any(1, keepdim=True)
+        attend_BS = (batch.ids_BS != self.special.pad) | (batch.where_BK == 0)
+        return Batch(batch.ids_BS, attend_BS, batch.where_BK[:, :1], labels_BC.where(has_text_B1, NO_LABEL))
 
 
 def objective_for(
     shape: ModelSpec, special: Special, mask_rate: float, device: torch.device, fixed_shape: bool = False
 ) -> Objective:
     if shape.labels:
-        return OwnTargets(head_of(shape), special)
+        return OwnTargets(head_of(shape), special, len(shape.labels))
     if not shape.causal:
         return Masker(special, shape.vocab_size, mask_rate, device)
     if not shape.ends:
@@ -193,6 +205,8 @@ def targets_for(head: Head, labels: Tensor) -> Tensor:
 def mean_losses(outputs_BKC: Tensor, labels_BK: Tensor, head: Head = CAUSAL) -> Tensor:
     """Each example's mean loss over its own labels, or zero if it has none."""
     used_BK = labels_BK != NO_LABEL
+    if head.problem_type == MULTI_LABEL:  # The K labels all belong to one prediction.
+        return head.losses(at_least_fp32(outputs_BKC[:, 0]), labels_BK.clamp(min=0)).where(used_BK[:, 0], 0)
     targets_N = targets_for(head, labels_BK.where(used_BK, 0)).flatten()
     losses_BK = head.losses(at_least_fp32(outputs_BKC).flatten(0, 1), targets_N).view_as(labels_BK)
     return losses_BK.where(used_BK, 0).sum(1) / used_BK.sum(1).clamp(min=1)

@@ -41,7 +41,10 @@ class LanguageModel(PythonModel):
             from transformers import pipeline
 
             classify = pipeline("text-classification", self.model, tokenizer=self.tokenizer, truncation=True)
-            return [answer["label"] for answer in classify(model_input)]
+            if self.model.config.problem_type != "multi_label_classification":
+                return [answer["label"] for answer in classify(model_input)]
+            answers: Any = classify(model_input, top_k=None)
+            return ["|".join(sorted(each["label"] for each in row if each["score"] > 0.5)) for row in answers]
         given = self.tokenizer(model_input, padding=True, return_tensors="pt")
         ids = given["input_ids"]
         logits = self.model(ids, attention_mask=given["attention_mask"]).logits

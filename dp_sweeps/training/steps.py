@@ -119,6 +119,11 @@ class BaseTrainer(ABC):
         """Whether the model is of no use, judged by its weights and by `public_loss` if that was measured."""
         return False
 
+    @property
+    def chosen(self) -> int:
+        """Which of its learner's `outcomes` it is training."""
+        return 0
+
     def named(self, gradient: Tensor) -> dict[str, Tensor]:
         """The parts of a gradient. The direct checks test each part's noise separately."""
         return {"the weights": gradient}

@@ -94,11 +94,13 @@ def test_a_private_run_trains_across_both_nodes(cluster, public_data, folder):
         f"s3://{cluster.bucket().name}/messages.txt",
         ["--seq-len", 16, "--tokenizer", public_data],
     )
-    _log_of(cluster, "prepare", text, "--sensitive", *as_public, "--out", data, folder=folder)
+    _log_of(
+        cluster, "prepare", text, "--sensitive", "--one-record-each", *as_public, "--out", data, folder=folder
+    )
     options = ["--data", data, "--eval-data", public_data, "--workers", 2, "--out", model]
     log = _log_of(cluster, "train", "training.yaml", *options, folder=folder)  # a node has room for one
     assert re.search(r"step 10/10 +loss on public text", log)
-    assert "models:/private-model@current" in log
+    assert "models:/messages@current" in log
 
     statement = f"{model}/privacy-statement.json"
     assert 3.9 < json.loads(cluster.read(statement))["epsilon"] <= 4

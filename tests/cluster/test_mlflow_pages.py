@@ -64,7 +64,14 @@ def register_a_model(workspace, folder):
     (folder / "train.yaml").write_text(SPEC)
     (folder / "public.txt").write_text(pydoc_data.topics.topics["specialnames"])
     public = api.prepare(folder / "public.txt", folder / "public", public=True, seq_len=8, vocab_size=200)
-    notes = api.prepare(folder / "notes.txt", folder / "notes", public=False, seq_len=8, tokenizer=public)
+    notes = api.prepare(
+        folder / "notes.txt",
+        folder / "notes",
+        public=False,
+        one_record_each=True,
+        seq_len=8,
+        tokenizer=public,
+    )
     return api.train(folder / "train.yaml", notes, {"steps": 2}, register="browsed", workspace=workspace.root)
 
 

@@ -27,7 +27,8 @@ log_every: 5
 TOUR = """\
 dp() { "$PYTHON" -m dp_sweeps "$@"; }
 dp prepare public.txt --public --seq-len 12 --vocab-size 200 --out public
-dp prepare secret.txt --sensitive --seq-len 12 --tokenizer public --out secret --json >secret.json
+dp prepare secret.txt --sensitive --one-record-each --seq-len 12 --tokenizer public \
+  --out secret --json >secret.json
 dp sweep grid.yaml
 dp fit grid --out law.json --register law
 people=$("$PYTHON" -c 'import json; print(json.load(open("secret.json"))["individuals"])')

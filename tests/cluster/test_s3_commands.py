@@ -50,7 +50,7 @@ def test_from_curves_to_a_verified_model(train, bucket, law, monkeypatch):
     result = train(plan["plan"], eval_data=f"{bucket}/public")
     assert result["model"] == f"{bucket}/workspace/models/{result['run']}"
     assert result["eval_loss"] > 0
-    assert result["model_uri"] == "models:/private-model@current"
+    assert result["model_uri"] == "models:/messages@current"
     assert api.account(statement=result["statement"])["epsilon"] == result["epsilon"] == plan["epsilon"]
     with local_copy(locate(result["model"])) as folder:
         assert len(AutoTokenizer.from_pretrained(folder)) == 200

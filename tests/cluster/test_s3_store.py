@@ -212,7 +212,7 @@ def test_a_read_only_dataset_says_that_it_cannot_remember_its_ledger(
     bucket, data, tmp_path, monkeypatch, caplog
 ):
     (tmp_path / "a.txt").write_text("a secret")
-    api.prepare(tmp_path / "a.txt", bucket / "data", public=False, tokenizer=data)
+    api.prepare(tmp_path / "a.txt", bucket / "data", public=False, one_record_each=True, tokenizer=data)
     allowed_only(monkeypatch, "s3:GetObject", "s3:ListBucket")
     assert api.ledger(bucket / "data", epsilon=1, delta=1e-9, workspace=tmp_path)["budgets"]
     assert "cannot remember its ledger" in caplog.text

@@ -5,6 +5,7 @@ Every worker imports transformers, so the quick tests leave this file out. `scri
 
 import os
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -58,6 +59,7 @@ def test_sweep_fit_plan_and_train(weights, records, mlflow_uri, tmp_path, monkey
     assert result["predicted_loss"] == pytest.approx(plan["loss"])
     assert api.account(statement=result["statement"])["epsilon"] <= 8
 
+    monkeypatch.chdir(Path(weights(kind)).parent)  # An adapter names only the folder of its base.
     model, held_out = auto.from_pretrained(result["model"]), Dataset.open(public["path"]).eval
     rows = partial(class_rows if columns is LABELS else next_token_rows, held_out)
     ids, labels = torch.from_numpy(rows(range(len(held_out)), 18)).long().unbind(1)

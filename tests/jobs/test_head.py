@@ -8,7 +8,11 @@ import numpy as np
 import pytest
 import torch
 from mlflow import MlflowClient
-from transformers import pipeline
+from safetensors.torch import load_file
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import WhitespaceSplit
+from transformers import PreTrainedTokenizerFast, pipeline
 
 from dp_sweeps import api
 from dp_sweeps.api import results
@@ -20,6 +24,7 @@ from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.training.placement import Placement
 from tests.api.shapes import check
+from tests.fine_tuning import starts
 from tests.jobs.conftest import TOPICS, write_records
 
 ASKED = {"user_column": "person", "label_column": "label", "labels": list(TOPICS), "epsilon": 8, "seq_len": 8}
@@ -56,7 +61,7 @@ def trainers(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("kind", ["bert", "roberta", "first token"])
+@pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "mpnet", "first token"])
 def test_the_pipeline_gives_the_trainers_predictions(auto, weights, trainers, kind):
     model = weights("untied-bert" if kind == "first token" else kind)
     if kind == "first token":
@@ -65,7 +70,7 @@ def test_the_pipeline_gives_the_trainers_predictions(auto, weights, trainers, ki
     result = check(auto(model), results.AutoResult)
     assert api.account(statement=result["model"])["score"] == result["score"]
     learner = PrivateRun.read(Workspace.at(None), result["run"]).learner
-    assert learner.pooling == ("first" if kind == "first token" else "mean")
+    assert learner.encoders[0].pooling == ("first" if kind == "first token" else "mean")
 
     (trainer,) = trainers
     texts = [json.loads(line)["text"] for line in auto.file.read_text().splitlines()[:40:10]]
@@ -138,12 +143,86 @@ def test_all_of_a_persons_records_are_clipped_as_one_gradient(auto):
     trainer.accumulate(members, lambda some: rows(1, some), 0, 0.35)
     assert trainer.total.numpy() == pytest.approx(expected.flatten().numpy(), rel=1e-3, abs=1e-4)
 
-    trainer._centring = True
+    trainer._query = trainer._means
     trainer.accumulate(np.array([3]), lambda some: 1e6 * rows(1, some).clip(0), 0, 0.35)
     assert 0.999 < trainer.total.norm() <= 1
 
 
 def test_a_model_that_cannot_take_a_head_is_refused_before_anything_is_spent(auto, weights):
-    with pytest.raises(api.InputError, match="BERT, RoBERTa or XLM-R"):
+    with pytest.raises(api.InputError, match="BERT, RoBERTa"):
         auto(weights("llama"))
     assert not Path("workspace/private").exists()
+
+
+def test_a_compute_budget_still_gives_a_head_and_an_adapter_can_go_on_from_it(auto):
+    first = auto(hours=1)
+    assert first["score"]["metric"] == "accuracy"
+    second = auto(first["model"], lora=2, flops=3e8, again=True)
+    before, after = (load_file(Path(each["model"], "model.safetensors")) for each in (first, second))
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert {name.rsplit(".layer.")[-1][0] for name in changed} == {"0", "1"}
+    assert second["headline"]["epsilon"] > 8
+
+
+def test_it_chooses_among_encoders_with_other_tokenizers_in_one_run(auto, weights, tmp_path, monkeypatch):
+    blind = starts.saved("roberta", tmp_path / "blind", hidden_size=24, max_position_embeddings=64)
+    backend = Tokenizer(WordLevel({"<pad>": 0, "<unk>": 1, "<end>": 2, "my": 3}, "<unk>"))
+    backend.pre_tokenizer = WhitespaceSplit()
+    roles = {"pad_token": "<pad>", "unk_token": "<unk>", "eos_token": "<end>"}
+    PreTrainedTokenizerFast(tokenizer_object=backend, **roles).save_pretrained(blind)
+
+    def killed_once(trainer, job, step, update=None, real=HeadTrainer.step, steps=[]):  # noqa: B006
+        steps.append(update)
+        if update == 7 and steps.count(7) == 1:
+            raise Killed
+        real(trainer, job, step, update)
+
+    monkeypatch.setattr(HeadTrainer, "step", killed_once)
+    models = [blind, weights("bert"), blind]
+    with pytest.raises(Killed):
+        auto(models, overrides={"log_every": 3})
+    result = auto(models, overrides={"log_every": 3})
+    assert (result["starting_weights"], result["steps"]) == ("bert", 52)
+    assert result["headline"]["epsilon"] == result["epsilon"] <= 8
+    assert api.account(statement=result["model"])["starting_weights"]["name"] == "bert"
+    answers = pipeline("text-classification", result["model"])(["my card lost", "my late fee", "my thanks"])
+    assert [answer["label"] for answer in answers] == list(TOPICS)
+
+
+def test_a_private_evaluation_is_near_the_truth_and_is_charged(auto):
+    model = auto()["model"]
+    file = Path("june.jsonl")
+    records = [
+        ("my lost card is late", "Card"),
+        ("my late fee is my pay", "Payment"),
+        ("thanks is my", "Card"),
+    ]
+    rows = ({"who": f"june{n}", "text": records[n % 3][0], "label": records[n % 3][1]} for n in range(3000))
+    file.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    answers = pipeline("text-classification", model)([text for text, _ in records])
+    truth = np.mean([answer["label"] == label for answer, (_, label) in zip(answers, records, strict=True)])
+
+    asked = {"label_column": "label", "user_column": "who", "other_people": True}
+    result = check(api.evaluate(model, file, epsilon=1, **asked), results.EvaluateResult)
+    assert (result["score"]["value"], result["score"]["baseline"]) == pytest.approx((truth, 2 / 3), abs=0.08)
+    assert (result["accuracy"], result["examples"], result["mlflow_run"]) == (None, None, None)
+    (run,) = api.ledger("workspace/evaluated/june", epsilon=1.1, delta=1e-5)["runs"]
+    assert (run["recorded"], run["epsilon"]) == (1, result["epsilon"])
+    with pytest.raises(api.InputError, match="lifetime budget"):
+        api.evaluate(model, file, epsilon=1, **asked)
+    with pytest.raises(api.InputError, match="Say who is protected"):
+        api.evaluate(model, file, epsilon=1, label_column="label")
+
+
+@pytest.mark.parametrize("kind", ["llama", "bert"])
+def test_a_language_model_gets_a_private_loss(auto, weights, kind):
+    few = write_records(Path("few.jsonl"), 200)
+    few.write_text(few.read_text() + '{"person": "silent", "text": ""}\n')
+    if kind == "bert":
+        with pytest.raises(api.InputError, match="mask token"):
+            api.evaluate(weights(kind), few, user_column="person", epsilon=50)
+        assert api.ledger("workspace/evaluated/few")["runs"] == []
+        return
+    score = api.evaluate(weights(kind), few, user_column="person", epsilon=50)["score"]
+    exact = api.evaluate(weights(kind), few, allow_sensitive=True)["loss"]
+    assert (score["metric"], score["value"]) == ("loss", pytest.approx(exact, abs=0.15))

@@ -55,7 +55,7 @@ class AutoCommand(TextOptions, Tuning, PlanningHints, RunOptions):
     report. Privacy is spent only with `yes`, or if `confirm` accepts the design. A `dry_run` returns that
     design. Once `name` has spent privacy, other settings or text need `again`.
 
-    Labelled text with no compute budget gets a head on a frozen encoder. Every model gets a private `score`.
+    Labelled text gets a head on a frozen encoder, the best of `models`. Every model gets a private `score`.
     """
 
     positional = ("sensitive",)

@@ -3,7 +3,6 @@
 It comes from dry runs. Until the sweep has given a law, a plan from rules of thumb stands in for the law's.
 """
 
-import math
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -75,9 +74,8 @@ class Calls:
         return command.of(**options, workspace=self.asked.workspace).run()
 
     def budget(self, flops: float) -> dict[str, Any]:
-        """By default δ is the power of ten at or below 1/(10·N), and 1e-5 at most."""
         individuals = self.sensitive.manifest.train.individuals
-        delta = self.question.delta or float(f"1e-{max(math.ceil(math.log10(individuals)) + 1, 5)}")
+        delta = self.question.delta or limits.usual_delta(individuals)
         return {"epsilon": self.question.epsilon, "delta": delta, "individuals": individuals, "flops": flops}
 
     def sweep(self, flops: float, **options: Any) -> SweepResult:
@@ -117,7 +115,7 @@ class Calls:
         """With no plan, it trains a head."""
         asked = self.asked
         if planned is None:
-            spec = {"learner": "head", "model": self.question.encoder, "epsilon": asked.epsilon}
+            spec = {"learner": "head", "model": self.question.pretrained, "epsilon": asked.epsilon}
             write_bytes(self.head_spec, yaml.safe_dump(spec | {"delta": self.budget(0)["delta"]}).encode())
         command = TrainCommand.of(
             plan=planned or self.head_spec,
@@ -134,7 +132,7 @@ class Calls:
 def design(calls: Calls, job: Job) -> AutoDesign:
     """For a budget in hours, the compute is scaled until the dry runs' times add up to them."""
     question = calls.question
-    if job.flops or not question.hours:
+    if job.flops or question.wants_head or not question.hours:
         return _at(calls, job, job.flops or first_flops(question))
     flops = first_flops(question)
     for model in question.models[-1:]:
@@ -229,7 +227,7 @@ def _at(calls: Calls, job: Job, flops: float) -> AutoDesign:
         "flops": flops,
         "unit": run["unit"],
         "seq_len": planned["seq_len"] if planned else job.seq_len,
-        "model": planned["model"] if planned else f"a head on {calls.question.encoder}",
+        "model": planned["model"] if planned else f"a head on {' or '.join(calls.question.pretrained)}",
         "tokenizer": calls.sensitive.manifest.tokenizer,
         "sweep": swept,
         "plan": planned,

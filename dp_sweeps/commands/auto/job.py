@@ -9,7 +9,7 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from dp_sweeps.commands.auto import AutoCommand
-from dp_sweeps.learners.head import ENCODER
+from dp_sweeps.learners.head import ENCODER, takes_a_head
 from dp_sweeps.planning.plan import parse_plan
 from dp_sweeps.privacy import limits
 from dp_sweeps.spec.errors import InputError, flag
@@ -39,17 +39,10 @@ class Question(Settings):
     @classmethod
     def of(cls, asked: AutoCommand, is_labelled: bool) -> Self:
         models = [asked.tuned(model) for model in asked.models]
-        # A head is trained unless something asks for a sweep, or for more than a head.
-        asks_more = (
-            asked.model_fields_set & {"flops", "hours", "lora", "freeze", "variant"} or asked.public_text
-        )
-        plain = all(
-            isinstance(each, WeightsRef) and each == WeightsRef(pretrained=each.pretrained) for each in models
-        )
-        wants_head = is_labelled and plain and not asks_more
+        wants_head = is_labelled and _is_for_a_head(asked, models)
         if wants_head and not models:
             models = [WeightsRef(pretrained=ENCODER)]
-        if not asked.public_text and len(models) != 1:
+        if not (asked.public_text or wants_head) and len(models) != 1:
             raise InputError(
                 "Without public text, nothing can choose a model. Give one model as "
                 f"{asked.spelled('models')}, or {flag('public_text')} to sweep on."
@@ -73,9 +66,9 @@ class Question(Settings):
             return cls(**given, models=tuple(models), wants_head=wants_head)
 
     @property
-    def encoder(self) -> str | None:
-        """The address of the first pretrained model."""
-        return next((model.pretrained for model in self.models if isinstance(model, WeightsRef)), None)
+    def pretrained(self) -> list[str]:
+        """The addresses of the pretrained models."""
+        return [model.pretrained for model in self.models if isinstance(model, WeightsRef)]
 
     @model_validator(mode="after")
     def _is_one_budget(self) -> Self:
@@ -85,6 +78,16 @@ class Question(Settings):
                 f"give one of {flag('flops')}, for the private run, and {flag('hours')}, for all the work."
             )
         return self
+
+
+def _is_for_a_head(asked: AutoCommand, models: list[str | WeightsRef]) -> bool:
+    """Labelled text gets a head unless something asks for a sweep, or for other weights to be trained."""
+    addresses = [each.pretrained for each in models if isinstance(each, WeightsRef)]
+    if asked.public_text or models != [WeightsRef(pretrained=each) for each in addresses]:
+        return False
+    if asked.lora or asked.variant or asked.freeze is not None:
+        return False
+    return not (asked.flops or asked.hours) or all(map(takes_a_head, addresses))
 
 
 class Job(Settings):

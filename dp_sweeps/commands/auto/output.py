@@ -55,7 +55,10 @@ def _show_design(design: "AutoDesign") -> None:
         ]
     else:
         rows.append(
-            ("Time", f"one pass of the encoder over the text, on {run['workers']} × {run['device']}{resumed}")
+            (
+                "Time",
+                f"one pass of each encoder over the text, on {run['workers']} × {run['device']}{resumed}",
+            )
         )
     rows.append(("Score", "on a few percent of the individuals, who are held out of training"))
     show_rows(rows)
@@ -96,9 +99,7 @@ def narrating() -> Iterator[Callable[["AutoProgress"], None]]:
 
     with watching() as watch_sweep:
         watchers: dict[str, Callable[[Any], None]] = {
-            "prepare": lambda update: say(
-                f"The encoder is {update['encoder']}. It is downloaded if need be."
-            ),
+            "prepare": lambda update: say(f"Using {update['encoder']}, downloaded if need be."),
             "sweep": watch_sweep,
             "train": watcher(),
         }

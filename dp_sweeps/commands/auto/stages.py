@@ -1,6 +1,5 @@
 """`auto` from top to bottom: prepare, design, ask, and then sweep, fit, plan, report and train."""
 
-import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -10,24 +9,27 @@ from dp_sweeps.commands.auto import AutoCommand, AutoDesign, AutoResult
 from dp_sweeps.commands.auto.design import Calls, design, exceeds, first_flops, law_plan, with_plan
 from dp_sweeps.commands.auto.job import Job, Question
 from dp_sweeps.commands.auto.texts import CHANGED, KEPT, adopt, new_job, prepare_both, texts_of
+from dp_sweeps.commands.prepare import name_of
 from dp_sweeps.ledger.pointer import ledger_of
 from dp_sweeps.spec.errors import InputError, flag
-from dp_sweeps.store.files import locate, refuse_job_tempdir, remove_folder
+from dp_sweeps.store.files import refuse_job_tempdir, remove_folder
 from dp_sweeps.store.workspace import exclusive_lock
 
 
 def run_auto(asked: AutoCommand) -> AutoResult | AutoDesign:
     sensitive_text, public_text = texts_of(asked)
     question = Question.of(asked, sensitive_text.is_labelled)
-    name = _name(asked)
+    name = name_of(asked.sensitive[0], asked.name)
     folder = refuse_job_tempdir(asked.home.root, "The workspace") / "auto" / name
 
     with exclusive_lock(folder, f"auto for {name}"), ExitStack() as afterwards:
         afterwards.callback(remove_folder, folder / CHANGED)
         asked.progress({"stage": "prepare"})
-        if question.wants_head:
-            asked.progress({"stage": "prepare", "update": {"encoder": question.encoder}})
         earlier = Job.read(folder)
+        if earlier and earlier.question == question.model_copy(update={"wants_head": False}):
+            question = earlier.question  # A job that was stored with a plan goes on with that plan.
+        for encoder in question.pretrained if question.wants_head else ():
+            asked.progress({"stage": "prepare", "update": {"encoder": encoder}})
         job = new_job(question, sensitive_text, public_text, first_flops(question))
         if earlier and earlier.question == question and question.hours:  # The guess depends on the machine.
             job = job.model_copy(update={"seq_len": earlier.seq_len, "vocab_size": earlier.vocab_size})
@@ -53,16 +55,6 @@ def run_auto(asked: AutoCommand) -> AutoResult | AutoDesign:
         result = _stages(calls, job, designed)
     result["warnings"] = list(dict.fromkeys(warnings + result["warnings"]))
     return result
-
-
-def _name(asked: AutoCommand) -> str:
-    if asked.name is None:
-        stem = locate(asked.sensitive[0]).name.partition(".")[0]
-        return re.sub(r"[^\w-]+", "-", stem, flags=re.ASCII).strip("-")[:80] or "sensitive"
-    if not re.fullmatch(r"\w[\w.-]{0,79}", asked.name):
-        allowed = "Use up to 80 letters, digits, '-', '_' and '.'."
-        raise InputError(f"{asked.name!r} cannot be the {flag('name')}. {allowed}", "name")
-    return asked.name
 
 
 def _earlier_job_or(job: Job, earlier: Job | None, calls: Calls) -> Job:

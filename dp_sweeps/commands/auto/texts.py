@@ -11,11 +11,14 @@ from dp_sweeps.commands.auto.job import Job, Question
 from dp_sweeps.commands.prepare import PrepareCommand, PrepareResult
 from dp_sweeps.data.dataset import Dataset, described, is_dataset, replacing_folder
 from dp_sweeps.data.sketch import share_text
+from dp_sweeps.data.tokenizer import BYTES
+from dp_sweeps.learners.head import BYTES_PER_TOKEN
 from dp_sweeps.preparation.options import TextOptions
 from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.shape import BERT_VOCAB_SIZE
 from dp_sweeps.store.files import Location, local_copy, locate, names_under, remove_folder
-from dp_sweeps.tasks import task_with
+from dp_sweeps.tasks import task_of, task_with
+from dp_sweeps.tasks.labelled import Classifier
 
 _TUNING_SEQ_LEN = 128
 _ONLY_OF_SENSITIVE = ("user_column", "format", "one_record_each", "accept_doubts", "public_tokenizer")
@@ -47,7 +50,8 @@ class Text:
 
     @property
     def is_labelled(self) -> bool:
-        return self.ready.manifest.kind == "labelled" if self.ready else "label_column" in self.options
+        task = task_of(self.ready.manifest) if self.ready else task_with(self.options)
+        return isinstance(task.head, Classifier)
 
     def prepare(self, out: Location, **options: Any) -> PrepareResult:
         options |= self.options
@@ -71,7 +75,7 @@ def new_job(question: Question, sensitive: Text, public: Text, flops: float) -> 
     scale = 2 ** min(max(round(math.log2(max(flops, 1) / 1e12) / 4), 0), 5)
     seq_len = task_with(sensitive.options).usual_seq_len
     if seq_len is None:
-        seq_len = _TUNING_SEQ_LEN if question.encoder else 16 * scale
+        seq_len = _TUNING_SEQ_LEN if question.pretrained else 16 * scale
     return Job(
         question=question,
         seq_len=question.seq_len or (ready.manifest.seq_len if ready else seq_len),
@@ -87,7 +91,10 @@ def prepare_both(
     stand_in = public.ready
     prepared = None
     ready = own or stand_in
-    tokenizer = asked.tokenizer or (ready and ready.path) or job.question.encoder
+    tokenizer = asked.tokenizer or (ready and ready.path) or next(iter(job.question.pretrained), None)
+    seq_len = job.seq_len
+    if job.question.wants_head and len(job.question.models) > 1:  # Each encoder has its own tokenizer.
+        tokenizer, seq_len = BYTES, BYTES_PER_TOKEN * seq_len
     if not (tokenizer or public.inputs):
         raise InputError(
             "A vocabulary learned from the sensitive text would reveal its words. Give public text as "
@@ -108,7 +115,7 @@ def prepare_both(
         out = folder / (CHANGED if kept else KEPT)
         tokenizer = stand_in.path if stand_in else tokenizer
         own = Dataset.open(
-            sensitive.prepare(out, name=folder.name, seq_len=job.seq_len, tokenizer=tokenizer)["path"]
+            sensitive.prepare(out, name=folder.name, seq_len=seq_len, tokenizer=tokenizer)["path"]
         )
         if kept == own.manifest.fingerprint:
             own = adopt(own, folder)
