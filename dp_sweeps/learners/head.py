@@ -48,7 +48,7 @@ class HeadSpec(PrivateSpec):
     steps: Count = _STEPS  # By default, the trials of several encoders are extra.
     log_every: Count | None = 20
     learning_rate: Positive = 1.25  # about how far the noise of the whole run moves each weight
-    clip_norm: ClipNorm = 0.35
+    clip_norm: ClipNorm | None = None  # By default the task decides.
 
     @model_validator(mode="after")
     def _has_steps_for_the_trials(self) -> Self:
@@ -108,10 +108,12 @@ class HeadLearner(Learner):
 
     @classmethod
     def of(cls, spec: HeadSpec, manifest: Manifest, find: FindWeights) -> Self:
-        if not isinstance(task_of(manifest).head, Classifier):
+        head = task_of(manifest).head
+        if not isinstance(head, Classifier):
             raise InputError(f"A head learns text with labels, and this data is {manifest.form}.")
         encoders = tuple(FrozenEncoder.at(address, manifest, find) for address in spec.model)
-        return cls(encoders=encoders, learning_rate=spec.learning_rate, clip_norm=spec.clip_norm)
+        clip_norm = spec.clip_norm or head.clip_norm
+        return cls(encoders=encoders, learning_rate=spec.learning_rate, clip_norm=clip_norm)
 
     @property
     def shape(self) -> ModelSpec:

@@ -18,6 +18,7 @@ class Classifier(Head):
     name = CLASSIFIER
     problem_type: str | None = "single_label_classification"
     scored_by: Literal["accuracy", "f1"] = "accuracy"  # what a private score calls the mean `agreement`
+    clip_norm = 0.35  # for a head on frozen features of length 1
 
     @property
     def reported_as(self) -> str:

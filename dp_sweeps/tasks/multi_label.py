@@ -17,19 +17,24 @@ from dp_sweeps.tasks.base import LABELS_PER_WORD, MULTI_LABEL, Task
 from dp_sweeps.tasks.encoding import CONTEXT, Encoded, TruncatingEncoder
 from dp_sweeps.tasks.labelled import Classifier, Labelled, agreement
 
+# Most labels are rare, so a missed one costs more. A threshold of 0.5 is then near the one with the best F1.
+_YES_WEIGHT = 3
+
 
 class MultiLabelClassifier(Classifier):
     name = "multi-label classifier"
     problem_type = MULTI_LABEL
     scored_by = "f1"
+    clip_norm = 2.0
 
     def losses(self, outputs_NC: Any, targets_NC: Any) -> Any:
         from torch.nn.functional import softplus
 
-        return (softplus(outputs_NC) - outputs_NC * targets_NC).sum(1)
+        missed_NC = _YES_WEIGHT * targets_NC * softplus(-outputs_NC)
+        return (missed_NC + (1 - targets_NC) * softplus(outputs_NC)).sum(1)
 
     def blind_loss(self, shape: ModelSpec) -> float:
-        return len(shape.labels) * math.log(2)
+        return (len(shape.labels) + _YES_WEIGHT) * math.log(2)
 
     def marks(self, outputs_NC: NDArray, targets_NC: NDArray) -> tuple[NDArray, NDArray]:
         return outputs_NC > 0, targets_NC > 0

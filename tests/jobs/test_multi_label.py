@@ -74,7 +74,7 @@ def test_a_head_gives_every_label_of_a_text(weights):
     assert (figures["f1"], figures["micro_f1"], figures["macro_f1"]) == pytest.approx((0.5, 0.5, 1 / 3))
 
 
-def test_fine_tuning_has_the_binary_cross_entropy_of_each_label(weights):
+def test_fine_tuning_has_the_weighted_cross_entropy_of_each_label(weights):
     options = {"tokenizer": weights("bert"), "seq_len": 8, "labels": LABELS, **COLUMNS}
     data = api.prepare(written("a.jsonl", 300, "my"), "data", public=False, user_column="who", **options)
     Path("b.csv").write_text("text,tags\nsorry is fee,fee|thanks\n")
@@ -83,5 +83,5 @@ def test_fine_tuning_has_the_binary_cross_entropy_of_each_label(weights):
     Path("spec.yaml").write_text(json.dumps(spec | {"batch_size": 50, "steps": 4, "learning_rate": 0.05}))
     result = api.train("spec.yaml", data, eval_data=public)
     (answer,) = pipeline("text-classification", result["model"], top_k=None)(["sorry is fee"])
-    chances = [1 - each["score"] if each["label"] == "card" else each["score"] for each in answer]
+    chances = [1 - each["score"] if each["label"] == "card" else each["score"] ** 3 for each in answer]
     assert result["eval_loss"] == pytest.approx(-np.log(chances).sum(), rel=1e-3)

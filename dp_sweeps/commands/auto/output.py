@@ -54,12 +54,8 @@ def _show_design(design: "AutoDesign") -> None:
             ),
         ]
     else:
-        rows.append(
-            (
-                "Time",
-                f"one pass of each encoder over the text, on {run['workers']} × {run['device']}{resumed}",
-            )
-        )
+        where = f"{run['workers']} × {run['device']}"
+        rows.append(("Time", f"one pass of each encoder over the text, on {where}{resumed}"))
     rows.append(("Score", "on a few percent of the individuals, who are held out of training"))
     show_rows(rows)
     show_future_ledger(run)
