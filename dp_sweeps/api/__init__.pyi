@@ -67,12 +67,12 @@ def demo(data: StrPath | Sequence[StrPath] = (), *, text_column: str | None = No
 
 def evaluate(model: StrPath | TrainResult, data: Data | Sequence[Data], *, name: str | None = None,
     device: str = 'auto', public: bool | None = None, epsilon: Number | None = None,
-    delta: Number | None = None, other_people: bool = False, allow_sensitive: bool = False,
-    seq_len: Number | None = None, mask_rate: Number = 0.15, max_examples: Number = 2048,
-    text_column: str | None = None, messages_column: str | None = None, prompt_column: str | None = None,
-    completion_column: str | None = None, label_column: str | None = None, multi_label: bool = False,
-    format: str | None = None, user_column: str | None = None, accept_doubts: bool = False,
-    one_record_each: bool = False, public_tokenizer: bool = False,
+    delta: Number | None = None, again: bool = False, other_people: bool = False,
+    allow_sensitive: bool = False, seq_len: Number | None = None, mask_rate: Number = 0.15,
+    max_examples: Number = 2048, text_column: str | None = None, messages_column: str | None = None,
+    prompt_column: str | None = None, completion_column: str | None = None, label_column: str | None = None,
+    multi_label: bool = False, format: str | None = None, user_column: str | None = None,
+    accept_doubts: bool = False, one_record_each: bool = False, public_tokenizer: bool = False,
     workspace: StrPath | None = None) -> EvaluateResult:
     """Measure a language model's held-out loss and linear probe, or a classifier's accuracy."""
 

@@ -21,7 +21,8 @@ class EvaluateOptions(Columns):
     )
     epsilon: Positive | None = option("Spend this ε of sensitive text on a score that can be shown.", None)
     delta: Positive | None = option("The δ that goes with it. Default: as for `auto`.", None)
-    other_people: Switch = option("With an ε: declare that no one here is in another dataset.", False)
+    again: Switch = option("Pay for a score of data that has spent privacy before.", False)
+    other_people: Switch = option("Declare that no one in this sensitive text is in another dataset.", False)
     allow_sensitive: Switch = option("Score sensitive text exactly, giving up its privacy for good.", False)
     seq_len: Annotated[Count, Field(ge=3)] | None = option(
         "Tokens of context. Default: the model's, up to 512.", None

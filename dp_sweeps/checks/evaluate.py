@@ -117,7 +117,7 @@ def _admitted(
         own = ledger_of(workspace, data.path)
     else:
         own = ledger_of_files(workspace, locate(inputs[0]).name, sketch)
-    return ledgers_to_tell(_USE, sketch, workspace, own)
+    return ledgers_to_tell(_USE, sketch, workspace, own, options.other_people)
 
 
 def _prepared(inputs: Sequence[StrPath], options: EvaluateOptions) -> Dataset | None:
@@ -225,7 +225,7 @@ class _Evaluation:
             numbers = np.arange(len(split))
         else:
             split, numbers = self._held_out(self.data)
-        outputs_NC, targets_N, _ = self.scorer.predict(head, task.rows(split, numbers, self.length))
+        outputs_NC, targets_N = self.scorer.predict(head, task.rows(split, numbers, self.length))
         if task.takes_labels:
             outputs_NC = outputs_NC[:, order_of(split.layout.labels, self.scorer.classes)]
         metrics = head.metrics(outputs_NC, targets_N)

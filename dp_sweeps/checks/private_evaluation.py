@@ -1,6 +1,8 @@
 """`evaluate` with an ε: a noisy score of any model on sensitive text, for which the text's ledger pays.
 
 It is one step of the Gaussian mechanism. Each sampled individual gives the figure of one of their sequences.
+The model may come from anywhere, so it sees one person at a time. In a batch, one person's length could
+change what it gives for another.
 """
 
 import math
@@ -15,7 +17,7 @@ from dp_sweeps.checks import EvaluateOptions
 from dp_sweeps.checks.evaluate import check_tokenizer, head_for, order_of
 from dp_sweeps.checks.scoring import Scorer
 from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.data.split import Split
+from dp_sweeps.data.split import NO_LABEL, Split
 from dp_sweeps.ledger.joining import is_of, past_of, statement_of_weights
 from dp_sweeps.ledger.overlap import refuse_overlap
 from dp_sweeps.ledger.pointer import ledger_of
@@ -28,6 +30,7 @@ from dp_sweeps.privacy.score import Accuracy, Loss, Measure, People, private_sco
 from dp_sweeps.privacy.statement import Statement
 from dp_sweeps.privacy.summary import Headline, Reservation
 from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec.run import Declarations
 from dp_sweeps.store.workspace import Workspace, machine_lock
 from dp_sweeps.tasks import task_of
 from dp_sweeps.tasks.labelled import Classifier, agreement
@@ -65,17 +68,27 @@ def measure_privately(
         measure = _loss(models, split, sequences, length, options.mask_rate)
     ledger = ledger_of(home, dataset.path)
     past = past_of(filter(None, [statement]), ledger)
+    earlier = [*ledger.runs(), *past.runs]
+    if earlier and not options.again:
+        raise InputError(
+            f"This data has already spent privacy, on {earlier[-1]}. A score adds to the total ε. To pay for "
+            f"one, give {flag('again', True)}."
+        )
     ledger.preview(past, run)
     # A model that fails should cost nothing, so the ledger is charged last. Nothing is shown until then.
     score = private_score(measure, np.arange(split.individuals), mechanism, key)
     with machine_lock():
         refuse_overlap(ledger, dataset.path, options.other_people)
         ledger.enter(past)
-        ledger.reserve(run.run, mechanism, delta)
+        ledger.reserve(run.run, mechanism, delta, after=earlier)
     ledger.record(run.run, after=0, upto=1)
     summary = ledger.summary()
     return {
         "score": score.model_dump(),
+        "run": run.run,
+        "unit": summary.unit,
+        "mechanism": mechanism.model_dump(mode="json"),
+        "declared": (dataset.manifest.declared | Declarations(other_people=options.other_people)).sentences,
         "epsilon": guarantee.epsilon,
         "delta": delta,
         "headline": Headline.of(summary).model_dump(),
@@ -92,9 +105,11 @@ def _accuracy(scorer: Scorer, split: Split, sequences: Sequences, length: int) -
     order = order_of(split.layout.labels, scorer.classes)
 
     def measured(people: People) -> tuple[NDArray, NDArray]:
-        outputs_NC, targets_N, taken_N = scorer.predict(head, task.rows(split, sequences(people), length))
         figures_BC = np.zeros((len(people), len(order) + 2))
-        figures_BC[taken_N] = np.column_stack(agreement(*head.marks(outputs_NC[:, order], targets_N)))
+        for place, own in enumerate(task.rows(split, sequences(people), length)):
+            if (own[1] != NO_LABEL).any():
+                outputs_1C, targets = scorer.predict(head, own[None])
+                figures_BC[place] = np.column_stack(agreement(*head.marks(outputs_1C[:, order], targets)))
         return figures_BC[:, 0], figures_BC[:, 1:]
 
     return Accuracy(measured, head.scored_by)
@@ -108,9 +123,9 @@ def _loss(models: list[Scorer], split: Split, sequences: Sequences, length: int,
         rows = task_of(split.layout).scored_rows(split, sequences(people), models[0].causal, None)
         sums_B3 = np.zeros((len(people), 3))
         for place in range(len(people)):
-            own = slice(place, place + 1)
+            seed = np.array([secrets.randbits(63)])  # A person's number may depend on other people's records.
             for column, model in enumerate(models):
-                losses_R, labels_R = model.loss_sums(rows[own], people[own], length, mask_rate)
+                losses_R, labels_R = model.loss_sums(rows[[place]], seed, length, mask_rate)
                 sums_B3[place, [column, 2]] = float(losses_R.sum()), float(labels_R.sum())
         return sums_B3
 

@@ -130,11 +130,8 @@ class Scorer:
         }
 
     @torch.no_grad()
-    def predict(self, head: Head, rows: Rows) -> tuple[NDArray, NDArray, NDArray]:
-        """The model's outputs for each target in the rows of a task's own head, and those targets.
-
-        Last come the numbers of the rows that have a target, in the order in which they were taken.
-        """
+    def predict(self, head: Head, rows: Rows) -> tuple[NDArray, NDArray]:
+        """The model's outputs for each target in the rows of a task's own head, and those targets."""
         objective = objectives.OwnTargets(head, self.tokenizer.special, len(self.classes))
         whole = objective(torch.from_numpy(rows), torch.zeros(len(rows)))
         has_targets_R = (whole.labels_BK != NO_LABEL).any(1)
@@ -144,11 +141,9 @@ class Scorer:
         ids_RS = batch.ids_BS.where(batch.attend_BS, pad or 0)
         outputs = []
         labels = []
-        taken = []
         for rows_B, inputs in self._batches(ids_RS, batch.attend_BS, 1 if pad is None else _TOKENS_AT_ONCE):
             logits = self.model(**inputs).logits.cpu()
             labels_BK = batch.labels_BK[rows_B]
-            taken.append(rows_B)
             if logits.dim() == 2:
                 outputs.append(logits)
                 labels.append(labels_BK.squeeze(1))
@@ -158,8 +153,7 @@ class Scorer:
         outputs_NC = torch.cat(outputs)
         if not outputs_NC.isfinite().all():
             raise RunError("The model's output is not finite. Did its training diverge?")
-        targets_N = objectives.targets_for(head, torch.cat(labels))
-        return outputs_NC.numpy(), targets_N.numpy(), np.flatnonzero(has_targets_R)[torch.cat(taken).numpy()]
+        return outputs_NC.numpy(), objectives.targets_for(head, torch.cat(labels)).numpy()
 
     @torch.no_grad()
     def features(self, split: Split) -> NDArray[np.float64]:

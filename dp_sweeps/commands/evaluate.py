@@ -14,7 +14,7 @@ from dp_sweeps.spec.numbers import show_count
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.files import locate
 
-_WITH_EPSILON = ("delta", "name", "other_people")
+_WITH_EPSILON = ("delta", "name", "again")
 
 
 class EvaluateResult(Warned):
@@ -39,7 +39,11 @@ class EvaluateResult(Warned):
     examples: int | None
     classes: int | None
     mlflow_run: str | None
-    score: Row | None  # With an ε, these four take the place of all the exact figures.
+    score: Row | None  # With an ε, this and the rest take the place of all the exact figures.
+    run: str | None  # its name in the ledger
+    unit: str | None
+    mechanism: Row | None
+    declared: list[str] | None  # what rests on the operator's word
     epsilon: float | None
     delta: float | None
     headline: Row | None  # all that the text has spent
@@ -119,14 +123,9 @@ class EvaluateCommand(EvaluateOptions, Owners, InWorkspace):
 
     @staticmethod
     def show(result: EvaluateResult) -> None:
-        from dp_sweeps.privacy.score import Score
-        from dp_sweeps.privacy.summary import Headline
-
         rows = {"Model": f"{result['objective']}, {show_count(result['params'])} parameters"}
-        if result["score"] and result["headline"]:
-            rows["Score"] = Score.model_validate(result["score"]).sentence
-            rows["Cost"] = f"ε = {result['epsilon']:g}, δ = {result['delta']:g}. The score may be published."
-            rows["Spent in all"] = Headline.model_validate(result["headline"]).figures
+        if result["score"]:
+            rows |= _score_rows(result)
         if result["loss"] is not None:
             error = "" if result["loss_error"] is None else f" ± {result['loss_error']:.3f}"
             kind = "token" if result["perplexity"] else "masked token"
@@ -153,3 +152,17 @@ class EvaluateCommand(EvaluateOptions, Owners, InWorkspace):
             rows["MLflow"] = f"run {result['mlflow_run']} of the experiment evaluations"
         say(f"{result['model']} on {result['data']}", style="bold")
         show_rows(rows.items(), 16)
+
+
+def _score_rows(result: Any) -> dict[str, str]:
+    from dp_sweeps.privacy.score import Score
+    from dp_sweeps.privacy.statement import protected
+    from dp_sweeps.privacy.summary import Headline
+
+    people = f"{result['mechanism']['individuals']:,} {protected(result['unit'])}"
+    cost = f"ε = {result['epsilon']:g}, δ = {result['delta']:g}, for each of {people}"
+    return {
+        "Score": Score.model_validate(result["score"]).sentence,
+        "Guarantee": " ".join([f"{cost}.", *result["declared"]]),
+        "Spent in all": Headline.model_validate(result["headline"]).figures,
+    }

@@ -54,14 +54,16 @@ def overlaps(sketch: Sketch, workspace: Workspace, on_this_machine: bool = True)
 
 def others_with_entries(ledger: TextLedger, on_this_machine: bool = True) -> list[Overlap]:
     """The overlapping texts whose spending this ledger does not count."""
-    history = ledger.history()
-
-    def is_counted(other: Ledger) -> bool:
-        is_here = other.folder == ledger.folder
-        return is_here and any(entry.text_hash == other.text_hash for entry in history)
-
     found = overlaps(ledger.sketch, ledger.workspace, on_this_machine)
-    return [each for each in found if each.lost or (each.ledger and not is_counted(each.ledger))]
+    return [each for each in found if _is_uncounted(each, ledger)]
+
+
+def _is_uncounted(overlap: Overlap, ledger: Ledger) -> bool:
+    other = overlap.ledger
+    if other is None:
+        return bool(overlap.lost)
+    is_here = other.folder == ledger.folder
+    return not (is_here and any(entry.text_hash == other.text_hash for entry in ledger.history()))
 
 
 def refuse_overlap(
@@ -76,7 +78,7 @@ def refuse_overlap(
             raise InputError(refusal(overlap, dataset))
 
 
-def refusal(overlap: Overlap, dataset: Location) -> str:
+def refusal(overlap: Overlap, dataset: Location | str) -> str:
     """The message for an overlap, with its remedies."""
     message = (
         f"{_FOUND[overlap.evidence]} {overlap.name!r}, which has its own ledger. Anyone who is in both would "
@@ -91,7 +93,7 @@ def refusal(overlap: Overlap, dataset: Location) -> str:
         message += f"If they are the same people, join the ledgers, with `{join}`."
     if overlap.evidence != "same text":
         declaration = flag("other_people", True)
-        message += f" If no one is in both, train with {declaration}, which the statement records."
+        message += f" If no one is in both, give {declaration}, which the statement records."
     return message
 
 
@@ -114,13 +116,17 @@ def refuse_as_public(
             raise InputError(message)
 
 
-def ledgers_to_tell(use: str, sketch: Sketch, workspace: Workspace, own: Ledger) -> list[Ledger]:
+def ledgers_to_tell(
+    use: str, sketch: Sketch, workspace: Workspace, own: Ledger, other_people: bool
+) -> list[Ledger]:
     """The ledgers that must record a use without privacy: `own`, and all that share some of its text.
 
-    The use is refused if any of them has a lifetime budget.
+    The use is refused if any of them has a lifetime budget, or if a ledger that is not joined shares ids.
     """
     ledgers = [own]
     for overlap in overlaps(sketch, workspace):
+        if overlap.evidence == "ids" and _is_uncounted(overlap, own) and not other_people:
+            raise InputError(refusal(overlap, "DATASET"))
         if overlap.in_text and overlap.lost:
             raise InputError(f"{_FOUND[overlap.evidence]} {overlap.name!r}. {_lost(overlap)}")
         if overlap.in_text and overlap.ledger:

@@ -26,6 +26,7 @@ _TRUNCATION_SHARE = 0.01  # This share of δ is set aside for truncated batches.
 # So we choose the lowest order that comes within these factors of the best.
 _NEARLY_AS_MANY_RUNS = 0.95
 _NEARLY_AS_LOW = 1.02
+_ORDER_AFTER_A_SCORE = 8.0  # It suits a total ε of about 3.
 
 
 class LifetimeBudget(Settings):
@@ -132,6 +133,8 @@ def odometer(runs: Sequence[Mechanism], first_delta: float, delta: float) -> Odo
     epsilons = [each + _conversion(order, first_delta) for order, each in zip(ORDERS, twice, strict=True)]
     nearly_least = _NEARLY_AS_LOW * abs(min(epsilons))
     order = next(order for order, epsilon in zip(ORDERS, epsilons, strict=True) if epsilon <= nearly_least)
+    if runs[0].steps == 1:  # It is a score, whose small ε says nothing about the training that may follow.
+        order = min(order, _ORDER_AFTER_A_SCORE)
     epsilon = limits.round_up(max(_spent(runs, order) + _conversion(order, delta), 0))
     truncation = _truncation(runs)
     if truncation > _TRUNCATION_SHARE * delta:

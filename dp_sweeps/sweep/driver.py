@@ -71,10 +71,10 @@ def ledgers_of_sweep(
     """The ledgers that must record this sweep. Public text has none, unless it overlaps sensitive text."""
     sketch = sketch_of(dataset)
     if not dataset.manifest.public:
-        return ledgers_to_tell(name, sketch, workspace, ledger_of(workspace, dataset.path))
+        return ledgers_to_tell(name, sketch, workspace, ledger_of(workspace, dataset.path), other_people)
     if allow_sensitive and any(each.in_text for each in overlaps(sketch, workspace)):
         own = ledger_of_files(workspace, dataset.manifest.name, sketch)
-        return ledgers_to_tell(name, sketch, workspace, own)
+        return ledgers_to_tell(name, sketch, workspace, own, other_people)
     remedy = "A sweep gives no privacy, so use other text."
     refuse_as_public(sketch, workspace, str(dataset.path), remedy, other_people)
     return []

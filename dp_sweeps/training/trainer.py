@@ -1,6 +1,7 @@
 """The trainer of a transformer. It passes a worker's examples through an engine, a microbatch at a time."""
 
 import math
+import secrets
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
@@ -138,18 +139,19 @@ class Trainer(BaseTrainer):
         return float(sums[0] / sums[1])
 
     def measure(self, rows: Rows) -> Loss:
-        def sums_of(people: Members) -> NDArray:
+        def sums_of(people: Members, seeds: list[int]) -> NDArray:
             sums_B2 = np.zeros((len(people), 2))
             for place, person in enumerate(people.tolist()):
                 own = rows(np.array([person]))
-                sums_B2[place] = self._loss_sums(np.arange(len(own)), own.__getitem__, mask_seed=person).cpu()
+                sums_B2[place] = self._loss_sums(np.arange(len(own)), own.__getitem__, seeds[place]).cpu()
             return sums_B2
 
         def losses(people: Members) -> NDArray:
-            tuned_B = sums_of(people)[:, 0]
+            seeds = [secrets.randbits(63) for _ in people]  # A person's number may depend on others' records.
+            tuned_B = sums_of(people, seeds)[:, 0]
             trained = self.model.values.clone()
             self.initialise(0)
-            untuned_B2 = sums_of(people)
+            untuned_B2 = sums_of(people, seeds)
             self.model.values.copy_(trained)
             return np.column_stack([tuned_B, untuned_B2])
 

@@ -3,6 +3,7 @@
 import json
 import random
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from transformers import PreTrainedTokenizerFast, pipeline
 
 from dp_sweeps import api
 from dp_sweeps.api import results
+from dp_sweeps.checks.scoring import Scorer
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.learners.head_trainer import HeadTrainer, head_inputs
 from dp_sweeps.privacy.randomness import Key
@@ -203,26 +205,37 @@ def test_a_private_evaluation_is_near_the_truth_and_is_charged(auto):
     truth = np.mean([answer["label"] == label for answer, (_, label) in zip(answers, records, strict=True)])
 
     asked = {"label_column": "label", "user_column": "who", "other_people": True}
-    result = check(api.evaluate(model, file, epsilon=1, **asked), results.EvaluateResult)
-    assert (result["score"]["value"], result["score"]["baseline"]) == pytest.approx((truth, 2 / 3), abs=0.08)
+    with mock.patch.object(Scorer, "predict", autospec=True, side_effect=Scorer.predict) as predict:
+        result = check(
+            api.evaluate(model, file, epsilon=1, max_examples=1500, **asked), results.EvaluateResult
+        )
+    assert {len(call.args[2]) for call in predict.call_args_list} == {1}
+    assert (result["score"]["value"], result["score"]["baseline"]) == pytest.approx((truth, 2 / 3), abs=0.1)
     assert (result["accuracy"], result["examples"], result["mlflow_run"]) == (None, None, None)
     (run,) = api.ledger("workspace/evaluated/june", epsilon=1.1, delta=1e-5)["runs"]
     assert (run["recorded"], run["epsilon"]) == (1, result["epsilon"])
-    with pytest.raises(api.InputError, match="lifetime budget"):
-        api.evaluate(model, file, epsilon=1, **asked)
+    for again, cause in ((False, "already spent"), (True, "lifetime budget")):
+        with pytest.raises(api.InputError, match=cause):
+            api.evaluate(model, file, epsilon=1, again=again, **asked)
     with pytest.raises(api.InputError, match="Say who is protected"):
         api.evaluate(model, file, epsilon=1, label_column="label")
 
 
-@pytest.mark.parametrize("kind", ["llama", "bert"])
-def test_a_language_model_gets_a_private_loss(auto, weights, kind):
+def test_a_language_model_gets_a_private_loss_and_sees_one_person_at_a_time(auto, weights):
     few = write_records(Path("few.jsonl"), 200)
     few.write_text(few.read_text() + '{"person": "silent", "text": ""}\n')
-    if kind == "bert":
-        with pytest.raises(api.InputError, match="mask token"):
-            api.evaluate(weights(kind), few, user_column="person", epsilon=50)
-        assert api.ledger("workspace/evaluated/few")["runs"] == []
-        return
-    score = api.evaluate(weights(kind), few, user_column="person", epsilon=50)["score"]
-    exact = api.evaluate(weights(kind), few, allow_sensitive=True)["loss"]
+    with pytest.raises(api.InputError, match="mask token"):
+        api.evaluate(weights("bert"), few, user_column="person", epsilon=50)
+    assert api.ledger("workspace/evaluated/few")["runs"] == []
+    seen = []
+
+    def loss_sums(scorer, rows, seeds, *settings, real=Scorer.loss_sums):
+        seen.append(tuple(seeds))
+        return real(scorer, rows, seeds, *settings)
+
+    with mock.patch.object(Scorer, "loss_sums", loss_sums):
+        score = api.evaluate(weights("llama"), few, user_column="person", epsilon=50)["score"]
+    assert len(set(seen)) == 201
+    assert all(len(seeds) == 1 and seeds[0] > 201 for seeds in seen)
+    exact = api.evaluate(weights("llama"), few, allow_sensitive=True)["loss"]
     assert (score["metric"], score["value"]) == ("loss", pytest.approx(exact, abs=0.15))

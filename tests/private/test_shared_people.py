@@ -133,6 +133,19 @@ def test_no_declaration_lets_the_training_text_be_measured_or_swept_exactly():
         api.sweep("demo", overrides={"data": copy["path"], "batch_size": 8}, other_people=True)
 
 
+def test_an_exact_figure_of_people_who_are_in_another_ledger_needs_a_join_or_a_declaration():
+    model = train(prepared("old"))["model"]
+    with pytest.raises(api.InputError, match="shares ids"):
+        api.evaluate(model, prepared("new", ids="old"), allow_sensitive=True)
+    assert api.evaluate(model, "new", allow_sensitive=True, other_people=True)["loss"] > 0
+
+
+def test_a_small_score_that_comes_first_adds_little_to_the_total():
+    model = train(prepared("old"))["model"]
+    api.evaluate(model, prepared("new"), epsilon=0.1)
+    assert train("new", {"epsilon": 4}, again=True, dry_run=True)["headline"]["epsilon"] < 5
+
+
 def test_a_join_by_model_alone_enters_its_runs_and_budget(monkeypatch):
     api.ledger(prepared("old"), epsilon=4, delta=1e-5, workspace="theirs")
     first = train("old", workspace="theirs", out="parent")
