@@ -101,7 +101,7 @@ def _accuracy(scorer: Scorer, split: Split, sequences: Sequences, length: int) -
     task = task_of(split.layout)
     head = head_for(task, scorer.head)
     if not isinstance(head, Classifier):
-        raise InputError(f"There is no private score for a {head.reported_as}.")
+        raise InputError(f"A {head.reported_as} has no private score. Evaluate it on public text.")
     order = order_of(split.layout.labels, scorer.classes)
 
     def measured(people: People) -> tuple[NDArray, NDArray]:

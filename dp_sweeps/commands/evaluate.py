@@ -162,7 +162,7 @@ def _score_rows(result: Any) -> dict[str, str]:
     people = f"{result['mechanism']['individuals']:,} {protected(result['unit'])}"
     cost = f"ε = {result['epsilon']:g}, δ = {result['delta']:g}, for each of {people}"
     return {
-        "Score": Score.model_validate(result["score"]).sentence,
+        "Score": Score.model_validate(result["score"]).sentence.replace("held-out", "these"),
         "Guarantee": " ".join([f"{cost}.", *result["declared"]]),
-        "Spent in all": Headline.model_validate(result["headline"]).figures,
+        "Their total": Headline.model_validate(result["headline"]).figures,
     }

@@ -125,7 +125,7 @@ class PrepareCommand(Options, Command):
             "Individuals": f"{result['individuals']:,} ({show_unit(result['unit'])})",
             "Sequences": f"{result['sequences']:,} of up to {result['seq_len']:,} tokens{held_out}",
             "Tokens": f"{result['tokens']:,}"
-            + (f", of which {learned:,} bear loss" if learned < result["tokens"] else ""),
+            + (f", of which {learned:,} bear loss" if 0 < learned < result["tokens"] else ""),
             "Tokenizer": f"{result['tokenizer']} (vocabulary of {result['vocab_size']:,})",
         }
         if result["public"]:

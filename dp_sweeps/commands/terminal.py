@@ -41,7 +41,7 @@ def show_warnings(warnings: Iterable[str], stderr: bool = False) -> None:
 
 def show_rows(rows: Iterable[tuple[str, str]], width: int = 19) -> None:
     for label, text in rows:
-        say(f"  {label:<{width}}{text}")
+        say(f"  {label:<{width - 1}} {text}")
 
 
 def show_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

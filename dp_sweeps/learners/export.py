@@ -177,6 +177,8 @@ To recompute it and check these files, run `dp-sweeps account --statement` on th
 
 {quality}
 
+With `folder` as the path of this folder:
+
 ```python
 {loading}{head.usage_code(manifest, adapter)}```
 

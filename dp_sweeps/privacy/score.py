@@ -51,7 +51,7 @@ class Score(Settings):
     def sentence(self) -> str:
         show = "{:.2f}".format if self.metric == "loss" else "{:.1%}".format
         other = "the untuned model" if self.metric == "loss" else "the commonest class"
-        metric = self.metric.replace("f1", "F1")
+        metric = self.metric.replace("f1", "mean F1 of a text")
         return (
             f"The {metric} on held-out people is {show(self.value)} (90% interval {show(self.low)} to "
             f"{show(self.high)}), and that of {other} is about {show(self.baseline)}."

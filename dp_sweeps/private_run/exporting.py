@@ -27,7 +27,7 @@ from dp_sweeps.training import checkpoints
 
 _RELEASED = (
     "The model's weights. The guarantee also covers every noisy gradient, and so every checkpoint.",
-    "Its loss on public text, at each checkpoint.",
+    "Any loss on public text, at each checkpoint, and any score below.",
     "The settings in this statement, and the tokenizer and any labels that the operator supplied.",
 )
 _SPARE_BYTES = 2_000_000  # on each disk, for the ledger's entries and other small files

@@ -64,6 +64,7 @@ def execute_private(assignment: PrivateAssignment) -> None:
         points, charged = _restore(run, ledger, trainer, folder)
         updates = points[-1].updates if points else 0
         start = [charged, updates, *secrets.token_bytes(_SECRET_BYTES)]
+    # The others get the two counts and the secret as one tensor, and then the weights.
     told = torch.tensor(start, device=trainer.placement.device)
     for tensor in (told, *trainer.state.values()):
         trainer.workers.broadcast(tensor)

@@ -1,5 +1,6 @@
 import json
 import sys
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -173,6 +174,7 @@ def test_unusable_tokenizers_are_refused(prepare, tmp_path):
     text = write(tmp_path / "a.txt", "w1")
     changed = prepare(text)[1].tokenizer_path / "tokenizer.json"
     changed.write_text(changed.read_text().replace('"w17":', '"other":'))
+    prepare = partial(prepare, public_tokenizer=True)
     causes = {
         word_level_folder(tmp_path / "decoder", ["w1"], ["<eos>", "<unk>"], {}): "lacks these tokens",
         write(tmp_path / "broken" / "tokenizer.json", "{").parent: "Cannot load",

@@ -111,7 +111,7 @@ def test_a_ledger_charges_a_banded_run_as_the_poisson_run_of_one_group(tmp_path)
     ours, same = summaries
     assert ours.runs[1].recorded == 10
     assert ours.runs[1].epsilon == pytest.approx(same.runs[1].epsilon, rel=1e-4)
-    assert ours.epsilon == pytest.approx(same.epsilon, rel=1e-4)
+    assert ours.total.epsilon == pytest.approx(same.total.epsilon, rel=1e-4)
     assert ours.budgets[0].spent == pytest.approx(same.budgets[0].spent, rel=1e-4)
 
 

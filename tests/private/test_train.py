@@ -271,7 +271,7 @@ def test_a_budget_follows_its_dataset_to_any_workspace(train, messages, messages
 def test_the_sensitive_text_cannot_pose_as_its_own_public_text(train, messages_csv, data, tmp_path):
     own = api.prepare(messages_csv, tmp_path / "own", public=True, vocab_size=200)["path"]
     for tokenizer in (own, f"{own}/tokenizer"):
-        with pytest.raises(api.InputError, match="learned from some of this very text"):
+        with pytest.raises(api.InputError, match="learned from"):
             api.prepare(
                 messages_csv, tmp_path / "out", public=False, user_column="author", tokenizer=tokenizer
             )

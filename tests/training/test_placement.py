@@ -40,7 +40,7 @@ def test_a_missing_compiler_is_named_with_its_remedy(monkeypatch):
         if torch._dynamo.eval_frame._stance.stance != "force_eager":
             raise BackendCompilerFailed(build, RuntimeError("Failed to find C compiler."), None)
 
-    with pytest.raises(RunError, match=r"Failed to find C compiler\. .* execution\.compile"):
+    with pytest.raises(RunError, match=r"Failed to find C compiler\. .*execution\.compile"):
         compiling(monkeypatch, build).gradient(JOB, 1)
 
 
