@@ -2,6 +2,8 @@
 
 import os
 import pydoc_data.topics
+import random
+import re
 import shutil
 import signal
 
@@ -76,6 +78,16 @@ def corpus(deployment):
         body = text[part * 70_000 :][:70_000].encode()
         deployment.bucket().put_object(Key=f"corpus/part-{part}.txt", Body=body)
     return f"s3://{deployment.bucket().name}/corpus/"
+
+
+@pytest.fixture
+def secrets_file(deployment, request):
+    """The address of made-up lines of English words, which no other test and no public text has."""
+    words = sorted(set(re.findall("[a-z]{3,}", pydoc_data.topics.topics["specialnames"])))
+    draws = random.Random(request.node.name)
+    lines = (" ".join(draws.choices(words, k=8)) for _ in range(1200))
+    deployment.bucket().put_object(Key=f"{request.node.name}.txt", Body="\n".join(lines))
+    return f"s3://{deployment.bucket().name}/{request.node.name}.txt"
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,6 @@
 
 import io
 import json
-import pydoc_data.topics
 import re
 import sys
 
@@ -85,18 +84,10 @@ def test_a_job_fits_it_and_a_client_loads_the_law(cluster, swept, folder, tmp_pa
     assert 3 < served < 5.6  # a blind guess among 256 tokens costs 5.55
 
 
-def test_a_private_run_trains_across_both_nodes(cluster, public_data, folder):
+def test_a_private_run_trains_across_both_nodes(cluster, public_data, secrets_file, folder):
     data, model = (f"{cluster.workspace}/{name}" for name in ("data/messages", "models/on-cluster"))
-    cluster.bucket().put_object(
-        Key="messages.txt", Body="\n".join(pydoc_data.topics.topics.values())[-60_000:]
-    )
-    text, as_public = (
-        f"s3://{cluster.bucket().name}/messages.txt",
-        ["--seq-len", 16, "--tokenizer", public_data],
-    )
-    _log_of(
-        cluster, "prepare", text, "--sensitive", "--one-record-each", *as_public, "--out", data, folder=folder
-    )
+    options = ["--sensitive", "--one-record-each", "--seq-len", 16, "--tokenizer", public_data]
+    _log_of(cluster, "prepare", secrets_file, *options, "--out", data, folder=folder)
     options = ["--data", data, "--eval-data", public_data, "--workers", 2, "--out", model]
     log = _log_of(cluster, "train", "training.yaml", *options, folder=folder)  # a node has room for one
     assert re.search(r"step 10/10 +loss on public text", log)

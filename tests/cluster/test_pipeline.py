@@ -70,9 +70,9 @@ def test_it_goes_from_text_to_a_registered_law_and_its_report(cluster, corpus, t
     assert "$(not run); `nor this`" in page
 
 
-def test_auto_goes_from_two_texts_to_a_private_model(cluster, corpus, tmp_path):
+def test_auto_goes_from_two_texts_to_a_private_model(cluster, corpus, secrets_file, tmp_path):
     parameters = {
-        "sensitive": f"{corpus}part-2.txt",
+        "sensitive": secrets_file,
         "public_text": f"{corpus}part-0.txt",
         "epsilon": 8.0,
         "options": "--flops 3e8 --model 1x16 --vocab-size 256 --name notes --one-record-each",
