@@ -85,7 +85,7 @@ def secrets_file(deployment, request):
     """The address of made-up lines of English words, which no other test and no public text has."""
     words = sorted(set(re.findall("[a-z]{3,}", pydoc_data.topics.topics["specialnames"])))
     draws = random.Random(request.node.name)
-    lines = (" ".join(draws.choices(words, k=8)) for _ in range(1200))
+    lines = (" ".join(draws.choices(words, k=8)) for _ in range(8000))
     deployment.bucket().put_object(Key=f"{request.node.name}.txt", Body="\n".join(lines))
     return f"s3://{deployment.bucket().name}/{request.node.name}.txt"
 

@@ -75,7 +75,7 @@ def test_auto_goes_from_two_texts_to_a_private_model(cluster, corpus, secrets_fi
         "sensitive": secrets_file,
         "public_text": f"{corpus}part-0.txt",
         "epsilon": 8.0,
-        "options": "--flops 3e8 --model 1x16 --vocab-size 256 --name notes --one-record-each",
+        "options": "--flops 1e9 --model 1x16 --vocab-size 256 --name notes --one-record-each",
         "yes": True,
     }
     model = output_of(cluster, tmp_path, parameters, auto=True)
