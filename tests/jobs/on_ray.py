@@ -3,20 +3,23 @@
 Every worker imports transformers, so the quick tests leave this file out. `scripts/test-pretrained` runs it.
 """
 
+import json
 import os
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 import torch
 import yaml
 from peft import AutoPeftModelForCausalLM
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, pipeline
 
 from dp_sweeps import api, cluster
 from dp_sweeps.data.dataset import Dataset
 from tests.data_prep.samples import class_rows, next_token_rows
 from tests.jobs.conftest import write_records
+from tests.jobs.test_head import ASKED
 from tests.jobs.test_training import CHATS, LABELS
 
 pytestmark = pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="two workers need two cores")
@@ -66,3 +69,15 @@ def test_sweep_fit_plan_and_train(weights, records, mlflow_uri, tmp_path, monkey
     logits = model(input_ids=ids, attention_mask=ids != 0).logits
     given = (logits, labels.amax(1)) if columns is LABELS else (logits.mT, labels)
     assert torch.nn.functional.cross_entropy(*given).item() == pytest.approx(result["eval_loss"], rel=1e-4)
+
+
+def test_a_head_on_two_workers(weights, mlflow_uri, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_uri)
+    file = write_records(tmp_path / "tickets.jsonl", 2000)
+    result = api.auto(file, **ASKED, models=weights("bert"), workers=2, workspace=tmp_path / "ws", yes=True)
+    assert api.account(statement=result["model"])["epsilon"] <= 8
+
+    records = [json.loads(line) for line in file.read_text().splitlines()[:500]]
+    answers = pipeline("text-classification", result["model"])([each["text"] for each in records])
+    accuracy = fmean(answer["label"] == each["label"] for answer, each in zip(answers, records, strict=True))
+    assert min(accuracy, result["score"]["low"]) > 0.85 > 0.55 > result["score"]["baseline"]
