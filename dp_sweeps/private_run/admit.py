@@ -65,7 +65,7 @@ def _needs_again(job: Resolved, summary: Summary) -> str:
         message = f"{_how_to_resume(*unfinished[-1])} This would be a new run."
     elif job.ledger.workspace != job.workspace:
         message += f" Those runs' results are in the workspace {job.ledger.workspace.root}."
-    return f"{message} A new run adds to the total ε. To pay for one, give {flag('again', True)}."
+    return f"{message} A new run adds to the total ε, which is why it needs {flag('again', True)}."
 
 
 def _refuse_paying_twice(job: Resolved) -> None:
