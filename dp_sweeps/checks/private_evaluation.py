@@ -33,7 +33,7 @@ from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.run import Declarations
 from dp_sweeps.store.workspace import Workspace, machine_lock
 from dp_sweeps.tasks import task_of
-from dp_sweeps.tasks.labelled import Classifier, agreement
+from dp_sweeps.tasks.labelled import Classifier
 
 Sequences = Callable[[People], NDArray]  # the number of one sequence for each of some people
 _FLATTERED = "The model was trained on this ledger's data. If it saw this very text, the score flatters it."
@@ -109,7 +109,7 @@ def _accuracy(scorer: Scorer, split: Split, sequences: Sequences, length: int) -
         for place, own in enumerate(task.rows(split, sequences(people), length)):
             if (own[1] != NO_LABEL).any():
                 outputs_1C, targets = scorer.predict(head, own[None])
-                figures_BC[place] = np.column_stack(agreement(*head.marks(outputs_1C[:, order], targets)))
+                figures_BC[place] = head.figures(outputs_1C[:, order], targets)
         return figures_BC[:, 0], figures_BC[:, 1:]
 
     return Accuracy(measured, head.scored_by)

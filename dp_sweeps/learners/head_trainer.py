@@ -28,7 +28,7 @@ from dp_sweeps.privacy.score import Accuracy
 from dp_sweeps.spec.errors import InputError
 from dp_sweeps.store.files import cache_folder
 from dp_sweeps.tasks import head_of
-from dp_sweeps.tasks.labelled import Classifier, agreement
+from dp_sweeps.tasks.labelled import Classifier
 from dp_sweeps.tasks.objectives import mean_losses
 from dp_sweeps.training.placement import Placement
 from dp_sweeps.training.steps import BaseTrainer, Members, Rows, StepRows, TrainingJob
@@ -135,7 +135,8 @@ class HeadTrainer(BaseTrainer):
     def _hits(self, features_BRD: Tensor, targets_BRK: Tensor, clip_norm: float) -> tuple[Tensor, Tensor]:
         """Each person's share of records whose likeliest label is a right one."""
         logits_BRC = self._logits(features_BRD)
-        wanted_BRC = torch.from_numpy(self._marks(logits_BRC, targets_BRK)[1]).view_as(logits_BRC)
+        wanted_NC = self._head.marks(*_by_record(logits_BRC, targets_BRK))[1]
+        wanted_BRC = torch.from_numpy(wanted_NC).view_as(logits_BRC)
         right_BR1 = wanted_BRC.to(logits_BRC).gather(2, logits_BRC.argmax(2, keepdim=True))
         return self._means(right_BR1, targets_BRK, clip_norm)
 
@@ -188,9 +189,6 @@ class HeadTrainer(BaseTrainer):
     def _logits(self, features_D: Tensor) -> Tensor:
         return head_inputs(features_D, self._centre_D) @ self._weights_CD.T
 
-    def _marks(self, logits_BRC: Tensor, targets_BRK: Tensor) -> tuple[NDArray, NDArray]:
-        return self._head.marks(*(each.flatten(0, 1).cpu().numpy() for each in (logits_BRC, targets_BRK)))
-
     def evaluate(self, rows: Rows, members: Members) -> float:
         features_ND, targets_NK = (each.flatten(0, -2) for each in self._features_and_targets(rows(members)))
         return float(mean_losses(self._logits(features_ND)[:, None], targets_NK, self._head).mean())
@@ -204,12 +202,16 @@ class HeadTrainer(BaseTrainer):
         def measured(people: Members) -> tuple[NDArray, NDArray]:
             means_BC = np.zeros((len(people), self._classes + 2))
             for places, features_BRD, targets_BRK in self._parts(people, rows):
-                figures_NC = np.column_stack(agreement(*self._marks(self._logits(features_BRD), targets_BRK)))
+                figures_NC = self._head.figures(*_by_record(self._logits(features_BRD), targets_BRK))
                 shares_BR1 = _shares(targets_BRK)[..., None].cpu().numpy()
                 means_BC[places] = (shares_BR1 * figures_NC.reshape(*shares_BR1.shape[:2], -1)).sum(1)
             return means_BC[:, 0], means_BC[:, 1:]
 
         return Accuracy(measured, self._head.scored_by)
+
+
+def _by_record(*tensors_BRC: Tensor) -> list[NDArray]:
+    return [each.flatten(0, 1).cpu().numpy() for each in tensors_BRC]
 
 
 def _shares(targets_BRK: Tensor) -> Tensor:

@@ -164,12 +164,15 @@ class HuggingFaceModel(FlatModel):
             if type(layer).__name__ == "SharedDropout":
                 layer.seed = seed + index  # type: ignore[assignment]
 
+    def outputs(self, batch: Batch) -> Tensor:
+        """[B, K, outputs], at the positions to predict."""
+        logits = self.model(input_ids=batch.ids_BS, attention_mask=batch.attend_BS.long()).logits
+        return predictions(logits, batch.where_BK)
+
     def forward(self, batch: Batch) -> Tensor:
         """Only the predicted positions go through the vocabulary projection, where it is a layer."""
-        inputs = {"input_ids": batch.ids_BS, "attention_mask": batch.attend_BS.long()}
         if self.shape.labels:
-            outputs_BKC = predictions(self.model(**inputs).logits, batch.where_BK)
-            return mean_losses(outputs_BKC, batch.labels_BK, head_of(self.shape))
+            return mean_losses(self.outputs(batch), batch.labels_BK, head_of(self.shape))
         selected = False
 
         def select(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
@@ -179,7 +182,7 @@ class HuggingFaceModel(FlatModel):
 
         head = self.model.get_output_embeddings()
         with head.register_forward_pre_hook(select) if head else nullcontext():
-            logits = self.model(**inputs).logits
+            logits = self.model(input_ids=batch.ids_BS, attention_mask=batch.attend_BS.long()).logits
         return mean_losses(logits if selected else at_positions(logits, batch.where_BK), batch.labels_BK)
 
     def hugging_face(self, special: Special) -> Any:

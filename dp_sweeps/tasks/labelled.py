@@ -29,6 +29,10 @@ class Classifier(Head):
         classes_C = np.arange(outputs_NC.shape[1])
         return classes_C == outputs_NC.argmax(1)[:, None], classes_C == targets_N.reshape(-1, 1)
 
+    def figures(self, outputs_NC: NDArray, targets_N: NDArray, /) -> NDArray:
+        """For a private score: the two parts of each text's `agreement`, in one row."""
+        return np.column_stack(agreement(*self.marks(outputs_NC, targets_N)))
+
     def metrics(self, outputs_NC: NDArray, targets_N: NDArray, /) -> dict[str, Any]:
         """Macro-F1 averages over the classes that occur or are predicted, as scikit-learn does."""
         from sklearn.metrics import f1_score

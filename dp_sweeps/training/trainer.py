@@ -3,8 +3,9 @@
 import math
 import secrets
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -17,11 +18,12 @@ from dp_sweeps.clipping.per_example import uncompiled
 from dp_sweeps.data.dataset import Dataset, Manifest
 from dp_sweeps.data.split import NO_LABEL, Special, Split
 from dp_sweeps.privacy.randomness import Key
-from dp_sweeps.privacy.score import Loss
+from dp_sweeps.privacy.score import Accuracy, Loss, Measure
 from dp_sweeps.spec.errors import RunError, setting
 from dp_sweeps.spec.run import Recipe
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.tasks import head_of, sequences_for
+from dp_sweeps.tasks.labelled import Classifier
 from dp_sweeps.tasks.objectives import Batch, in_windows, objective_for
 from dp_sweeps.training.engines import engine_for, model_of
 from dp_sweeps.training.placement import ATTENTION, Placement, is_out_of_memory, keep_freed_memory
@@ -138,7 +140,12 @@ class Trainer(BaseTrainer):
         self.workers.sum(sums)
         return float(sums[0] / sums[1])
 
-    def measure(self, rows: Rows) -> Loss:
+    def measure(self, rows: Rows) -> Measure:
+        """Clipping makes a classifier overconfident, so its loss can rise while its answers improve."""
+        head = head_of(self.model.shape)
+        if isinstance(head, Classifier) and head.architecture == Classifier.architecture:
+            return Accuracy(partial(self._accuracies, head, rows), head.scored_by)
+
         def sums_of(people: Members, seeds: list[int]) -> NDArray:
             sums_B2 = np.zeros((len(people), 2))
             for place, person in enumerate(people.tolist()):
@@ -155,7 +162,20 @@ class Trainer(BaseTrainer):
             self.model.values.copy_(trained)
             return np.column_stack([tuned_B, untuned_B2])
 
-        return Loss(losses, most=1 + head_of(self.model.shape).blind_loss(self.model.shape))
+        return Loss(losses, most=1 + head.blind_loss(self.model.shape))
+
+    @torch.no_grad()
+    def _accuracies(self, head: Classifier, rows: Rows, people: Members) -> tuple[NDArray, NDArray]:
+        means_BC = np.zeros((len(people), len(self.model.shape.labels) + 2))
+        for place, person in enumerate(people.tolist()):
+            own = torch.from_numpy(rows(np.array([person]))).to(self._buffer.device)
+            batch = self._objective(own, own.new_zeros(len(own)))
+            with_text_R = (batch.labels_BK[:, 0] != NO_LABEL).cpu().numpy()
+            with self._precision():
+                outputs_RC = cast(Any, self.model).outputs(batch)[:, 0]
+            figures_RC = head.figures(outputs_RC.float().cpu().numpy(), batch.labels_BK.cpu().numpy())
+            means_BC[place] = figures_RC[with_text_R].sum(0) / max(with_text_R.sum(), 1)
+        return means_BC[:, 0], means_BC[:, 1:]
 
     def evaluation(self, split: Split, trained_on: int) -> Callable[[], float]:
         """It takes a tenth as many sequences as are trained on between calls, which adds 3% to the time."""
@@ -242,10 +262,15 @@ class Trainer(BaseTrainer):
         host.numpy()[..., 0], host.numpy()[..., 1:] = 0, blank
         return host
 
-    def _losses(self, batch: Batch) -> Tensor:
+    @contextmanager
+    def _precision(self) -> Iterator[None]:
         device = self._buffer.device.type
         autocast = torch.autocast(device, torch.bfloat16, self.placement.bf16, cache_enabled=False)
         with autocast, sdpa_kernel(ATTENTION):
+            yield
+
+    def _losses(self, batch: Batch) -> Tensor:
+        with self._precision():
             return self.model(batch)
 
     def _mean_losses(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
