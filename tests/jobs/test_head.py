@@ -18,6 +18,7 @@ from transformers import PreTrainedTokenizerFast, pipeline
 from dp_sweeps import api
 from dp_sweeps.api import results
 from dp_sweeps.checks.scoring import Scorer
+from dp_sweeps.commands.auto import adapter, stages
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.learners.head_trainer import HeadTrainer, head_inputs
 from dp_sweeps.privacy.randomness import Key
@@ -156,14 +157,51 @@ def test_a_model_that_cannot_take_a_head_is_refused_before_anything_is_spent(aut
     assert not Path("workspace/private").exists()
 
 
-def test_a_compute_budget_still_gives_a_head_and_an_adapter_can_go_on_from_it(auto):
-    first = auto(hours=1)
+def test_little_compute_gives_a_head_alone_and_an_adapter_can_go_on_from_it(auto):
+    first = auto(flops=1e8)
     assert first["score"]["metric"] == "accuracy"
     second = auto(first["model"], lora=2, flops=3e8, again=True)
     before, after = (load_file(Path(each["model"], "model.safetensors")) for each in (first, second))
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     assert {name.rsplit(".layer.")[-1][0] for name in changed} == {"0", "1"}
     assert second["headline"]["epsilon"] > 8
+
+
+@pytest.fixture
+def any_compute(monkeypatch):
+    monkeypatch.setattr(adapter, "_LEAST_EXAMPLES", 1)
+    monkeypatch.setattr(adapter, "_SEARCH_STEPS", 3)
+
+
+def test_with_compute_an_adapter_follows_the_head_within_epsilon_and_kills_cost_nothing(auto, any_compute):
+    def killed_at(stage):
+        def progress(update):
+            if update == {"stage": stage}:
+                raise Killed
+
+        return progress
+
+    design = check(auto(flops=3e8, dry_run=True), results.AutoDesign)
+    assert (design["head"]["epsilon"], len(design["train"]["ledger"]["runs"])) == (pytest.approx(4, 0.01), 2)
+    for stage in ("plan", "train"):
+        with pytest.raises(Killed):
+            auto(flops=3e8, progress=killed_at(stage))
+    result = auto(flops=3e8, out="model")
+    assert auto(flops=3e8, out="model", yes=False)["run"] == result["run"]
+
+    head, last = api.ledger(f"workspace/auto/{auto.file.stem}/sensitive")["runs"]
+    assert (head["recorded"], last["run"]) == (40, result["run"])
+    assert head["epsilon"] < api.account(statement="model")["headline"]["epsilon"] <= 8
+    assert result["score"]["metric"] == "accuracy"
+    assert result["score"]["value"] > 0.8
+
+
+def test_a_paid_head_does_not_excuse_another_at_the_whole_epsilon(auto, any_compute, monkeypatch):
+    with mock.patch.object(stages, "plan_of_adapter", side_effect=Killed), pytest.raises(Killed):
+        auto(flops=3e8)
+    monkeypatch.setattr(adapter, "_LEAST_ROOM", 1e9)
+    with pytest.raises(api.InputError, match="already spent"):
+        auto(flops=3e8)
 
 
 def test_it_chooses_among_encoders_with_other_tokenizers_in_one_run(auto, weights, tmp_path, monkeypatch):

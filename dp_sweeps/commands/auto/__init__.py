@@ -33,9 +33,10 @@ class AutoDesign(Warned):
     seq_len: int
     tokenizer: str
     sweep: SweepResult | None  # its dry run, if there is one to make
+    head: TrainDryRun | None  # the dry run of a head that comes before the plan's adapter
     plan: PlanResult | None  # A head has none.
     model: str
-    provisional: bool  # whether the law's plan will replace that one
+    provisional: bool  # whether another plan will replace that one, once a law or a head is there
     train: TrainDryRun
     seconds: float
 
@@ -55,7 +56,8 @@ class AutoCommand(TextOptions, Tuning, PlanningHints, RunOptions):
     report. Privacy is spent only with `yes`, or if `confirm` accepts the design. A `dry_run` returns that
     design. Once `name` has spent privacy, other settings or text need `again`.
 
-    Labelled text gets a head on a frozen encoder, the best of `models`. Every model gets a private `score`.
+    Labelled text gets a head on a frozen encoder, the best of `models`. With compute to spare, an adapter
+    goes on from that head. Every model gets a private `score`.
     """
 
     positional = ("sensitive",)

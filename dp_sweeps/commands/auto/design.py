@@ -39,6 +39,8 @@ _LEAST_EXAMPLES = 64  # in the first run that is timed
 
 def first_flops(question: Question) -> float:
     """The private run's compute. For a budget in hours, it is a guess from before anything is timed."""
+    if question.wants_head:
+        return 0.0
     if not question.hours:
         return question.flops or 0.0
     import torch
@@ -115,7 +117,7 @@ class Calls:
         """With no plan, it trains a head."""
         asked = self.asked
         if planned is None:
-            spec = {"learner": "head", "model": self.question.pretrained, "epsilon": asked.epsilon}
+            spec = {"learner": "head", "model": self.question.pretrained, "epsilon": self.question.epsilon}
             write_bytes(self.head_spec, yaml.safe_dump(spec | {"delta": self.budget(0)["delta"]}).encode())
         command = TrainCommand.of(
             plan=planned or self.head_spec,
@@ -123,8 +125,8 @@ class Calls:
             overrides=asked.overrides | {"score": True},
             register=asked.register_,
             **asked.given(Vouched),
-            **asked.model_dump(include={"workers", "other_people", "out", "eval_data", "workspace"}),
-            **options,
+            **asked.model_dump(include={"workers", "other_people", "eval_data", "workspace"}),
+            **{"out": asked.out} | options,
         )
         return command.run(default_name=f"{self.folder.name}-model")
 
@@ -230,6 +232,7 @@ def _at(calls: Calls, job: Job, flops: float) -> AutoDesign:
         "model": planned["model"] if planned else f"a head on {' or '.join(calls.question.pretrained)}",
         "tokenizer": calls.sensitive.manifest.tokenizer,
         "sweep": swept,
+        "head": None,
         "plan": planned,
         "provisional": provisional,
         "train": run,

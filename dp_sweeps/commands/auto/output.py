@@ -33,12 +33,15 @@ def _show_design(design: "AutoDesign") -> None:
             ("Sweep", f"at most {swept['runs']:,} runs of {models}: {cost}"),
             ("", _grid(swept["design"])),
         ]
+    if head := design["head"]:
+        first = f"a head at ε = {head['epsilon']:g}, from one pass of the encoder over the text"
+        rows.append(("First run", f"{first}. An adapter goes on from it, with the rest of ε."))
     setting = f"{design['model']}, batch {run['batch_size']:,}, {run['steps']:,} steps"
     if plan:
         source = "by rules of thumb" if plan["loss"] is None else "by the law"
-        setting += (
-            f", {plan['bands']} band(s), {source}{'; the law may differ' if design['provisional'] else ''}"
-        )
+        setting += f", {plan['bands']} band(s), {source}"
+        if design["provisional"] and not head:
+            setting += "; the law may differ"
     rows.append(("Private run", setting))
     paid = run["status"] == "unfinished" and not design["provisional"]
     resumed = ", to be resumed at no new cost in ε" if paid else ""
@@ -73,6 +76,7 @@ _STAGES: dict[str, tuple[str, Callable[[Any], None]]] = {
     "design": ("The design and its cost", _show_design),
     "sweep": ("Sweeping on the public text, with Ray Tune", SweepCommand.show),
     "fit": ("Fitting the law and registering it in MLflow", FitCommand.show),
+    "head": ("Training a head privately on the sensitive text", TrainCommand.show),
     "plan": ("Planning the private run", PlanCommand.show),
     "report": ("Writing the report", lambda result: say(f"Report: {result['report']}")),
     "train": ("Training privately on the sensitive text", TrainCommand.show),
@@ -97,6 +101,7 @@ def narrating() -> Iterator[Callable[["AutoProgress"], None]]:
         watchers: dict[str, Callable[[Any], None]] = {
             "prepare": lambda update: say(f"Using {update['encoder']}, downloaded if need be."),
             "sweep": watch_sweep,
+            "head": watcher(),
             "train": watcher(),
         }
         yield watch

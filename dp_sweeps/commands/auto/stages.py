@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 from dp_sweeps.commands.auto import AutoCommand, AutoDesign, AutoResult
+from dp_sweeps.commands.auto.adapter import design_of_both, plan_of_adapter, train_head
 from dp_sweeps.commands.auto.design import Calls, design, exceeds, first_flops, law_plan, with_plan
 from dp_sweeps.commands.auto.job import Job, Question
 from dp_sweeps.commands.auto.texts import CHANGED, KEPT, adopt, new_job, prepare_both, texts_of
@@ -41,13 +42,13 @@ def run_auto(asked: AutoCommand) -> AutoResult | AutoDesign:
         job = _earlier_job_or(job, earlier, calls)
 
         asked.progress({"stage": "design"})
-        designed = design(calls, job)
+        designed = design_of_both(calls, job) or design(calls, job)
         designed["warnings"] = warnings + designed["warnings"]
         asked.progress({"stage": "design", "result": designed})
         if asked.dry_run:
             return designed
         if designed["provisional"] or designed["train"]["status"] == "new":
-            _agree(asked, designed)
+            _agree(asked, job, designed)
 
         calls = replace(calls, sensitive=adopt(sensitive, folder))
         job = job.model_copy(update={"flops": designed["flops"]})
@@ -76,11 +77,13 @@ def _earlier_job_or(job: Job, earlier: Job | None, calls: Calls) -> Job:
     return job
 
 
-def _agree(asked: AutoCommand, design: AutoDesign) -> None:
-    runs = design["train"]["ledger"]["runs"]
-    if len(runs) > 1 and not asked.again:
+def _agree(asked: AutoCommand, job: Job, design: AutoDesign) -> None:
+    runs = [each["run"] for each in design["train"]["ledger"]["runs"][:-1]]
+    if design["head"] or (design["plan"] and "head" in job.results):
+        runs = runs[1:]  # The head came first, and is part of this job.
+    if runs and not asked.again:
         raise InputError(
-            f"This data has already spent privacy, on {runs[-2]['run']}. A new run adds to the total ε. To "
+            f"This data has already spent privacy, on {runs[-1]}. A new run adds to the total ε. To "
             f"pay for one, give {flag('again', True)}."
         )
     if not (asked.yes or (asked.confirm and asked.confirm(design))):
@@ -115,7 +118,10 @@ def _stages(calls: Calls, job: Job, agreed: AutoDesign) -> AutoResult:
         swept = stage("sweep", lambda: calls.sweep(flops, progress=updates("sweep")))
         fitted = stage("fit", lambda: calls.fit(swept, law))
         planned = stage("plan", lambda: law_plan(calls, job, agreed, law, plan))
-    elif not calls.question.wants_head:
+    elif agreed["head"]:
+        head = stage("head", lambda: train_head(calls, progress=updates("head")))
+        planned = stage("plan", lambda: plan_of_adapter(calls, head, head["model"], flops, out=plan))
+    elif agreed["plan"]:
         planned = stage("plan", lambda: calls.plan_by_rule(flops, calls.question.models[0], out=plan))
     if planned:
         stage("report", lambda: calls.report(planned, fitted, page))
@@ -125,7 +131,7 @@ def _stages(calls: Calls, job: Job, agreed: AutoDesign) -> AutoResult:
     is_new = real["train"]["status"] == "new"
     if is_new and exceeds(real, agreed):
         progress({"stage": "design", "result": real})
-        _agree(calls.asked, real)
+        _agree(calls.asked, job, real)
     # The operator has agreed to the runs that the design showed, and to no run that came since.
     again = is_new and len(agreed["train"]["ledger"]["runs"]) == len(real["train"]["ledger"]["runs"]) > 1
     trained = stage("train", lambda: calls.train(planned, again=again, progress=updates("train")))

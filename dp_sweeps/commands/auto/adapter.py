@@ -1,0 +1,100 @@
+"""A head, and then an adapter under it: what `auto` does with labelled text and compute to spare.
+
+They are two runs in the ledger. The head takes half of ε, and the adapter as much as keeps the total of both
+within ε. Whether to do so is decided from N, the number of labels and the budgets, and never from the text.
+"""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from dp_sweeps.cluster import joins
+from dp_sweeps.commands.auto import AutoDesign
+from dp_sweeps.commands.auto.design import Calls, design
+from dp_sweeps.commands.auto.job import Job
+from dp_sweeps.commands.plan import PlanResult
+from dp_sweeps.privacy.budget import odometer
+from dp_sweeps.privacy.mechanism import Mechanism
+from dp_sweeps.privacy.summary import Headline, Reservation, Summary, summarise
+from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec.shape import WeightsRef
+
+_RANK = 8
+# The least value of ε × N / labels. From here on, noise costs a head little, so its encoder is the limit.
+_LEAST_ROOM = 3000
+_LEAST_EXAMPLES = 5000  # An adapter that sees fewer does not make up for the head's lost half of ε.
+_SEARCH_STEPS = 7
+_LEAST_SHARE = 1 / 64  # of ε, for the adapter
+
+
+def train_head(calls: Calls, **options: Any) -> Any:
+    return _with_half(calls).train(None, out=calls.folder / "head", **options)
+
+
+def design_of_both(calls: Calls, job: Job) -> AutoDesign | None:
+    """None if the head alone is the better choice. The encoder stands in for the head, which is yet to be."""
+    question, manifest = calls.question, calls.sensitive.manifest
+    if not question.wants_head or not (question.flops or question.hours) or "plan" in job.results:
+        return None
+    room = question.epsilon * manifest.train.individuals / len(manifest.labels)
+    is_local = isinstance(calls.folder, Path) and not joins()  # The adapter reads the head from a folder.
+    if room < _LEAST_ROOM or len(question.models) > 1 or not is_local:
+        return None
+    try:
+        head = train_head(calls, dry_run=True)
+        ledger = Summary.model_validate(head["ledger"] | {"notices": ()})
+        if "head" not in job.results and (len(ledger.runs) > 1 or ledger.budgets):
+            return None  # Such a ledger would not add up the two runs as `plan_of_adapter` does.
+        found = design(_for_the_adapter(_with_half(calls), question.pretrained[0]), job)
+        if found["train"]["batch_size"] * found["train"]["steps"] < _LEAST_EXAMPLES:
+            return None
+        planned = plan_of_adapter(calls, head, question.pretrained[0], found["flops"])
+    except InputError:  # The two do not fit. If the head alone does not either, its own design says why.
+        return None
+    adapter = Reservation(run="the adapter", mechanism=_mechanism(planned), delta=head["delta"])
+    runs = [*((each, each.recorded) for each in ledger.runs), (adapter, 0)]
+    both = summarise(ledger.unit, runs, ledger.sweeps, ledger.budgets, head["delta"], {})
+    found["train"]["ledger"] = both.model_dump(mode="json", exclude={"notices"})
+    found["train"]["headline"] = Headline.of(both).model_dump()
+    found["epsilon"], found["warnings"] = question.epsilon, head["warnings"]
+    found["head"], found["provisional"] = head, True
+    return found
+
+
+def plan_of_adapter(calls: Calls, head: Any, start: str, flops: float, **options: Any) -> PlanResult:
+    """The plan with about the highest ε of its own that leaves the total with `head`'s run within budget."""
+    allowed, delta = calls.question.epsilon, head["delta"]
+    calls = _for_the_adapter(calls, start)
+
+    def plan(epsilon: float, **options: Any) -> PlanResult:
+        return _asking(calls, epsilon=epsilon).plan_by_rule(flops, calls.question.models[0], **options)
+
+    low, high, fitting = _LEAST_SHARE * allowed, allowed, None
+    for _ in range(_SEARCH_STEPS):
+        middle = float(f"{math.sqrt(low * high):.3g}")
+        total = odometer([_mechanism(head), _mechanism(plan(middle))], delta, delta)
+        if total.epsilon <= allowed and total.delta <= delta:
+            low = fitting = middle
+        else:
+            high = middle
+    if fitting is None:
+        raise InputError(f"No adapter fits in what the head leaves of ε = {allowed:g}.")
+    return plan(fitting, **options)
+
+
+def _with_half(calls: Calls) -> Calls:
+    return _asking(calls, epsilon=calls.question.epsilon / 2)
+
+
+def _for_the_adapter(calls: Calls, start: str) -> Calls:
+    model = WeightsRef.model_validate({"pretrained": start, "lora": _RANK})
+    return _asking(calls, wants_head=False, models=(model,))
+
+
+def _asking(calls: Calls, **changes: Any) -> Calls:
+    return replace(calls, question=calls.question.model_copy(update=changes))
+
+
+def _mechanism(result: Any) -> Mechanism:
+    return Mechanism.model_validate({name: result[name] for name in Mechanism.model_fields})
