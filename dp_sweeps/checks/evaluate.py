@@ -24,7 +24,7 @@ from dp_sweeps.ledger.overlap import ledgers_to_tell, refuse_as_public
 from dp_sweeps.ledger.pointer import ledger_of, ledger_of_files
 from dp_sweeps.models.pretrained import Fetched
 from dp_sweeps.privacy.statement import JSON_FILE
-from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec.errors import InputError, RunError, flag
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.files import StrPath, locate
 from dp_sweeps.store.workspace import Workspace
@@ -226,6 +226,8 @@ class _Evaluation:
         else:
             split, numbers = self._held_out(self.data)
         outputs_NC, targets_N = self.scorer.predict(head, task.rows(split, numbers, self.length))
+        if not np.isfinite(outputs_NC).all():
+            raise RunError("The model's output is not finite. Did its training diverge?")
         if task.takes_labels:
             outputs_NC = outputs_NC[:, order_of(split.layout.labels, self.scorer.classes)]
         metrics = head.metrics(outputs_NC, targets_N)

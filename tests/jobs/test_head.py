@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import WhitespaceSplit
-from transformers import PreTrainedTokenizerFast, pipeline
+from transformers import AutoModelForSequenceClassification, PreTrainedTokenizerFast, pipeline
 
 from dp_sweeps import api
 from dp_sweeps.api import results
@@ -196,12 +196,13 @@ def test_with_compute_an_adapter_follows_the_head_within_epsilon_and_kills_cost_
     assert result["score"]["value"] > 0.8
 
 
-def test_a_paid_head_does_not_excuse_another_at_the_whole_epsilon(auto, any_compute, monkeypatch):
+def test_once_the_head_is_paid_for_no_error_leads_to_another(auto, any_compute, monkeypatch):
     with mock.patch.object(stages, "plan_of_adapter", side_effect=Killed), pytest.raises(Killed):
         auto(flops=3e8)
     monkeypatch.setattr(adapter, "_LEAST_ROOM", 1e9)
-    with pytest.raises(api.InputError, match="already spent"):
-        auto(flops=3e8)
+    monkeypatch.setattr(adapter, "with_plan", mock.Mock(side_effect=api.InputError("No memory.")))
+    with pytest.raises(api.InputError, match="No memory"):
+        auto(flops=3e8, again=True)
 
 
 def test_it_chooses_among_encoders_with_other_tokenizers_in_one_run(auto, weights, tmp_path, monkeypatch):
@@ -257,6 +258,20 @@ def test_a_private_evaluation_is_near_the_truth_and_is_charged(auto):
             api.evaluate(model, file, epsilon=1, again=again, **asked)
     with pytest.raises(api.InputError, match="Say who is protected"):
         api.evaluate(model, file, epsilon=1, label_column="label")
+
+
+def test_a_model_that_fails_on_one_persons_word_does_not_give_them_away(auto, weights):
+    model = AutoModelForSequenceClassification.from_pretrained(
+        weights("bert"), id2label=dict(enumerate(TOPICS))
+    )
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(weights("bert"))
+    model.get_input_embeddings().weight.data[tokenizer.convert_tokens_to_ids("sorry")] = float("nan")
+    for part in (model, tokenizer):
+        part.save_pretrained("broken")
+    with auto.file.open("a") as file:
+        print(json.dumps({"person": 9999, "text": "my sorry", "label": next(iter(TOPICS))}), file=file)
+    result = api.evaluate("./broken", auto.file, epsilon=1, user_column="person", label_column="label")
+    assert 0 < result["score"]["value"] < 1
 
 
 def test_a_language_model_gets_a_private_loss_and_sees_one_person_at_a_time(auto, weights):

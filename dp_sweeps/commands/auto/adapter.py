@@ -11,9 +11,10 @@ from typing import Any
 
 from dp_sweeps.cluster import joins
 from dp_sweeps.commands.auto import AutoDesign
-from dp_sweeps.commands.auto.design import Calls, design
+from dp_sweeps.commands.auto.design import Calls, design, with_plan
 from dp_sweeps.commands.auto.job import Job
 from dp_sweeps.commands.plan import PlanResult
+from dp_sweeps.commands.train import TrainDryRun
 from dp_sweeps.privacy.budget import odometer
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.summary import Headline, Reservation, Summary, summarise
@@ -33,33 +34,41 @@ def train_head(calls: Calls, **options: Any) -> Any:
 
 
 def design_of_both(calls: Calls, job: Job) -> AutoDesign | None:
-    """None if the head alone is the better choice. The encoder stands in for the head, which is yet to be."""
+    """None if the head alone is the better choice, or if the job has its adapter's plan already."""
     question, manifest = calls.question, calls.sensitive.manifest
     if not question.wants_head or not (question.flops or question.hours) or "plan" in job.results:
         return None
+    # Only a job of both stores its compute. Once its head is paid for, the choice stands.
+    if job.flops and (head := train_head(calls, dry_run=True))["status"] != "new":
+        return _after(head, calls, job)
     room = question.epsilon * manifest.train.individuals / len(manifest.labels)
     is_local = isinstance(calls.folder, Path) and not joins()  # The adapter reads the head from a folder.
     if room < _LEAST_ROOM or len(question.models) > 1 or not is_local:
         return None
     try:
         head = train_head(calls, dry_run=True)
-        ledger = Summary.model_validate(head["ledger"] | {"notices": ()})
-        if "head" not in job.results and (len(ledger.runs) > 1 or ledger.budgets):
+        if len(head["ledger"]["runs"]) > 1 or head["ledger"]["budgets"]:
             return None  # Such a ledger would not add up the two runs as `plan_of_adapter` does.
-        found = design(_for_the_adapter(_with_half(calls), question.pretrained[0]), job)
-        if found["train"]["batch_size"] * found["train"]["steps"] < _LEAST_EXAMPLES:
-            return None
-        planned = plan_of_adapter(calls, head, question.pretrained[0], found["flops"])
+        found = _after(head, calls, job)
     except InputError:  # The two do not fit. If the head alone does not either, its own design says why.
         return None
+    return found if found["train"]["batch_size"] * found["train"]["steps"] >= _LEAST_EXAMPLES else None
+
+
+def _after(head: TrainDryRun, calls: Calls, job: Job) -> AutoDesign:
+    """The adapter's design, with a ledger that holds both runs. The bare encoder stands in for the head."""
+    encoder = calls.question.pretrained[0]
+    stand_in = _for_the_adapter(calls, encoder)
+    flops = job.flops or calls.question.flops or design(_with_half(stand_in), job)["flops"]
+    planned = plan_of_adapter(calls, head, encoder, flops)
+    found = with_plan(stand_in, job, planned)
+    ledger = Summary.model_validate(head["ledger"] | {"notices": ()})
     adapter = Reservation(run="the adapter", mechanism=_mechanism(planned), delta=head["delta"])
     runs = [*((each, each.recorded) for each in ledger.runs), (adapter, 0)]
     both = summarise(ledger.unit, runs, ledger.sweeps, ledger.budgets, head["delta"], {})
     found["train"]["ledger"] = both.model_dump(mode="json", exclude={"notices"})
     found["train"]["headline"] = Headline.of(both).model_dump()
-    found["epsilon"], found["warnings"] = question.epsilon, head["warnings"]
-    found["head"], found["provisional"] = head, True
-    return found
+    return found | {"head": head, "provisional": True, "warnings": head["warnings"]}
 
 
 def plan_of_adapter(calls: Calls, head: Any, start: str, flops: float, **options: Any) -> PlanResult:

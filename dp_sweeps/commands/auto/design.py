@@ -39,8 +39,6 @@ _LEAST_EXAMPLES = 64  # in the first run that is timed
 
 def first_flops(question: Question) -> float:
     """The private run's compute. For a budget in hours, it is a guess from before anything is timed."""
-    if question.wants_head:
-        return 0.0
     if not question.hours:
         return question.flops or 0.0
     import torch
@@ -134,7 +132,9 @@ class Calls:
 def design(calls: Calls, job: Job) -> AutoDesign:
     """For a budget in hours, the compute is scaled until the dry runs' times add up to them."""
     question = calls.question
-    if job.flops or question.wants_head or not question.hours:
+    if question.wants_head and "plan" not in job.results:
+        return _at(calls, job, 0.0)
+    if job.flops or not question.hours:
         return _at(calls, job, job.flops or first_flops(question))
     flops = first_flops(question)
     for model in question.models[-1:]:

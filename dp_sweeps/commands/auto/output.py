@@ -34,14 +34,16 @@ def _show_design(design: "AutoDesign") -> None:
             ("", _grid(swept["design"])),
         ]
     if head := design["head"]:
-        first = f"a head at ε = {head['epsilon']:g}, from one pass of the encoder over the text"
-        rows.append(("First run", f"{first}. An adapter goes on from it, with the rest of ε."))
+        cost = "It adds one pass over the text to the time" if head["status"] == "new" else "It is paid for"
+        rows.append(
+            ("First run", f"a head at ε = {head['epsilon']:g}, for the adapter to start from. {cost}.")
+        )
     setting = f"{design['model']}, batch {run['batch_size']:,}, {run['steps']:,} steps"
     if plan:
         source = "by rules of thumb" if plan["loss"] is None else "by the law"
         setting += f", {plan['bands']} band(s), {source}"
-        if design["provisional"] and not head:
-            setting += "; the law may differ"
+        if design["provisional"]:
+            setting += "; it may differ a little" if head else "; the law may differ"
     rows.append(("Private run", setting))
     paid = run["status"] == "unfinished" and not design["provisional"]
     resumed = ", to be resumed at no new cost in ε" if paid else ""

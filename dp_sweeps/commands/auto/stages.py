@@ -87,7 +87,8 @@ def _agree(asked: AutoCommand, job: Job, design: AutoDesign) -> None:
             f"pay for one, give {flag('again', True)}."
         )
     if not (asked.yes or (asked.confirm and asked.confirm(design))):
-        raise InputError(f"Stopped, and no privacy was spent. To go ahead unasked, give {flag('yes', True)}.")
+        spent = "no more privacy" if job.question.wants_head and job.flops else "no privacy"
+        raise InputError(f"Stopped, and {spent} was spent. To go ahead unasked, give {flag('yes', True)}.")
 
 
 def _stages(calls: Calls, job: Job, agreed: AutoDesign) -> AutoResult:
