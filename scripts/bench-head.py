@@ -24,7 +24,7 @@ from unittest.mock import patch
 import numpy as np
 import pandas as pd
 import torch
-from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 DELTA = 1e-5
@@ -77,7 +77,7 @@ class Bench:
         wanted = self.wanted(self.test)
         return 100 * np.array([f1_score(wanted, predicted, average=each) for each in ("micro", "macro")])
 
-    def auto(self, table: pd.DataFrame, models: list[str], epsilon: float, folder: str) -> dict:
+    def auto(self, table: pd.DataFrame, models: list[str], epsilon: float, folder: str, **more) -> dict:
         """A run with a workspace and a state folder of its own."""
         from dp_sweeps import api
         from dp_sweeps.learners.features import Features
@@ -92,7 +92,7 @@ class Bench:
         asked = {"user_column": "person", "label_column": "label", "labels": self.labels, "delta": DELTA}
         asked |= {"multi_label": self.given.multi_label, "models": models, "workspace": folder}
         with patch.dict(os.environ, XDG_STATE_HOME=folder), patch.object(Features, "rows", once):
-            return api.auto(file, **asked, epsilon=epsilon, yes=True)
+            return api.auto(file, **asked, **more, epsilon=epsilon, yes=True)
 
     def ours(self, title: str, table: pd.DataFrame, models: list[str]) -> None:
         for epsilon in self.given.epsilons:
@@ -106,6 +106,16 @@ class Bench:
             show(f"{title}, ε = {epsilon:g}", np.mean(figures, 0))
             if len(models) > 1:
                 print("  It chose", ", ".join(chosen))
+
+    def with_compute(self, model: str, epsilon: float, flops: float) -> None:
+        """One run, in which an adapter may go on from the head."""
+        with tempfile.TemporaryDirectory() as folder:
+            result = self.auto(self.train, [model], epsilon, folder, flops=flops, seq_len=32)
+            classify = pipeline("text-classification", result["model"], top_k=None, function_to_apply="none")
+            answers = classify(list(self.test["text"]), truncation=True, batch_size=8)
+        logits = pd.DataFrame({each["label"]: each["score"] for each in answer} for answer in answers)
+        title = f"With {flops:g} FLOPs, ε = {result['headline']['epsilon']:g} in all"
+        show(title, self.figures(logits[self.labels].to_numpy()))
 
     def on_the_same_features(self, model: str) -> None:
         """Opacus trains a linear layer, and gets the best of three learning rates on the test set."""
@@ -236,6 +246,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--records", type=int, default=1, help="Deal so many rows to each person.")
     parser.add_argument("--repeats", type=int, help="Test the score's interval so often, at ε = 4.")
+    parser.add_argument("--flops", type=float, help="Also give `auto` this compute, for an adapter.")
     parser.add_argument("--opacus", action="store_true", help="Also train Opacus on the same features.")
     parser.add_argument("--tutorial", type=float, metavar="EPSILON", help="Also follow Opacus's tutorial.")
     parser.add_argument("--time", action="store_true", help="Time the command beside a plain pass.")
@@ -254,6 +265,8 @@ def main() -> None:
         bench.ours("Choosing among them", bench.train, models)
     if given.records > 1:
         bench.ours("One row from each person", bench.train[:: given.records], models)
+    for epsilon in given.epsilons if given.flops else ():
+        bench.with_compute(models[0], epsilon, given.flops)
     if given.epsilons:
         bench.on_the_same_features(models[0])
     if given.repeats:

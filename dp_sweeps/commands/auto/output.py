@@ -35,9 +35,7 @@ def _show_design(design: "AutoDesign") -> None:
         ]
     if head := design["head"]:
         cost = "It adds one pass over the text to the time" if head["status"] == "new" else "It is paid for"
-        rows.append(
-            ("First run", f"a head at ε = {head['epsilon']:g}, for the adapter to start from. {cost}.")
-        )
+        rows.append(("First run", f"a head at ε = {head['epsilon']:g}, where the adapter starts. {cost}."))
     setting = f"{design['model']}, batch {run['batch_size']:,}, {run['steps']:,} steps"
     if plan:
         source = "by rules of thumb" if plan["loss"] is None else "by the law"
