@@ -276,11 +276,10 @@ def test_the_sensitive_text_cannot_pose_as_its_own_public_text(train, messages_c
                 messages_csv, tmp_path / "out", public=False, user_column="author", tokenizer=tokenizer
             )
     copy = api.prepare(messages_csv, tmp_path / "copy", public=True, tokenizer=data, seq_len=12)["path"]
-    with pytest.raises(api.InputError, match="holds sensitive text"):
-        train(eval_data=copy)
     part = api.prepare(messages_csv, tmp_path / "part", public=True, tokenizer=data, max_tokens=3000)
-    with pytest.raises(api.InputError, match="shares text with the data to train on"):
-        train(eval_data=part)
+    for posing in (copy, part):
+        with pytest.raises(api.InputError, match="shares text with the data to train on"):
+            train(eval_data=posing)
 
 
 def test_overlapping_text_trains_only_as_other_people(train, messages, messages_csv, data, tmp_path):
