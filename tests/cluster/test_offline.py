@@ -21,8 +21,8 @@ variant: rotary
 noise_batch_ratios: [0, 2^-9, 2^-6]
 learning_rates: 2^-6
 batch_size: 16
-steps: 60
-log_every: 5
+steps: 240
+log_every: 20
 """
 TOUR = """\
 dp() { "$PYTHON" -m dp_sweeps "$@"; }
@@ -32,7 +32,7 @@ dp prepare secret.txt --sensitive --one-record-each --seq-len 12 --tokenizer pub
 dp sweep grid.yaml
 dp fit grid --out law.json --register law
 people=$("$PYTHON" -c 'import json; print(json.load(open("secret.json"))["individuals"])')
-dp plan models:/law@current --epsilon 8 --delta 1e-5 --individuals "$people" --flops 1e8 --out plan.json
+dp plan models:/law@current --epsilon 8 --delta 1e-5 --individuals "$people" --flops 1e9 --out plan.json
 dp train plan.json --data secret --out model --workers "$WORKERS"
 dp account --statement model/privacy-statement.json
 dp evaluate model --data public --max-examples 8

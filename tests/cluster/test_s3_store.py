@@ -208,11 +208,10 @@ def test_read_only_credentials_are_refused_before_the_work(bucket, text, data, m
         api.prepare(text, bucket / "data", public=True, tokenizer=data, progress=pytest.fail)
 
 
-def test_a_read_only_dataset_says_that_it_cannot_remember_its_ledger(
-    bucket, data, tmp_path, monkeypatch, caplog
-):
+def test_a_read_only_dataset_keeps_its_budget_in_another_workspace(bucket, data, tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_text("a secret")
     api.prepare(tmp_path / "a.txt", bucket / "data", public=False, one_record_each=True, tokenizer=data)
     allowed_only(monkeypatch, "s3:GetObject", "s3:ListBucket")
-    assert api.ledger(bucket / "data", epsilon=1, delta=1e-9, workspace=tmp_path)["budgets"]
-    assert "cannot remember its ledger" in caplog.text
+    budgets = api.ledger(bucket / "data", epsilon=1, delta=1e-9, workspace=tmp_path / "first")["budgets"]
+    assert len(budgets) == 1
+    assert api.ledger(bucket / "data", workspace=tmp_path / "second")["budgets"] == budgets
