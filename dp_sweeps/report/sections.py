@@ -12,6 +12,7 @@ from typing import NamedTuple
 import pandas as pd
 from matplotlib import rc_context
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from dp_sweeps.law import diagnostics
 from dp_sweeps.law.law import Law
@@ -20,6 +21,7 @@ from dp_sweeps.report import figures
 from dp_sweeps.store.files import Format, Location, names_in, write_bytes
 
 _TITLE_WIDTH = 34  # characters
+_MARGIN = 0.1  # inches
 _OF_THE_FIT = ("curves", "noise_response", "held_out", "learning_rates")
 _WITHOUT_A_LAW = ("doubling", "membership")
 
@@ -35,10 +37,14 @@ def render(draw: Callable[[], Figure]) -> Images:
         figure = draw()
         for panel in figure.axes:
             panel.title.set_text(textwrap.fill(panel.get_title(), _TITLE_WIDTH, max_lines=2, placeholder="…"))
+        # Laid out once, since `savefig` would do it again for each format.
+        ConstrainedLayoutEngine().execute(figure)
+        figure.set_layout_engine(None)
+        box = figure.get_tightbbox().padded(_MARGIN)
         svg, png = BytesIO(), BytesIO()
         unstamped = dict.fromkeys(["Creator", "Date", "Format", "Type"])
-        figure.savefig(svg, format="svg", bbox_inches="tight", transparent=True, metadata=unstamped)
-        figure.savefig(png, format="png", bbox_inches="tight", dpi=150, metadata={"Software": None})
+        figure.savefig(svg, format="svg", bbox_inches=box, transparent=True, metadata=unstamped)
+        figure.savefig(png, format="png", bbox_inches=box, dpi=150, metadata={"Software": None})
     return Images(svg.getvalue(), png.getvalue())
 
 
