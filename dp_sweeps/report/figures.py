@@ -216,8 +216,12 @@ def _ratio_axis(panel: Axes, law: Law, ratios: pd.Series) -> np.ndarray:
     """Label the x axis with the measured levels, and place `ratios` on it, with 0 to the left of them all."""
     noisy = law.coverage.ratios[law.coverage.ratios > 0]
     zero = noisy[0] / 4 if noisy.size else 1.0
-    ticks = spread_over(list(law.coverage.ratios), _MOST_TICKS)
-    panel.set_xticks(np.log2(np.maximum(ticks, zero)), [show_power(tick) for tick in ticks])
+    places = np.log2(np.maximum(law.coverage.ratios, zero))
+    ticks = [0]
+    for index, place in enumerate(places):
+        if place - places[ticks[-1]] > np.ptp(places) / _MOST_TICKS:  # Nearer labels would overlap.
+            ticks.append(index)
+    panel.set_xticks(places[ticks], [show_power(ratio) for ratio in law.coverage.ratios[ticks]])
     panel.set_xlabel("noise-batch ratio")
     return np.log2(np.maximum(ratios.to_numpy(), zero))
 
