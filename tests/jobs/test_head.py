@@ -168,12 +168,13 @@ def test_little_compute_gives_a_head_alone_and_an_adapter_can_go_on_from_it(auto
 
 
 @pytest.fixture
-def any_compute(monkeypatch):
+def any_size(monkeypatch):
+    monkeypatch.setattr(adapter, "_LEAST_ROOM", 1)
     monkeypatch.setattr(adapter, "_LEAST_EXAMPLES", 1)
     monkeypatch.setattr(adapter, "_SEARCH_STEPS", 3)
 
 
-def test_with_compute_an_adapter_follows_the_head_within_epsilon_and_kills_cost_nothing(auto, any_compute):
+def test_with_compute_an_adapter_follows_the_head_within_epsilon_and_kills_cost_nothing(auto, any_size):
     def killed_at(stage):
         def progress(update):
             if update == {"stage": stage}:
@@ -196,7 +197,15 @@ def test_with_compute_an_adapter_follows_the_head_within_epsilon_and_kills_cost_
     assert result["score"]["value"] > 0.8
 
 
-def test_once_the_head_is_paid_for_no_error_leads_to_another(auto, any_compute, monkeypatch):
+@pytest.mark.parametrize(("epsilon", "has_adapter"), [(8, False), (10, True)])
+def test_an_adapter_needs_many_people_for_each_label(auto, epsilon, has_adapter, monkeypatch):
+    monkeypatch.setattr(adapter, "_LEAST_EXAMPLES", 1)
+    monkeypatch.setattr(adapter, "_SEARCH_STEPS", 3)
+    design = auto(epsilon=epsilon, flops=3e8, dry_run=True)
+    assert len(design["train"]["ledger"]["runs"]) == 1 + has_adapter
+
+
+def test_once_the_head_is_paid_for_no_error_leads_to_another(auto, any_size, monkeypatch):
     with mock.patch.object(stages, "plan_of_adapter", side_effect=Killed), pytest.raises(Killed):
         auto(flops=3e8)
     monkeypatch.setattr(adapter, "_LEAST_ROOM", 1e9)

@@ -22,8 +22,8 @@ from dp_sweeps.spec.errors import InputError
 from dp_sweeps.spec.shape import WeightsRef
 
 _RANK = 8
-# The least value of ε × N / labels. From here on, noise costs a head little, so its encoder is the limit.
-_LEAST_ROOM = 3000
+# The least value of ε × N / labels. With half of it, an adapter's noise costs more than the adapter gains.
+_LEAST_ROOM = 6000
 _LEAST_EXAMPLES = 30_000  # An adapter that sees far fewer ends below the head that it started from.
 _SEARCH_STEPS = 7
 _LEAST_SHARE = 1 / 64  # of ε, for the adapter
