@@ -168,10 +168,14 @@ def test_little_compute_gives_a_head_alone_and_an_adapter_can_go_on_from_it(auto
 
 
 @pytest.fixture
-def any_size(monkeypatch):
-    monkeypatch.setattr(adapter, "_LEAST_ROOM", 1)
+def any_compute(monkeypatch):
     monkeypatch.setattr(adapter, "_LEAST_EXAMPLES", 1)
     monkeypatch.setattr(adapter, "_SEARCH_STEPS", 3)
+
+
+@pytest.fixture
+def any_size(any_compute, monkeypatch):
+    monkeypatch.setattr(adapter, "_LEAST_ROOM", 1)
 
 
 def test_with_compute_an_adapter_follows_the_head_within_epsilon_and_kills_cost_nothing(auto, any_size):
@@ -198,9 +202,7 @@ def test_with_compute_an_adapter_follows_the_head_within_epsilon_and_kills_cost_
 
 
 @pytest.mark.parametrize(("epsilon", "has_adapter"), [(8, False), (10, True)])
-def test_an_adapter_needs_many_people_for_each_label(auto, epsilon, has_adapter, monkeypatch):
-    monkeypatch.setattr(adapter, "_LEAST_EXAMPLES", 1)
-    monkeypatch.setattr(adapter, "_SEARCH_STEPS", 3)
+def test_an_adapter_needs_many_people_for_each_label(auto, epsilon, has_adapter, any_compute):
     design = auto(epsilon=epsilon, flops=3e8, dry_run=True)
     assert len(design["train"]["ledger"]["runs"]) == 1 + has_adapter
 
