@@ -154,6 +154,10 @@ class HuggingFaceModel(FlatModel):
         super().__init__(shape)
         self.model = trainable(shape)
         self.model.config.use_cache = False
+        if self.model.config.model_type == "gpt_neox" and torch.device(device).type == "cpu":
+            # The fused kernel computes the attention scores again for its backward pass, and may round them
+            # differently. Pythia's scores are so large that the gradient is then wrong in its first digit.
+            self.model.set_attn_implementation("eager")
         for layer in self.model.modules():
             if isinstance(layer, nn.Embedding):
                 layer.padding_idx = None  # A decoder's examples may start with the padding token.

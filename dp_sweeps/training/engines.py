@@ -111,14 +111,19 @@ class Opacus:
 Engine = Clipper | Opacus | NonPrivate
 
 
-def model_of(shape: ModelSpec, device: torch.device | str = "cpu", bf16: bool = False) -> FlatModel:
+def model_of(
+    shape: ModelSpec,
+    device: torch.device | str = "cpu",
+    bf16: bool = False,
+    dtype: torch.dtype = torch.float32,
+) -> FlatModel:
     """With `bf16`, a Hugging Face model holds its frozen matrices in that precision."""
     if shape.runs_their_code:
         from dp_sweeps.models.hugging_face import HuggingFaceModel, Llama
 
         kind = Llama if shape.compiles else HuggingFaceModel
-        return kind(shape, device, frozen_dtype=torch.bfloat16 if bf16 else None)
-    return Transformer(shape, device)
+        return kind(shape, device, dtype, frozen_dtype=torch.bfloat16 if bf16 else None)
+    return Transformer(shape, device, dtype)
 
 
 def check_model(shape: ModelSpec) -> None:
@@ -160,14 +165,19 @@ def _checked(name: str, model: FlatModel, total: Tensor) -> Engine:
             engine = _engine(name, model, total, trusted=False)
             engine.clip_norm = _TINY_CLIP_NORM
             engine.backward(model(batch), 1, return_norms=False)
-        for parameter_name, error in model.named(total).items():
-            if not error.norm() <= tolerance * wanted[parameter_name] + negligible:
-                raise ValueError(
-                    f"The sum for {parameter_name} is not what autograd gives for each example alone. "
-                    "Freeze that part, or choose another model."
-                )
+        errors = model.named(total).items()
+        wrong = [part for part, error in errors if not error.norm() <= tolerance * wanted[part] + negligible]
+        if wrong and total.dtype == torch.float32 and not rounded:
+            # Some models, such as Pythia, magnify rounding. In float64 that is gone, and a fault is not.
+            exact = model_of(model.shape, total.device, dtype=torch.float64)
+            _checked(name, exact, torch.zeros_like(exact.values))
+        elif wrong:
+            raise ValueError(
+                f"The sum for {wrong[0]} is not what autograd gives for each example alone. "
+                "Freeze that part, or choose another model."
+            )
     except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or isinstance(error, InputError):
             raise
         reason = str(error).strip().partition("\n")[0][:400]
         raise InputError(f"The {name} engine cannot clip {model.shape.name} exactly. {reason}") from error
