@@ -84,29 +84,33 @@ class Scorer:
             fresh = type(self.model)(self.model.config)
         return replace(self, model=fresh.to(self.model.device).eval())
 
-    @torch.no_grad()
-    def loss_sums(
+    def _windows(
         self, tokens_BL: NDArray, numbers_B: NDArray, seq_len: int, mask_rate: float
-    ) -> tuple[Tensor, Tensor]:
-        """Each window's summed loss, and its number of labels.
+    ) -> objectives.Batch:
+        """A sequence's number decides its mask, as in the `eval_loss` of a sweep or a private run.
 
-        A sequence's number decides its mask, as in the `eval_loss` of a sweep or a private run.
         Sequences may also come with their labels, as from `Task.next_token_rows`.
         """
         special = self.tokenizer.special
-        vocab_size = self.tokenizer.vocab_size
         objective: objectives.Objective
         if tokens_BL.ndim == 3:
             objective = objectives.GivenTokens(special)
         elif self.causal:
             objective = objectives.NextToken(special)
         else:
-            objective = objectives.Masker(special, vocab_size, mask_rate, torch.device("cpu"))
-        batch = objectives.in_windows(objective, torch.tensor(tokens_BL), torch.tensor(numbers_B), seq_len)
+            objective = objectives.Masker(special, self.tokenizer.vocab_size, mask_rate, torch.device("cpu"))
+        return objectives.in_windows(objective, torch.tensor(tokens_BL), torch.tensor(numbers_B), seq_len)
+
+    @torch.no_grad()
+    def loss_sums(
+        self, tokens_BL: NDArray, numbers_B: NDArray, seq_len: int, mask_rate: float
+    ) -> tuple[Tensor, Tensor]:
+        """Each window's summed loss, and its number of labels."""
+        batch = self._windows(tokens_BL, numbers_B, seq_len, mask_rate)
         labels_RS = torch.full_like(batch.ids_BS, NO_LABEL).scatter(1, batch.where_BK, batch.labels_BK)
         sums_R = torch.zeros(len(labels_RS), dtype=torch.float64)
         labels_R = (labels_RS != NO_LABEL).sum(1)
-        most_tokens = min(_TOKENS_AT_ONCE, _LOGITS_AT_ONCE // vocab_size)
+        most_tokens = min(_TOKENS_AT_ONCE, _LOGITS_AT_ONCE // self.tokenizer.vocab_size)
         for rows_B, inputs in self._batches(batch.ids_BS, batch.attend_BS, most_tokens):
             logits_BSV = self.model(**inputs).logits
             labels_BS = labels_RS[rows_B, : logits_BSV.shape[1]].to(logits_BSV.device)
@@ -121,10 +125,13 @@ class Scorer:
             raise RunError("The model's loss is not finite. Did its training diverge?")
         # Tokens of one window are not independent, so windows are the units.
         error = (sums_R - mean * labels_R).square().sum().sqrt() / labels_R.sum()
+        labels_RK = self._windows(tokens_BL, numbers_B, seq_len, mask_rate).labels_BK
+        size = sum(len(self.tokenizer.decode(row[row != NO_LABEL].tolist()).encode()) for row in labels_RK)
         return {
             "loss": float(mean),
             "loss_error": float(error) if len(sums_R) > 1 else None,
             "perplexity": math.exp(min(float(mean), 700)) if self.causal else None,
+            "bits_per_byte": float(sums_R.sum()) / math.log(2) / size if self.causal and size else None,
             "sequences": len(tokens_BL),
             "tokens": int(labels_R.sum()),
         }
