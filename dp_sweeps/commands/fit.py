@@ -8,7 +8,7 @@ from pydantic import PlainValidator
 
 from dp_sweeps.commands.command import InWorkspace, Row, Warned
 from dp_sweeps.commands.terminal import say, show_table
-from dp_sweeps.options import AnyPath, Form, argument, option, path_or_result
+from dp_sweeps.options import AnyPath, Form, Switch, argument, option, path_or_result
 from dp_sweeps.spec.errors import InputError, RunError, suggestion
 from dp_sweeps.spec.numbers import Number, parse_count, show_count, show_list, show_power
 from dp_sweeps.store.files import Location, StrPath, job_tempdir_warnings, locate
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from dp_sweeps.law.law import Law
     from dp_sweeps.law.table import Curves
 
-LAW_HELP = "A law's file, models:/NAME@ALIAS, or a shipped law: starter or banking77."
+LAW_HELP = "A law's file, models:/NAME@ALIAS, or a shipped law: starter, pythia or banking77."
 
 
 def _law_or_address(given: Any) -> Any:
@@ -73,6 +73,9 @@ class FitCommand(InWorkspace):
     form: str | None = option(
         "kriged, semi-parametric or parametric. Default: the best.", None, metavar="FORM"
     )
+    eval_loss: Switch = option(
+        "Fit the held-out loss, where small batches make the training loss noisy.", False
+    )
 
     def run(self) -> FitResult:
         from dp_sweeps.law.fitting import fit_laws
@@ -83,7 +86,7 @@ class FitCommand(InWorkspace):
 
         registered_as = None if self.register_ is None else name_and_alias(self.register_)
         path = self._checked_path()
-        law = fit_laws(load_curves(self.source, self.home), self.form)
+        law = fit_laws(load_curves(self.source, self.home), self.form, self.eval_loss)
         if path is None:
             digest = hashlib.sha256(law.model_dump_json().encode()).hexdigest()
             path = self.home.root / "laws" / f"{digest[:12]}.json"

@@ -102,7 +102,9 @@ class PredictCommand(InWorkspace):
         )
         point.setdefault("batch_size", np.full(point["steps"].shape, law.batch_size))
         point.setdefault("bands", np.full(point["steps"].shape, law.recipes[optimizer][0]))
-        if self.model is not None or law.per_model:
+        if self.model is not None or (
+            law.per_model and not any(map(law.is_unmeasured, point["params"].flat))
+        ):
             point["model"] = law.models_named(point["params"])
         if self.model is not None:
             point["params"] = np.vectorize(law.models.__getitem__, otypes=[int])(point["model"])

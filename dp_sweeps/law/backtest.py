@@ -156,9 +156,11 @@ class Score(Settings):
         return cls(points=len(error), mean_error=error.mean(), worst_error=error.max())
 
 
-def scores(tested: pd.DataFrame) -> dict[str, dict[str, Score]]:
-    """For each form, its score on all that was held out, and on each kind."""
+def scores(tested: pd.DataFrame, of_largest: bool = False) -> dict[str, dict[str, Score]]:
+    """For each form, its score on all that was held out, on each kind and, if asked, on the largest size."""
     kinds = {"all": tested, **dict(iter(tested.groupby("held_out", sort=False)))}
+    if of_largest and len(largest := tested[tested["larger"] > 0]):
+        kinds["largest size"] = largest
     return {
         form: {str(kind): Score.of(rows, form) for kind, rows in kinds.items()}
         for form in FORMS

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import pairwise, product
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,7 +18,7 @@ from dp_sweeps.law.pooling import Pooled, is_scattered
 from dp_sweeps.law.rates import PerModelRates, Rates
 from dp_sweeps.law.table import Curves
 from dp_sweeps.law.tidy import FindingList, Tidy, Variation, lengths_by_coverage, run_label, tidy
-from dp_sweeps.spec.errors import InputError, suggestion
+from dp_sweeps.spec.errors import InputError, flag, suggestion
 from dp_sweeps.spec.numbers import show_power
 from dp_sweeps.store.curves import Provenance
 
@@ -25,6 +26,7 @@ _ROUGH = 0.02  # a mean backtest error above this hides most differences between
 _HELD_OUT_KEPT = 3000
 _ROWS_KEPT = 20_000  # in all, although each run keeps between 8 and 48
 _NOTICEABLE = 1.015  # Two losses differ noticeably if their ratio is above this.
+_SIZE_STEP = 1.2  # the least ratio between two sizes of a family
 MAX_LENGTHS = 16
 _UNLIKE_TOKENS = (
     "Lengths compare fairly only by an eval_loss on the same tokens, and these curves do not show that they "
@@ -32,16 +34,18 @@ _UNLIKE_TOKENS = (
 )
 
 
-def fit_laws(curves: Curves, form: str | None = None) -> Law:
+def fit_laws(curves: Curves, form: str | None = None, of_eval_loss: bool = False) -> Law:
     """Fit a law to each sequence length. Return the best covered one, from which `at` gives the others."""
     lengths = lengths_by_coverage(curves.table)
-    if len(lengths) == 1:
+    if len(lengths) == 1 and not of_eval_loss:
         return fit_law(curves, form)
     if len(lengths) > MAX_LENGTHS:
         raise InputError(f"The curves hold {len(lengths):,} sequence lengths; the limit is {MAX_LENGTHS}.")
     held_out = _with_eval_loss(curves.table)
+    if of_eval_loss and held_out is None:
+        raise InputError(f"These curves have no eval_loss. Leave out {flag('eval_loss', True)}.")
     measure = "loss" if held_out is None else "eval_loss"
-    caveats = [] if held_out is not None and curves.provenance else [_UNLIKE_TOKENS]
+    caveats = [] if (held_out is not None and curves.provenance) or len(lengths) == 1 else [_UNLIKE_TOKENS]
     if held_out is not None:
         curves = replace(curves, table=held_out)
     laws, errors = [], {}
@@ -83,17 +87,20 @@ def fit_law(curves: Curves, form: str | None = None) -> Law:
     tidied = tidy(curves)
     runs = tidied.runs
     sizes = np.unique([run.params for run in runs])
-    # Each pretrained model is fitted alone. Models that are trained from scratch are fitted together.
-    groups = [[run for run in runs if run.params == size] for size in sizes] if curves.pretrained else [runs]
+    families = _families(curves, tidied.names) if curves.pretrained else [list(sizes)]
+    groups = [[run for run in runs if run.params in family] for family in families]
     pools = [(own, Pooled.of(own, tidied.diverged_early) if is_scattered(own) else None) for own in groups]
     tests = [backtest(own, pooled) for own, pooled in pools]
     tested = pd.concat([test for test in tests if len(test)] or tests, ignore_index=True)
-    scored = scores(tested)
+    scored = scores(tested, of_largest=curves.pretrained)
     form = form or min(scored, key=lambda name: scored[name]["all"].mean_error, default="kriged")
     flat = _all_flat(runs, curves.provenance.plateau if curves.provenance else None)
     findings = [found for own, pooled in pools for found in _inspect(own, tidied, pooled, curves.provenance)]
     forms = tuple(FORMS[form].fit(pooled.best_runs() if pooled else own) for own, pooled in pools)
     rates = tuple(Rates.fit(pooled.runs() if pooled else own) for own, pooled in pools)
+    places = [next(place for place, family in enumerate(families) if size in family) for size in sizes]
+    spanning = [places.index(place) for place, family in enumerate(families) if len(family) > 1]
+    grouped: dict[str, Any] = {"params": sizes, "family": spanning[0] if len(spanning) == 1 else None}
     law = Law(
         name=curves.name,
         models={name: int(size) for size, name in tidied.names.items()},
@@ -107,9 +114,13 @@ def fit_law(curves: Curves, form: str | None = None) -> Law:
         backtest=scored,
         # Flat lines predict each other perfectly, and say nothing of a run that does learn.
         spread=IntervalModel.of(tested, form, UNTESTED) if flat else IntervalModel.of(tested, form),
-        form=PerModelForms(params=sizes, forms=forms) if curves.pretrained else forms[0],
+        form=PerModelForms(**grouped, forms=tuple(forms[place] for place in places))
+        if curves.pretrained
+        else forms[0],
         coverage=Coverage.of(runs),
-        rates=PerModelRates(params=sizes, rates=rates) if curves.pretrained else rates[0],
+        rates=PerModelRates(**grouped, rates=tuple(rates[place] for place in places))
+        if curves.pretrained
+        else rates[0],
         evidence=Evidence(
             rows=len(curves.table),
             curves=_raw_curves(tidied),
@@ -120,6 +131,18 @@ def fit_law(curves: Curves, form: str | None = None) -> Law:
     probes = _comparable_probes(tidied.probes, law)
     effects = Effects.fit(tidied.main, probes, law.form.loss, law.rates.best, law.trained) if probes else None
     return law.model_copy(update={"effects": effects, "warnings": tuple(_law_warnings(law))})
+
+
+def _families(curves: Curves, names: dict[float, str]) -> list[list[float]]:
+    """The sizes that share a form. A family needs three clearly different ones, or each is fitted alone."""
+    kin = defaultdict(list)
+    for size, name in names.items():
+        kin[curves.kinship(name)].append(size)
+    families = []
+    for sizes in kin.values():
+        is_ladder = len(sizes) >= 3 and all(larger > _SIZE_STEP * size for size, larger in pairwise(sizes))
+        families += [sizes] if is_ladder else [[size] for size in sizes]
+    return families
 
 
 def _comparable_probes(probes: dict[Variation, list[Curve]], law: Law) -> dict[Variation, list[Curve]]:

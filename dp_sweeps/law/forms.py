@@ -14,7 +14,7 @@ from scipy.optimize import isotonic_regression, nnls
 from scipy.special import expit, log_expit
 
 from dp_sweeps.law import numerics
-from dp_sweeps.law.numerics import Array, Curve, Floats, Mesh, Points, Samples, by_nearest_model, robust_map
+from dp_sweeps.law.numerics import Array, Curve, Floats, Mesh, Points, Samples, by_model, robust_map
 from dp_sweeps.spec.settings import Settings
 
 # The mean and standard deviation of the normal prior of each constant of `trend`. A sweep has too few sizes
@@ -434,17 +434,18 @@ FORMS: dict[str, type[Form]] = {"kriged": Kriged, "semi-parametric": SemiParamet
 
 
 class PerModelForms(Settings):
-    """One form for each pretrained model, because their losses follow no trend in size."""
+    """The form of each pretrained model. The sizes of one family share a form, and other models do not."""
 
     params: Array
     forms: tuple[Annotated[Form, Field(discriminator="name")], ...]
+    family: int | None = None  # the place of a form that spans sizes, if there is just one such family
 
     @property
     def name(self) -> str:
         return self.forms[0].name
 
     def loss(self, params: ArrayLike, steps: ArrayLike, ratio: ArrayLike) -> Floats:
-        return by_nearest_model(self.params, [form.loss for form in self.forms], params, steps, ratio)
+        return by_model(self.params, [form.loss for form in self.forms], self.family, params, steps, ratio)
 
 
 def loss_at_depth(form: Form | PerModelForms, layers: ArrayLike | None, *point: Floats) -> Floats:

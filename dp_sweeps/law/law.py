@@ -23,7 +23,7 @@ from dp_sweeps.spec.shape import ModelSpec, shape_named
 from dp_sweeps.store.curves import Provenance, size_keys
 from dp_sweeps.store.files import Format, Location, StrPath, locate
 
-LAW = Format("law", 2)
+LAW = Format("law", 3)
 _ROUNDING = 0.01  # A parameter count that is this close to a pretrained model's stands for that model.
 _DEPTH_DOUBT = 0.02  # An interval widens by this in log loss for each doubling past the measured depths.
 
@@ -197,7 +197,7 @@ class Law(Settings):
 
     @property
     def per_model(self) -> bool:
-        """Whether it holds only for the measured models, as for pretrained ones, and for no other size."""
+        """Whether its models are pretrained, so that a plan can take no other size."""
         return isinstance(self.form, PerModelForms)
 
     @property
@@ -290,7 +290,9 @@ class Law(Settings):
 
     def predict(self, params: ArrayLike, steps: ArrayLike, noise_batch_ratio: ArrayLike) -> dict[str, Any]:
         """The loss, its interval, the best learning rate, and where they are extrapolated."""
-        point = self.models_named(params) if self.per_model else params, steps, noise_batch_ratio
+        if self.per_model and np.size(params):
+            params = np.vectorize(self._size_meant, otypes=[float])(params)
+        point = params, steps, noise_batch_ratio
         low, high = self.interval(*point)
         return {
             "loss": self.loss(*point),
@@ -300,6 +302,15 @@ class Law(Settings):
             "learning_rate_at_edge": self.learning_rate_at_edge(*point),
             "extrapolated": self.extrapolated(*point),
         }
+
+    def is_unmeasured(self, params: Any) -> bool:
+        """Whether it is a size that was not measured, of a pretrained family that the law spans."""
+        if isinstance(params, str) or not isinstance(self.form, PerModelForms) or self.form.family is None:
+            return False
+        return all(abs(params / count - 1) > _ROUNDING for count in self.models.values())
+
+    def _size_meant(self, given: Any) -> float:
+        return float(given) if self.is_unmeasured(given) else self.sizes[str(self.models_named(given))]
 
     def models_named(self, given: ArrayLike) -> NDArray[np.str_]:
         """The measured models that names or parameter counts stand for."""

@@ -88,12 +88,18 @@ def _place(value: Floats, nodes: Floats) -> Floats:
     return np.interp(value, nodes, np.arange(len(nodes), dtype=float))
 
 
-def by_nearest_model(sizes: Floats, methods: Sequence[Callable], *point: ArrayLike) -> NDArray:
-    """Answer each (M, T, σ̄) with the method of the model that is nearest in size."""
+def by_model(sizes: Floats, methods: Sequence[Callable], family: int | None, *point: ArrayLike) -> NDArray:
+    """Answer each (M, T, σ̄) with the method of the model of that size.
+
+    Any other size gets the method at the place `family`, or without one the nearest model's answer.
+    """
     params, steps, ratio = broadcast(*point)
     nearest = abs(np.log(params[..., None] / sizes)).argmin(-1)
     answers = [method(size, steps, ratio) for size, method in zip(sizes, methods, strict=True)]
-    return np.take_along_axis(np.stack(answers), np.asarray(nearest)[None], 0)[0]
+    measured = np.take_along_axis(np.stack(answers), np.asarray(nearest)[None], 0)[0]
+    if family is None or (is_measured := np.isin(params, sizes)).all():
+        return measured
+    return np.where(is_measured, measured, methods[family](params, steps, ratio))
 
 
 @dataclass(frozen=True)

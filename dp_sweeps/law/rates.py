@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from dp_sweeps.law import numerics
-from dp_sweeps.law.numerics import Array, Curve, Floats, Mask, Mesh, Samples, by_nearest_model, ratio_axis
+from dp_sweeps.law.numerics import Array, Curve, Floats, Mask, Mesh, Samples, by_model, ratio_axis
 from dp_sweeps.spec.settings import Settings
 
 _BANDWIDTHS = (0.4, 0.7, 0.5)  # in log M, log σ̄ and log T
@@ -72,20 +72,23 @@ class Rates(Settings):
 
 
 class PerModelRates(Settings):
-    """The rates of pretrained models, each of which is fitted on its own."""
+    """The rates of pretrained models, grouped as in `PerModelForms`."""
 
     params: Array
     rates: tuple[Rates, ...]
+    family: int | None = None
 
     @property
     def tested(self) -> tuple[float, float]:
         return min(rates.tested[0] for rates in self.rates), max(rates.tested[1] for rates in self.rates)
 
     def best(self, params: ArrayLike, steps: ArrayLike, ratio: ArrayLike) -> Floats:
-        return by_nearest_model(self.params, [rates.best for rates in self.rates], params, steps, ratio)
+        return by_model(self.params, [rates.best for rates in self.rates], self.family, params, steps, ratio)
 
     def at_edge(self, params: ArrayLike, steps: ArrayLike, ratio: ArrayLike) -> Mask:
-        return by_nearest_model(self.params, [rates.at_edge for rates in self.rates], params, steps, ratio)
+        return by_model(
+            self.params, [rates.at_edge for rates in self.rates], self.family, params, steps, ratio
+        )
 
 
 def vertices(samples: Samples, runs: Sequence[Curve]) -> Iterator[tuple[int, int, int, float, bool, float]]:

@@ -54,6 +54,12 @@ class Curves:
     def pretrained(self) -> bool:
         return bool(self.provenance and any(shape.pretrained for shape in self.provenance.shapes.values()))
 
+    def kinship(self, model: str) -> object:
+        """What the sizes of one pretrained family share: their architecture, and how they are tuned."""
+        shape = self.provenance.shapes.get(model) if self.provenance else None
+        start = shape and shape.pretrained
+        return (start.architecture, start.lora, start.frozen) if start else model
+
     def layers_of(self, model: str) -> int | None:
         """The depth of a model that is trained from scratch, if its shape or its name gives it."""
         shape = self.provenance.shapes.get(model) if self.provenance else None

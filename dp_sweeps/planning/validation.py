@@ -64,6 +64,7 @@ class Validation:
         return cls(plan, law, data, settings)
 
     def runs(self, setting: Contender, seeds: int) -> list[RunSpec]:
+        evaluated_as = (self.law.provenance and self.law.provenance.evaluated_as) or self.law.batch_size
         return [
             RunSpec(
                 fingerprint=self.data.fingerprint,
@@ -74,7 +75,7 @@ class Validation:
                 bands=setting.mechanism.bands,
                 seed=_FIRST_SEED + seed,
                 log_every=_row_spacing(self.law),
-                evaluated_as=self.law.batch_size if self.law.measure == "eval_loss" else None,
+                evaluated_as=evaluated_as if self.law.measure == "eval_loss" else None,
             )
             for seed in range(seeds)
         ]

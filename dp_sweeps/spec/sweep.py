@@ -189,6 +189,7 @@ class Cell(NamedTuple):
                 noise_batch_ratio=self.noise_batch_ratio,
                 seed=seed,
                 log_every=grid.steps_per_point,
+                evaluated_as=grid.evaluated_as,
                 bands=self.bands,
             )
             for seed in grid.seeds
@@ -205,6 +206,7 @@ class SweepSpec(SweepOptimization, _Axes):
     name: Annotated[str, BeforeValidator(_fitting_a_path)]
     data: str
     models: Annotated[Axis[NameOrWeights], BeforeValidator(_one_model_each)]
+    main_models: Axis[str] | None = None  # The other models run only in the probes that name them.
     noise_batch_ratios: Axis[NonNegative]
     learning_rates: Rates
     batch_sizes: Axis[Size]
@@ -217,6 +219,7 @@ class SweepSpec(SweepOptimization, _Axes):
     variant: Variant = "bert"
     tied: bool | None = None  # tied, unless the engine is Opacus
     log_every: Count | None = None
+    eval_sequences: Count | None = None  # in each `eval_loss`
     note: str | None = None
     adaptive: Adaptive | None = None
     execution: Execution = Execution()
@@ -254,7 +257,8 @@ class SweepSpec(SweepOptimization, _Axes):
         """Each cell once, from the first grid that has it. Large models, which fail most, come first."""
         seen = set()
         for grid, probe in zip(self.grids, (Probe(), *self.probes), strict=True):
-            chosen = _named(probe.models, shapes) if probe.models else shapes
+            names = probe.models or self.main_models
+            chosen = _named(names, shapes) if names else shapes
             axes = reversed(chosen), grid.batch_sizes, grid.bands, grid.noise_batch_ratios, grid.clip_norms
             for shape, batch_size, bands, ratio, clip_norm in product(*axes):
                 cell = Cell(grid, shape, ratio, clip_norm, batch_size, bands)
@@ -282,6 +286,11 @@ class SweepSpec(SweepOptimization, _Axes):
     @property
     def steps_per_point(self) -> int:
         return self.log_every or max(1, min(100, self.steps // 40), math.ceil(self.steps / MAX_POINTS))
+
+    @property
+    def evaluated_as(self) -> int | None:
+        """The batch size that gets `eval_sequences`: a run evaluates a tenth of what it trains on."""
+        return self.eval_sequences and math.ceil(10 * self.eval_sequences / self.steps_per_point)
 
     @property
     def optimization(self) -> dict[str, Any]:
@@ -332,5 +341,5 @@ def _named(names: list[str], shapes: list[ModelSpec]) -> list[ModelSpec]:
     known = {shape.name.casefold(): shape.name for shape in shapes}
     if unknown := [name for name in names if name.casefold() not in known]:
         hint = suggestion(unknown[0], known.values()) or f" It has {', '.join(known.values())}."
-        raise InputError(f"A probe names {unknown[0]!r}, which is none of the sweep's models.{hint}")
+        raise InputError(f"The spec names {unknown[0]!r}, which is none of the sweep's models.{hint}")
     return [shape for shape in shapes if shape.name.casefold() in map(str.casefold, names)]

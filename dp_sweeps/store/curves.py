@@ -13,7 +13,7 @@ from dp_sweeps.spec.sweep import Aim
 from dp_sweeps.store.files import Format, Location, opened, write_bytes
 from dp_sweeps.store.workspace import RunRecord
 
-CURVES = Format("curves", 2)
+CURVES = Format("curves", 3)
 _METADATA_KEY = b"dp_sweeps"
 _TEXT = ("model", "run_id", "status", "device", "optimizer")
 _WHOLE = ("params", "seq_len", "batch_size", "seed", "step", "bands")
@@ -47,6 +47,7 @@ class Provenance(SweepOptimization):
     label_entropy: float | None = None  # of the labels, for classifiers on public text
     other_optimizers: tuple[OptimizerSpec, ...] = ()  # of probes
     aim: Aim | None = None  # the budget that the sweep was designed for, on which a report opens
+    evaluated_as: int | None = None  # as in its runs, where the spec chose how many sequences to evaluate
 
     @property
     def optimizers(self) -> dict[str, OptimizerSpec]:

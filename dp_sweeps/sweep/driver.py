@@ -101,6 +101,7 @@ def provenance_of(
         text_hash=manifest.text_hash if manifest.public else None,
         note=spec.note if manifest.public else f"{_NOT_PRIVATE} {spec.note or ''}".strip(),
         aim=aim,
+        evaluated_as=spec.evaluated_as,
     )
 
 
