@@ -1,9 +1,14 @@
 #!/usr/bin/env python
-"""A classifier, a chat adapter and synthetic text on real data, side by side with Opacus and PEFT.
+"""A classifier, a chat adapter, synthetic text and E2E on real data, side by side with Opacus and PEFT.
 
     scripts/bench-jobs.py classifier banking77/train.csv banking77/test.csv --seeds 2 --threads 1
     scripts/bench-jobs.py chat chats/train.jsonl.gz chats/dev.jsonl.gz --threads 1
     scripts/bench-jobs.py synthetic banking77/train.csv banking77/test.csv --json
+    scripts/bench-jobs.py e2e e2e/train.csv.gz e2e/test.csv.gz --hours 1
+    scripts/bench-jobs.py e2e e2e/train.csv.gz e2e/test.csv.gz --model openai-community/gpt2 --passes 5
+
+The job `e2e` needs `pip install sacrebleu`, and differs from the rest: it runs `auto` with its defaults, and
+gives Opacus the same time. With --passes it tunes all the weights, like Li et al. (arXiv 2110.05679).
 
 The defaults are sized for one CPU core.
 
@@ -31,6 +36,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext, redirect_stdout
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +59,8 @@ from dp_sweeps.spec.run import Schedule
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GENERATOR = "distilbert/distilgpt2"
+COMPLETER = "HuggingFaceTB/SmolLM2-135M"
+E2E = "prompt", "completion"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Figures = dict[str, Any]
 Example = tuple[list[int], int | list[int]]  # the ids; and the class, or each position's next token
@@ -155,6 +163,7 @@ def fit(model: Any, examples: list[Example], pad_id: int, given: Namespace, priv
     criterion = ghost_criterion[0] if given.ghost else criterion
     optimizer.expected_batch_size = given.batch_size
     updates: list[None] = []
+    seen, started = 0, time.perf_counter()
     optimizer.attach_step_hook(lambda _: updates.append(None))
     with BatchMemoryManager(
         data_loader=loader, max_physical_batch_size=given.physical_batch, optimizer=optimizer
@@ -162,9 +171,14 @@ def fit(model: Any, examples: list[Example], pad_id: int, given: Namespace, priv
         for batch in physical_batches:
             optimizer.zero_grad()
             loss_of(batch).backward()
+            seen += len(batch[0])
             optimizer.param_groups[0]["lr"] = given.learning_rate * schedule.factor(len(updates) + 1)
             optimizer.step()
-    return {"noise_multiplier": noise_multiplier}
+    return {
+        "noise_multiplier": noise_multiplier,
+        "examples": seen,
+        "train_seconds": time.perf_counter() - started,
+    }
 
 
 def with_pytorch(load: Callable[[Any], Any], given: Namespace, folder: Path, private: bool) -> Figures:
@@ -295,6 +309,68 @@ def synthetic(given: Namespace, side: str, folder: Path) -> Figures:
     return figures | accuracy_of(given, folder / "classifier")
 
 
+def load_completer(given: Namespace, tokenizer: Any) -> tuple[Any, list[Example]]:
+    """The loss is on each completion and its end token."""
+    table = pd.read_csv(given.train, dtype=str)
+    tokenizer.pad_token = tokenizer.eos_token
+    examples: list[Example] = []
+    for prompt, reply in zip(*(tokenizer(list(table[name]))["input_ids"] for name in E2E), strict=True):
+        ids = [tokenizer.bos_token_id, *prompt, *reply][: given.seq_len]
+        examples.append((ids, ([NO_LABEL] * len(prompt) + [*reply, tokenizer.eos_token_id])[: len(ids)]))
+    return AutoModelForCausalLM.from_pretrained(given.model, dtype=torch.float32, use_cache=False), examples
+
+
+@torch.no_grad()
+def bleu_of(given: Namespace, folder: Path) -> Figures:
+    """sacreBLEU against all of each prompt's references, in lower case as the challenge's own scorer is."""
+    import sacrebleu
+
+    references = pd.read_csv(given.test, dtype=str).groupby("prompt")["completion"].agg(list)
+    tokenizer = AutoTokenizer.from_pretrained(given.model, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    model = AutoModelForCausalLM.from_pretrained(folder / "model", dtype=torch.float32).to(DEVICE).eval()
+    prompts = sorted(references.index, key=len)
+    written = []
+    for first in range(0, len(prompts), 32):
+        texts = [tokenizer.bos_token + prompt for prompt in prompts[first : first + 32]]
+        inputs = tokenizer(texts, padding=True, return_tensors="pt").to(DEVICE)
+        options = {"num_beams": given.beams, "max_new_tokens": 80, "pad_token_id": tokenizer.eos_token_id}
+        ids = model.generate(**inputs, **options, do_sample=False, use_cache=True)[
+            :, inputs.input_ids.shape[1] :
+        ]
+        written += tokenizer.batch_decode(ids, skip_special_tokens=True)
+    pd.DataFrame({"prompt": prompts, "written": written}).to_csv(folder / "written.csv", index=False)
+    streams = list(zip_longest(*references[prompts]))  # sacreBLEU skips a reference that is None.
+    return {"bleu": sacrebleu.corpus_bleu(written, streams, lowercase=True).score}
+
+
+def e2e(given: Namespace, side: str, folder: Path) -> Figures:
+    """A private model's BLEU on the E2E challenge. Both files are CSV, with `prompt` and `completion`."""
+    examples = given.passes * len(pd.read_csv(given.train))
+    if side == "dp-sweeps":
+        asked = {"prompt_column": "prompt", "completion_column": "completion", "one_record_each": True}
+        asked |= {"epsilon": given.epsilon, "delta": given.delta, "merge": True, "out": folder / "model"}
+        budget = {"hours": given.hours}
+        if examples:
+            params = AutoModelForCausalLM.from_pretrained(given.model).num_parameters()
+            budget = {"models": given.model, "seq_len": given.seq_len}
+            budget["flops"] = 6 * params * given.seq_len * examples
+        elapsed = stopwatch()
+        trained = api.auto(given.train, **asked, **budget, yes=True)
+        figures = elapsed() | {name: trained[name] for name in ("batch_size", "steps", "noise_multiplier")}
+        return figures | bleu_of(given, folder)
+
+    def run(**settings: Any) -> Figures:
+        own = Namespace(**vars(given) | settings | ({"rank": None} if given.passes else {}))
+        return with_pytorch(partial(load_completer, own), own, folder, private=True) | settings
+
+    if not examples:
+        trial = run(steps=1, batch_size=128)
+        examples = 3600 * given.hours * trial["examples"] / trial["train_seconds"]
+    steps = round(3 * examples ** (1 / 3))
+    return run(steps=steps, batch_size=round(examples / steps)) | bleu_of(given, folder)
+
+
 def run_once(given: Namespace, side: str, seed: int) -> Figures:
     torch.set_num_threads(given.threads)
     torch.manual_seed(seed)
@@ -349,7 +425,7 @@ def arguments() -> Namespace:
         own.add_argument("--pad-to-longest", action="store_true", help="Opacus pads less")
         own.add_argument("--keep", help="a new folder in which to leave the models and the generated text")
         own.add_argument("--json", action="store_true", help="print one JSON object")
-        if job is not chat:
+        if job in (classifier, synthetic):
             own.add_argument("--label-column", default="category", help="in both files")
             own.add_argument("--frozen-blocks", type=int, default=6, help="with the classifier's embeddings")
         own.set_defaults(job=job, **defaults)
@@ -375,6 +451,13 @@ def arguments() -> Namespace:
     own.add_argument("--top-p", type=float, default=0.9, help="of `generate`")
     own.add_argument("--classifier", default=ENCODER, help="the model that learns from the records")
     own.add_argument("--classifier-steps", type=int, default=80, help="in batches of 64, without privacy")
+    own = add(
+        e2e, ["dp-sweeps", "opacus"], model=COMPLETER, rank=8, epsilon=3, delta=8e-6, seq_len=96,
+        learning_rate=4e-3, physical_batch=8, pad_to_longest=True,
+    )  # fmt: skip
+    own.add_argument("--hours", type=float, default=1.0, help="of training, for each side")
+    own.add_argument("--passes", type=float, default=0, help="over the data, in place of the hours")
+    own.add_argument("--beams", type=int, default=5, help="of the search for each description")
     return parser.parse_args()
 
 
