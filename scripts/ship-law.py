@@ -40,14 +40,23 @@ def banking77(law: Law) -> str:
     )
 
 
+def pythia(law: Law) -> str:
+    return (
+        "This law was measured on the E2E challenge (Novikova et al., 2017; CC BY-SA 4.0), descriptions of "
+        f"restaurants: the Pythia models of 14m to 70m parameters, at {law.seq_len} tokens, {reach(law)} Its "
+        "settings may suit a like task, and its losses hold for this one alone."
+    )
+
+
 def main() -> None:
-    caveats = {caveat.__name__: caveat for caveat in (starter, banking77)}
+    caveats = {caveat.__name__: caveat for caveat in (starter, banking77, pythia)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=caveats)
     parser.add_argument("--out", type=Path, help="in place of the shipped file")
     given = parser.parse_args()
     curves = read_curves(CURVES / f"{given.name}.parquet")
-    law = fit_laws(replace(curves, provenance=curves.provenance.model_copy(update={"data": None})), None)
+    curves = replace(curves, provenance=curves.provenance.model_copy(update={"data": None}))
+    law = fit_laws(curves, of_eval_loss=given.name == "pythia")
     caveat = caveats[given.name](law)
     law.model_copy(update={"warnings": (caveat, *law.warnings)}).save(given.out or SHIPPED[given.name])
     print(caveat)

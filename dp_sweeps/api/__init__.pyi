@@ -50,8 +50,9 @@ def auto(sensitive: Data | Sequence[Data], *, epsilon: Number, flops: Number | N
     one_record_each: bool = False, public_tokenizer: bool = False, lora: Number | None = None,
     freeze: str | Sequence[str] | None = None, variant: str | None = None, memory: Number | None = None,
     sequences_per_individual: Number = 1.0, workers: Number | None = None, eval_data: Data | None = None,
-    out: StrPath | None = None, register: str | None = None, again: bool = False, other_people: bool = False,
-    dry_run: bool = False, workspace: StrPath | None = None) -> AutoResult | AutoDesign:
+    out: StrPath | None = None, merge: bool = False, register: str | None = None, again: bool = False,
+    other_people: bool = False, dry_run: bool = False,
+    workspace: StrPath | None = None) -> AutoResult | AutoDesign:
     """Go from sensitive text and a budget to a private model. It asks first. Repeat it to resume."""
 
 def bench(models: StrPath | Sequence[StrPath] = (), *, engines: Sequence[str] = (), variant: str = 'bert',
@@ -77,7 +78,7 @@ def evaluate(model: StrPath | TrainResult, data: Data | Sequence[Data], *, name:
     """Measure a language model's held-out loss and linear probe, or a classifier's accuracy."""
 
 def fit(source: StrPath | SweepResult, out: StrPath | None = None, *, register: str | None = None,
-    form: str | None = None, workspace: StrPath | None = None) -> FitResult:
+    form: str | None = None, eval_loss: bool = False, workspace: StrPath | None = None) -> FitResult:
     """Fit a scaling law to loss curves, and measure how wrong it is."""
 
 def generate(model: StrPath | TrainResult, count: Number, out: StrPath, *,
@@ -98,14 +99,15 @@ def pipeline(out: StrPath, *, image: str | None = None, auto: bool = False) -> P
 
 def plan(law: AnyLaw | None = None, *, model: AnyModel | None = None, data: Data | None = None,
     vocab_size: Number | None = None, labels: StrPath | Sequence[str | int] = (),
-    throughput: StrPath | BenchResult | None = None, out: StrPath | None = None,
-    epsilon: Number | None = None, delta: Number, individuals: Number | None = None,
-    flops: Number | None = None, gpu_hours: Number | None = None, target_loss: Number | None = None,
-    price: Number | None = None, device: str | None = None, max_params: Number | None = None,
-    max_steps: Number | None = None, min_batch_size: Number = 1, sampling: str | None = None,
-    bands: Number | None = None, optimizer: str | Mapping[str, Any] | None = None,
-    seq_len: Number | None = None, memory: Number | None = None, sequences_per_individual: Number = 1.0,
-    lora: Number | None = None, freeze: str | Sequence[str] | None = None, variant: str | None = None,
+    sequences_per_step: Number = 1, throughput: StrPath | BenchResult | None = None,
+    out: StrPath | None = None, epsilon: Number | None = None, delta: Number,
+    individuals: Number | None = None, flops: Number | None = None, gpu_hours: Number | None = None,
+    target_loss: Number | None = None, price: Number | None = None, device: str | None = None,
+    max_params: Number | None = None, max_steps: Number | None = None, min_batch_size: Number = 1,
+    sampling: str | None = None, bands: Number | None = None,
+    optimizer: str | Mapping[str, Any] | None = None, seq_len: Number | None = None,
+    memory: Number | None = None, sequences_per_individual: Number = 1.0, lora: Number | None = None,
+    freeze: str | Sequence[str] | None = None, variant: str | None = None,
     workspace: StrPath | None = None) -> PlanResult:
     """Choose the model, batch size, steps and recipe for a privacy, data and compute budget."""
 
@@ -149,11 +151,12 @@ def sweep(spec: StrPath | None = None, overrides: Mapping[str, Any] = {}, *, dry
     target_error: Number | None = None, workspace: StrPath | None = None) -> SweepResult:
     """Train a grid of models and noise levels on public text. Repeat it to resume."""
 
-def train(plan: StrPath | PlanResult, data: Data, overrides: Mapping[str, Any] = {}, *, merge: bool = False,
+def train(plan: StrPath | PlanResult, data: Data, overrides: Mapping[str, Any] = {}, *,
     progress: Callable[[TrainProgress], None] = ..., one_record_each: bool = False,
     public_tokenizer: bool = False, workers: Number | None = None, eval_data: Data | None = None,
-    out: StrPath | None = None, register: str | None = None, again: bool = False, other_people: bool = False,
-    dry_run: bool = False, workspace: StrPath | None = None) -> TrainResult | TrainDryRun:
+    out: StrPath | None = None, merge: bool = False, register: str | None = None, again: bool = False,
+    other_people: bool = False, dry_run: bool = False,
+    workspace: StrPath | None = None) -> TrainResult | TrainDryRun:
     """Train a private model on sensitive text, and state its guarantee. Repeat it to resume."""
 
 def validate(plans: StrPath | PlanResult | Sequence[StrPath | PlanResult], data: Data, *,

@@ -42,6 +42,7 @@ class AccountResult(CertifiedKeys, total=False):
     composed_epsilon: float | None
     clip_norm: float | None
     trained: Row | None
+    counts: list[Row]
     held_out: int
     score: Row | None
     generator: str | None

@@ -19,6 +19,7 @@ from dp_sweeps.store.s3 import S3Path
 from dp_sweeps.store.workspace import STATE_VARIABLE
 
 _BUDGET: dict[str, Any] = {"epsilon": 8.0, "delta": 1e-6, "flops": 5e11, "sequences_per_individual": 4}
+_FROM_SCRATCH: dict[str, Any] = {"variant": "decoder", "seq_len": 16}  # A pretrained model needs a download.
 _NOTE = (
     "This law is a demonstration. It comes from toy models trained for seconds on 16-token sequences, "
     "so do not plan a real run with it."
@@ -111,6 +112,7 @@ class DemoCommand(InWorkspace):
                 name="demo-messages",
                 register="demo-model",
                 **_BUDGET,
+                **_FROM_SCRATCH,
                 sweep_overrides=_SWEEP,
                 overrides={"execution.device": device, "execution.compile": False, "log_every": 80},
                 workers=min(2, cpus),

@@ -28,6 +28,7 @@ class EvaluateResult(Warned):
     loss: float | None
     loss_error: float | None
     perplexity: float | None
+    bits_per_byte: float | None  # of a decoder. Unlike the loss, it compares between tokenizers.
     sequences: int | None
     tokens: int | None
     accuracy: float | None
@@ -131,6 +132,8 @@ class EvaluateCommand(EvaluateOptions, Owners, InWorkspace):
             kind = "token" if result["perplexity"] else "masked token"
             rows["Loss"] = f"{result['loss']:.3f}{error} nats for each {kind}"
             rows["Loss"] += f" (perplexity {result['perplexity']:,.1f})" if result["perplexity"] else ""
+            if result["bits_per_byte"]:
+                rows["Bits per byte"] = f"{result['bits_per_byte']:.3f}, which compares between tokenizers"
             rows["Measured on"] = f"{result['tokens']:,} tokens, in windows of up to {result['seq_len']:,}"
         if result["accuracy"] is not None:
             is_probe = result["macro_f1"] is None
@@ -156,7 +159,7 @@ class EvaluateCommand(EvaluateOptions, Owners, InWorkspace):
 
 def _score_rows(result: Any) -> dict[str, str]:
     from dp_sweeps.privacy.score import Score
-    from dp_sweeps.privacy.statement import protected
+    from dp_sweeps.privacy.statement_text import protected
     from dp_sweeps.privacy.summary import Headline
 
     people = f"{result['mechanism']['individuals']:,} {protected(result['unit'])}"

@@ -24,6 +24,7 @@ class LedgerResult(Warned):
     path: str
     unit: str
     runs: list[Row]
+    counts: list[Row]
     sweeps: list[str]
     budgets: list[Row]
     total: Row
@@ -144,6 +145,7 @@ def _warnings(ledger: "TextLedger", folder: Location) -> list[str]:
 
 def ledger_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     rows = [("Non-private sweep", repr(name)) for name in summary["sweeps"]]
+    rows += [("Noisy counts", f"ε = {each['epsilon']:g}, in every total") for each in summary["counts"]]
     for budget in summary["budgets"]:
         rows += [
             ("Lifetime budget", f"ε = {budget['epsilon']}, δ = {budget['delta']}, however runs are chosen"),
@@ -161,7 +163,7 @@ def ledger_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:
     total = summary["total"]
     if total["epsilon"] is None:
         text = "ε is infinite"
-    elif summary["runs"]:
+    elif summary["runs"] or summary["counts"]:
         text = f"ε = {total['epsilon']}, δ = {total['delta']}"
         text += f", valid only for {total['valid_for']}" if len(summary["runs"]) > 1 else ""
     else:

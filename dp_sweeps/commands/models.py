@@ -84,13 +84,15 @@ def shape_of(
         raise InputError(f"{flag('seq_len')} must be 3 or more: a sequence has a start and an end token.")
     seq_len = seq_len or (manifest.seq_len if manifest else None)
     if isinstance(model, WeightsRef):
-        from dp_sweeps.training.weights import resolve_weights  # Only pretrained weights need torch.
+        from dp_sweeps.models.pretrained import check_adapter  # Only pretrained weights need torch.
+        from dp_sweeps.training.weights import resolve_weights
 
         if variant or vocab_size:
             raise InputError(
                 f"Pretrained weights settle {flag('variant')} and {flag('vocab_size')}. Leave those out."
             )
-        shape = resolve_weights(model, dataset, warnings, labels=labels).shape
+        shape = resolve_weights(model, dataset, warnings, check=False, labels=labels).shape
+        check_adapter(shape)
         longest = shape.pretrained and shape.pretrained.longest
         shape = shape.at_length(seq_len or min(BERT_SEQ_LEN, longest or BERT_SEQ_LEN))
     elif labels:

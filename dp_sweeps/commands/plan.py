@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from dp_sweeps.planning.plan import Plan
 
 _BUDGETS = {"compute": "compute", "epsilon": "ε", "individuals": "individuals"}
-_OF_A_MODEL = ("model", "lora", "freeze", "variant", "vocab_size", "labels")
+_OF_A_MODEL = ("model", "lora", "freeze", "variant", "vocab_size", "labels", "sequences_per_step")
 
 plan_or_path = path_or_result(plan=None)
 PlanOrPath = Annotated[Any, PlainValidator(plan_or_path), Form("StrPath | PlanResult", "FILE")]
@@ -91,6 +91,7 @@ class PlanCommand(PlanOptions, Tuning, InWorkspace):
         "The vocabulary size, with no law and no dataset. Default: 30522.", None
     )
     labels: Labels = option("The classes of a classifier, with no law and no dataset.", ())
+    sequences_per_step: Count = option("With no law, the sequences that each sampled individual gives.", 1)
     throughput: Throughput | None = option("Speeds from `bench`, as JSON. Default: the sweep's.", None)
     out: AnyPath | None = option("Save the plan as JSON.", None, metavar="FILE")
 
@@ -154,7 +155,8 @@ class PlanCommand(PlanOptions, Tuning, InWorkspace):
         )
 
         def by_rule(request: Request) -> "Plan":
-            plan = plan_by_rule(shape, dataset.manifest.tokenizer if dataset else None, request, bench)
+            tokenizer = dataset.manifest.tokenizer if dataset else None
+            plan = plan_by_rule(shape, tokenizer, request, bench, self.sequences_per_step)
             return plan.model_copy(update={"warnings": plan.warnings + warnings})
 
         return by_rule

@@ -1,7 +1,7 @@
 """`train`: from a plan and sensitive text to a model with its privacy statement."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from dp_sweeps.commands.command import InWorkspace, MechanismKeys, Row
 from dp_sweeps.commands.ledger import headline_of, ledger_rows
@@ -14,6 +14,9 @@ from dp_sweeps.spec.numbers import show_duration
 from dp_sweeps.spec.run import Declarations
 from dp_sweeps.spec.settings import Count
 from dp_sweeps.store.files import locate
+
+if TYPE_CHECKING:
+    from dp_sweeps.private_run.stopwatch import Stopwatch
 
 
 class TrainResult(MechanismKeys):
@@ -37,7 +40,9 @@ class TrainDryRun(MechanismKeys):
     dry_run: bool
     status: str  # of the run of these settings: "new", "unfinished", "finished" or "diverged"
     unit: str
+    task: str
     params: int
+    trained_params: int
     predicted_loss: float | None
     ledger: Row  # as it would be with the run
     headline: Row
@@ -67,6 +72,7 @@ class RunOptions(InWorkspace):
         "A public dataset to measure progress on. Default: the sweep's.", None
     )
     out: AnyPath | None = option("The model's folder. Default: in the workspace.", None, metavar="DIR")
+    merge: Switch = option("Export an adapter inside its base model.", False)
     register_: str | None = option("The model's name in MLflow. Default: from the dataset's.", None)
     again: Switch = option("Pay for a new run on data that has spent privacy before.", False)
     other_people: Switch = option(
@@ -90,12 +96,11 @@ class TrainCommand(Vouched, RunOptions):
     overrides: Overrides = option(
         "Replace a setting, as in steps=10k or execution.workers=2.", {}, flag="--set"
     )
-    merge: Switch = option("Export an adapter inside its base model.", False)
     progress: Callable[[TrainProgress], None] = callback(
         "Called every few seconds with the checkpoints so far."
     )
 
-    def run(self, default_name: str = "") -> TrainResult | TrainDryRun:
+    def run(self, default_name: str = "", stopwatch: "Stopwatch | None" = None) -> TrainResult | TrainDryRun:
         from dp_sweeps.data.dataset import Dataset
         from dp_sweeps.private_run.driver import train_privately
         from dp_sweeps.private_run.resolve import resolve
@@ -123,6 +128,7 @@ class TrainCommand(Vouched, RunOptions):
             again=self.again,
             dry_run=self.dry_run,
             progress=self.progress,
+            stopwatch=stopwatch,
         )
         return cast(TrainResult | TrainDryRun, result)
 
@@ -159,7 +165,7 @@ def watcher() -> Callable[[TrainProgress], None]:
 
 def _show_trained(result: TrainResult) -> None:
     from dp_sweeps.privacy.score import Score
-    from dp_sweeps.privacy.statement import protected
+    from dp_sweeps.privacy.statement_text import protected
 
     figures, basis = headline_of(result)
     say(

@@ -123,6 +123,11 @@ class Split:
         """How many sequences each of them owns."""
         return self._firsts[individuals + 1] - self._firsts[individuals]
 
+    def lengths(self, indices: NDArray[np.int64]) -> NDArray[np.int32]:
+        """How many tokens each sequence of an unpacked split stores."""
+        assert self._packs is None
+        return self._index["length"][indices]
+
     def owners(self) -> NDArray[np.int64]:
         """For each sequence, the number of the individual who owns it."""
         return np.repeat(np.arange(self.individuals), np.diff(self._firsts))

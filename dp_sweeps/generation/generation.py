@@ -28,6 +28,7 @@ from dp_sweeps.generation.decoding import Decoder
 from dp_sweeps.ledger.overlap import refuse_as_public
 from dp_sweeps.models.pretrained import Fetched, classes_of, is_causal, load_export, longest_input
 from dp_sweeps.privacy.statement import JSON_FILE, TEXT_FILE, Statement
+from dp_sweeps.privacy.statement_text import write_statement
 from dp_sweeps.privacy.verification import compare_files, listing, read_statement, verify_statement
 from dp_sweeps.spec.errors import InputError, RunError, flag, suggestion
 from dp_sweeps.spec.numbers import Number, parse_number
@@ -168,7 +169,7 @@ def generate_records(
                     cut_short += record["cut_short"]
                 progress(labels.total())
             _check_replaceable(out, json_path, statement)  # again, since sampling may have taken hours
-            statement.write(json_path)  # It goes first, so that the records are never there without it.
+            write_statement(statement, json_path)  # first, so that the records are never without it
     if cut_short:
         cause = f"Raise {flag('max_tokens')} if the model has room, or leave out those marked `cut_short`."
         if not writer.framing.seq_len:

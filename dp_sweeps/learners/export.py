@@ -12,7 +12,8 @@ from transformers.utils import logging as transformers_logging
 from dp_sweeps.data.dataset import Dataset, Manifest
 from dp_sweeps.data.split import Special
 from dp_sweeps.learners.learner import Export, PublicPoint, WrongExport
-from dp_sweeps.privacy.statement import PRIVATE_MARK, TEXT_FILE, Statement, code_span, protected
+from dp_sweeps.privacy.statement import PRIVATE_MARK, TEXT_FILE, Statement
+from dp_sweeps.privacy.statement_text import code_span, protected
 from dp_sweeps.privacy.verification import ADAPTER_FILE, WEIGHTS_FILE
 from dp_sweeps.spec.numbers import show_count
 from dp_sweeps.spec.run import Recipe

@@ -14,8 +14,6 @@ from dp_sweeps.ledger.ledger import Ledger, Past
 from dp_sweeps.ledger.overlap import others_with_entries
 from dp_sweeps.ledger.pointer import LedgerPointer, TextLedger, ledger_in, ledger_of
 from dp_sweeps.ledger.store import ANY_UNIT, entries_in, name_key
-from dp_sweeps.privacy.budget import LifetimeBudget
-from dp_sweeps.privacy.summary import Reservation
 from dp_sweeps.spec.errors import InputError, flag, suggestion
 from dp_sweeps.store.files import Location, locate
 from dp_sweeps.store.workspace import Workspace
@@ -141,17 +139,12 @@ def is_of(statement: "Statement", ledger: Ledger) -> bool:
 
 
 def past_of(statements: Iterable["Statement"], ledger: Ledger) -> Past:
-    """The runs, sweeps and budgets that the statements about this ledger's data report."""
+    """The runs, counts, sweeps and budgets that the statements about this ledger's data report."""
     past = Past()
     known = ledger.run_names()
     for statement in statements:
         if is_of(statement, ledger):
-            lacking = (each for each in statement.ledger.runs if each.run not in known)
-            past.runs |= {each.run: Reservation(**each.fields_of(Reservation)) for each in lacking}
-            past.sweeps += statement.ledger.sweeps
-            past.budgets += [
-                LifetimeBudget(**each.fields_of(LifetimeBudget)) for each in statement.ledger.budgets
-            ]
+            past.add(statement.ledger, known)
     return past
 
 

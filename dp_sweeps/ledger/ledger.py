@@ -8,6 +8,7 @@ from typing import Any
 from dp_sweeps.ledger.store import Entry, LedgerStore, kept_figures
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.budget import LifetimeBudget, Spend, budget_order, check_budget, spend
+from dp_sweeps.privacy.counts import Counts, counts_epsilon
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.summary import Reservation, Summary, summarise
 from dp_sweeps.spec.errors import InputError, flag, setting
@@ -22,8 +23,17 @@ class Past:
     """Spending that other records, such as privacy statements, show and that the ledger lacks."""
 
     runs: dict[str, Reservation] = field(default_factory=dict)
+    counts: list[Counts] = field(default_factory=list)
     sweeps: list[str] = field(default_factory=list)
     budgets: list[LifetimeBudget] = field(default_factory=list)
+
+    def add(self, spent: Summary, known: Collection[str]) -> None:
+        """Take in all that a summary shows, except the `known` runs."""
+        lacking = (each for each in spent.runs if each.run not in known)
+        self.runs |= {each.run: Reservation(**each.fields_of(Reservation)) for each in lacking}
+        self.counts += spent.counts
+        self.sweeps += spent.sweeps
+        self.budgets += [LifetimeBudget(**each.fields_of(LifetimeBudget)) for each in spent.budgets]
 
 
 class Ledger(LedgerStore):
@@ -103,11 +113,14 @@ class Ledger(LedgerStore):
         for each in past.runs.values():
             self.record(each.run, after=self.recorded(each.run), upto=each.mechanism.steps)
 
-    def preview(self, past: Past, run: Reservation | None = None) -> list[Entry]:
+    def preview(
+        self, past: Past, run: Reservation | None = None, counts: Counts | None = None
+    ) -> list[Entry]:
         """The history that `enter` and `reserve` would leave. It raises as they would, but writes nothing."""
         history = self.history()
+        counting = [self._counting(counts)] if counts else []
         reserving = [self._reserving(run.run, run.mechanism, run.delta)] if run else []
-        for decide in [*self._entering(past), *reserving]:
+        for decide in [*self._entering(past), *counting, *reserving]:
             if entry := decide(history):
                 history.append(entry)
         return history
@@ -144,16 +157,19 @@ class Ledger(LedgerStore):
         budgets = budgets_in(history)
         if delta is None:
             delta = min([budget.delta for budget in budgets] or [run.delta for run in runs] or [1e-8])
-        counted = [(run, self.recorded(run.run) if run.run in entered else 0) for run in runs]
+        released = [(run, self.recorded(run.run) if run.run in entered else 0) for run in runs]
         with kept_figures(self.folder, keep) as known:
-            return summarise(self.unit, counted, sweeps_in(history), budgets, delta, known)
+            return summarise(
+                self.unit, released, counts_in(history), sweeps_in(history), budgets, delta, known
+            )
 
     def update_pointers(self) -> None:
         """Bring the pointers to this ledger up to date. Only a `TextLedger` has any."""
 
     def _entering(self, past: Past) -> list[Decision]:
         runs = [self._reserving(each.run, each.mechanism, each.delta) for each in past.runs.values()]
-        return [*runs, *map(self._noting, past.sweeps), *map(self._importing, past.budgets)]
+        counts = map(self._counting, past.counts)
+        return [*counts, *runs, *map(self._noting, past.sweeps), *map(self._importing, past.budgets)]
 
     def _reserving(self, run: str, mechanism: Mechanism, delta: float) -> Decision:
         limits.check_delta(delta)
@@ -175,6 +191,14 @@ class Ledger(LedgerStore):
             if runs_in([earlier])[0].mechanism.model_dump() != described:
                 raise InputError(f"The run {run!r} was reserved with another mechanism. Start a new run.")
             return self._link(history)
+
+        return decide
+
+    def _counting(self, counts: Counts) -> Decision:
+        def decide(history: list[Entry]) -> Entry | None:
+            if counts.name in (each.name for each in counts_in(history)):
+                return None
+            return _admitted(history, self.entry("counts", **counts.model_dump(mode="json")))
 
         return decide
 
@@ -217,6 +241,16 @@ def runs_in(history: Sequence[Entry]) -> list[Reservation]:
         return [Reservation(**{key: details[key] for key in details if key != "order"}) for details in stored]
 
 
+def counts_in(history: Sequence[Entry]) -> list[Counts]:
+    """Each with the number of runs before it in this history, which a join of two ledgers can raise."""
+    with as_input_error("The ledger is damaged"):
+        return [
+            Counts.model_validate(entry.details | {"earlier_runs": len(runs_in(history[:place]))})
+            for place, entry in enumerate(history)
+            if entry.kind == "counts"
+        ]
+
+
 def budgets_in(history: Sequence[Entry]) -> list[LifetimeBudget]:
     """The lifetime budgets. One that was set without an order takes the order that a later run fixed."""
     budgets = []
@@ -256,13 +290,16 @@ def _admitted(history: list[Entry], entry: Entry) -> Entry:
                 f"{sweeps[0]!r} uses the data without privacy. Its ε is infinite, so it and {_named(budget)} "
                 f"cannot both apply to {entry.name!r}. Sweeps and exact evaluations are for public text."
             )
-        before = spend(budget, _mechanisms(history))
+        before = _spend(budget, history)
         if not before.holds:
             raise InputError(
                 f"The runs already made on {entry.name!r}, or on data of the same name or text, pass "
                 f"{_named(budget)}. {_excess(before)}"
             )
-        total = spend(budget, _mechanisms(after))
+        total = _spend(budget, after)
+        # A run that fits only by its own ε must be the last release, since that case is settled beforehand.
+        if entry.kind == "counts" and (total.only_run or not total.holds):
+            raise InputError(f"Noisy counts would take {entry.name!r} past {_named(budget)}. It is used up.")
         if not total.holds:
             raise InputError(
                 f"This run would take {entry.name!r} past {_named(budget)}. {_remedy(after, total)}"
@@ -274,7 +311,11 @@ def admits(history: Sequence[Entry], run: Mechanism) -> bool:
     """Whether every budget would hold with one more run."""
     order = order_to_fix(history, run)
     budgets = (budget.model_copy(update={"order": budget.order or order}) for budget in budgets_in(history))
-    return all(spend(budget, [*_mechanisms(history), run]).holds for budget in budgets)
+    return all(_spend(budget, history, run).holds for budget in budgets)
+
+
+def _spend(budget: LifetimeBudget, history: Sequence[Entry], *more: Mechanism) -> Spend:
+    return spend(budget, [*_mechanisms(history), *more], counts_epsilon(counts_in(history)))
 
 
 def _mechanisms(history: Sequence[Entry]) -> list[Mechanism]:

@@ -19,10 +19,11 @@ from dp_sweeps.spec.settings import Count, Settings, Whole, as_input_error
 from dp_sweeps.store.files import Format, Location, checksum, create_if_absent, names_in
 from dp_sweeps.store.workspace import Workspace
 
-ENTRY = Format("ledger-entry", 3)
+ENTRY = Format("ledger-entry", 4)
 STEPS = Format("ledger-steps", 1)
 FIGURES = Format("ledger-figures", 1)
-Kind = Literal["run", "budget", "sweep", "link"]  # A link only says that a name and a hash belong together.
+# A link only says that a name and a hash belong together.
+Kind = Literal["run", "counts", "budget", "sweep", "link"]
 ANY_UNIT = "any"  # the unit of text that was used without privacy, and was never prepared as sensitive
 _REQUIRED_DETAILS = {"run": {"run", "mechanism"}, "sweep": {"sweep"}}
 

@@ -44,12 +44,16 @@ _HEAD = _Kind("a head alone", 3, 2e-2)
 
 
 def plan_by_rule(
-    shape: ModelSpec, tokenizer: str | None, request: Request, bench: list[Throughput] | None
+    shape: ModelSpec,
+    tokenizer: str | None,
+    request: Request,
+    bench: list[Throughput] | None,
+    sequences: int = 1,
 ) -> Plan:
     if request.target_loss is not None or request.max_params:
         options = f"{flag('target_loss')} and {flag('max_params')}"
         raise InputError(f"{options} need a law. Leave them out, or give a law.")
-    model = Model.without_law(shape, Optimization().example_flops(shape))
+    model = Model.without_law(shape, sequences * Optimization().example_flops(shape))
     speed = speed_of(None, [model], bench, request.device, required=asks_time(request, bench))
     cost = speed.hours_per_example[model] if speed and request.gpu_hours else model.example_flops
     budget = budget_of(request)
@@ -68,7 +72,7 @@ def plan_by_rule(
             f"The plan spends only {100 * share:.2g}% of the compute: for this ε and "
             "these individuals, a larger batch would hardly lower the noise."
         )
-    passes = setting.mechanism.passes
+    passes = sequences * setting.mechanism.passes
     if passes > request.sequences_per_individual:
         warnings.append(
             f"Each individual is reused: the run draws about {show_count(passes)} sequences from each. "
@@ -81,7 +85,8 @@ def plan_by_rule(
         setting,
         request,
         speed,
-        example_tokens=shape.seq_len,
+        example_tokens=sequences * shape.seq_len,
+        sequences_per_step=sequences,
         budget=Asked.of(request),
         seq_len=shape.seq_len,
         tokenizer=tokenizer,

@@ -94,8 +94,10 @@ def budget_order(budget: LifetimeBudget, first: Mechanism | None) -> float:
     return next((order for order in ORDERS if runs[order] >= enough > 0), ORDERS[-1])
 
 
-def spend(budget: LifetimeBudget, runs: Sequence[Mechanism]) -> Spend:
+def spend(budget: LifetimeBudget, runs: Sequence[Mechanism], counted: float = 0.0) -> Spend:
     """How much of `budget` the runs use, and whether it still holds.
+
+    `counted` is the ε of the noisy counts. It is charged in full, as if the budget were that much smaller.
 
     A first run that is too large for the filter may still fit by its own ε, which is a tighter bound. No
     other run is then ever admitted. This is sound because the case is decided before anything is released.
@@ -105,7 +107,7 @@ def spend(budget: LifetimeBudget, runs: Sequence[Mechanism]) -> Spend:
     check_budget(budget)
     order = budget_order(budget, None)
     capacity = _capacity(budget, order)
-    spent = _spent(runs, order)
+    spent = _spent(runs, order, counted)
     filtered = Spend(
         epsilon=budget.epsilon,
         delta=budget.delta,
@@ -117,7 +119,8 @@ def spend(budget: LifetimeBudget, runs: Sequence[Mechanism]) -> Spend:
         truncation_allowed=limits.round_down(_TRUNCATION_SHARE * budget.delta),
         truncation_spent=_truncation(runs),
     )
-    if not filtered.holds and len(runs) == 1 and certify(runs[0], budget.delta).epsilon <= budget.epsilon:
+    left = round(budget.epsilon - counted, 12) if counted else budget.epsilon
+    if not filtered.holds and len(runs) == 1 and certify(runs[0], budget.delta).epsilon <= left:
         return filtered.model_copy(update={"only_run": True, "left": 0.0})
     return filtered
 
@@ -149,8 +152,8 @@ def cost(run: Mechanism, order: float) -> float:
     return float(renyi_divergences(run, [order, math.ceil(order)]).min())
 
 
-def _spent(runs: Sequence[Mechanism], order: float) -> float:
-    return limits.round_up(math.fsum(cost(run, order) for run in runs))
+def _spent(runs: Sequence[Mechanism], order: float, counted: float = 0.0) -> float:
+    return limits.round_up(counted + math.fsum(cost(run, order) for run in runs))
 
 
 def _truncation(runs: Sequence[Mechanism]) -> float:

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.budget import LifetimeBudget, Odometer, Spend, odometer, spend
+from dp_sweeps.privacy.counts import Counts, counts_epsilon, with_counts
 from dp_sweeps.privacy.limits import Method
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.spec.settings import Settings, Whole
@@ -51,12 +52,14 @@ class Summary(Settings):
     budgets: tuple[Spend, ...]  # There are several only if ledgers that each had one were joined.
     total: Total
     odometer: Odometer | None = None  # from the second run on
+    counts: tuple[Counts, ...] = ()  # The budgets, the total and the odometer include their ε.
     notices: tuple[str, ...]
 
 
 def summarise(
     unit: str,
     runs: Sequence[tuple[Reservation, int]],
+    counts: Sequence[Counts],
     sweeps: Sequence[str],
     budgets: Sequence[LifetimeBudget],
     delta: float,
@@ -85,14 +88,21 @@ def summarise(
         for run, recorded in runs
     )
     mechanisms = tuple(run.mechanism for run in costs)
+    counted = counts_epsilon(counts)
+
+    def and_counts(figures: dict[str, Any]) -> dict[str, Any]:
+        return figures | {"epsilon": with_counts(figures["epsilon"], counts)}
+
     if sweeps or not mechanisms:
-        total = Total(epsilon=None if sweeps else 0, delta=delta, method=None, discretization=None)
+        total = Total(epsilon=None if sweeps else counted, delta=delta, method=None, discretization=None)
     else:
-        total = Total(**cached(_certified, delta, *mechanisms))
-    spends = tuple(Spend(**cached(_spent, each.fields_of(LifetimeBudget), *mechanisms)) for each in budgets)
+        total = Total(**and_counts(cached(_certified, delta, *mechanisms)))
+    spends = tuple(
+        Spend(**cached(_spent, [each.fields_of(LifetimeBudget), counted], *mechanisms)) for each in budgets
+    )
     reading = None
     if len(costs) > 1 and not sweeps:
-        reading = Odometer(**cached(_odometer, [costs[0].delta, delta], *mechanisms))
+        reading = Odometer(**and_counts(cached(_odometer, [costs[0].delta, delta], *mechanisms)))
     return Summary(
         unit=unit,
         runs=costs,
@@ -100,6 +110,7 @@ def summarise(
         budgets=spends,
         total=total,
         odometer=reading,
+        counts=tuple(counts),
         notices=_notices(mechanisms, bool(sweeps), spends),
     )
 
@@ -111,8 +122,9 @@ def _certified(delta: float, runs: tuple[Mechanism, ...]) -> dict[str, Any]:
     return certify_together(runs, delta).model_dump(include=set(Total.model_fields))
 
 
-def _spent(budget: dict[str, Any], runs: tuple[Mechanism, ...]) -> dict[str, Any]:
-    return spend(LifetimeBudget(**budget), runs).model_dump()
+def _spent(setting: list[Any], runs: tuple[Mechanism, ...]) -> dict[str, Any]:
+    budget, counted = setting
+    return spend(LifetimeBudget(**budget), runs, counted).model_dump()
 
 
 def _odometer(deltas: list[float], runs: tuple[Mechanism, ...]) -> dict[str, Any]:
@@ -171,6 +183,8 @@ class Headline(Settings):
             )
             return cls(epsilon=ledger.odometer.epsilon, delta=ledger.odometer.delta, basis=basis)
         basis = "It is the only run in this ledger so far."
+        if ledger.counts:
+            basis = "That covers the noisy counts, and the only run in this ledger so far."
         return cls(epsilon=ledger.total.epsilon, delta=ledger.total.delta, basis=basis)
 
     @property

@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.mechanism import ColumnNormError
 from dp_sweeps.privacy.statement import JSON_FILE, STATEMENT, TEXT_FILE, Statement, contradictions, rederive
+from dp_sweeps.privacy.statement_text import markdown
 from dp_sweeps.privacy.summary import Headline, summarise
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.spec.settings import as_input_error
@@ -28,6 +29,7 @@ _WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|gguf|h5|msgpack|onnx|np
 _LOADED = re.compile(rf"(?!\.git/|\.cache/)({_WEIGHTS.pattern}|.*\.index\.json|adapter_config\.json)")
 _MOST_NAMED = 8
 _MAX_BYTES = 10**7
+_PRESENT_WORDING = 3  # Version 4 differs from this one only where the ledger holds noisy counts.
 # The fields that each older version lacks or words differently. Its checksum still protects their wording.
 _SINCE_VERSION_3 = ("notices", "not_covered", "headline.basis", "ledger.notices", "ledger.odometer")
 _SINCE_VERSION_2 = ("headline", "composed_epsilon", "replace_one_epsilon", "true_positive_rates")
@@ -71,7 +73,7 @@ def verify_statement(path: Location) -> Verified:
 def read_statement(path: Location) -> Statement:
     """Read a statement without verifying it. One of an older version is upgraded by recomputing it."""
     stated, version, _ = _read(path)
-    return stated if version == STATEMENT.version else _recompute(stated, path)
+    return stated if version >= _PRESENT_WORDING else _recompute(stated, path)
 
 
 def _as_version_2(statement: Statement) -> tuple[Statement, list[str]]:
@@ -125,7 +127,7 @@ def _recompute(stated: Statement, path: Location) -> Statement:
     for mechanism in (stated.mechanism, *(run.mechanism for run in old.runs)):
         limits.check_within("noise_multiplier", mechanism.noise_multiplier, limits.NOISE_MULTIPLIER)
     with as_input_error(str(path)):
-        ledger = summarise(old.unit, runs, old.sweeps, old.budgets, old.total.delta, {})
+        ledger = summarise(old.unit, runs, old.counts, old.sweeps, old.budgets, old.total.delta, {})
         return rederive(stated, ledger)
 
 
@@ -135,10 +137,10 @@ def _is_text_of(text: str, stated: Statement, version: int) -> bool:
     Older versions are worded differently. Their text must open with the headline, and hold no ε or δ that is
     not the statement's.
     """
-    if version == STATEMENT.version:
-        return text.replace("\r\n", "\n") == stated.text()
+    if version >= _PRESENT_WORDING:
+        return text.replace("\r\n", "\n") == markdown(stated)
     found = [float(figure) for figure in _FIGURE.findall(text)]
-    own = [float(figure) for figure in _FIGURE.findall(stated.text())]
+    own = [float(figure) for figure in _FIGURE.findall(markdown(stated))]
     return found[:2] == own[:2] and set(found) <= set(own)
 
 

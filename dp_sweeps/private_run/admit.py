@@ -10,7 +10,7 @@ from dp_sweeps.ledger.ledger import Past
 from dp_sweeps.ledger.overlap import refuse_overlap
 from dp_sweeps.privacy.statement import Statement
 from dp_sweeps.privacy.summary import Reservation, Summary
-from dp_sweeps.private_run.exporting import check_out, rehearse
+from dp_sweeps.private_run.exporting import check_out, check_room
 from dp_sweeps.private_run.publish import logged_steps
 from dp_sweeps.private_run.record import PrivateRun
 from dp_sweeps.private_run.resolve import Resolved
@@ -53,7 +53,7 @@ def admit(job: Resolved, out: Location, again: bool, dry_run: bool) -> tuple[Pas
         if not dry_run:
             raise InputError(_needs_again(job, summary))
         job.warnings.append(_needs_again(job, summary))
-    rehearse(job, out, summary)  # It loads torch, so it comes last.
+    check_room(job, out)
     return past, summary
 
 

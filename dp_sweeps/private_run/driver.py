@@ -15,6 +15,7 @@ from dp_sweeps.private_run.admit import admit
 from dp_sweeps.private_run.publish import find_finished, foreseen, log_progress, publish
 from dp_sweeps.private_run.record import PrivateAssignment, PrivateRun
 from dp_sweeps.private_run.resolve import Resolved
+from dp_sweeps.private_run.stopwatch import Stopwatch
 from dp_sweeps.spec.errors import InputError, RunError
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.files import Location, remove_folder
@@ -32,8 +33,12 @@ def train_privately(
     again: bool,
     dry_run: bool,
     progress: Progress,
+    stopwatch: Stopwatch | None = None,
 ) -> dict[str, Any]:
-    """Start, resume or find the run that `resolve` gave. Every check comes before the reservation."""
+    """Start, resume or find the run that `resolve` gave. Every check comes before the reservation.
+
+    A dry run with a `stopwatch` is a quick one, which leaves the rehearsals to the real run.
+    """
     if job.run.exported is not None:
         run = find_finished(job, out)
         if dry_run:
@@ -42,11 +47,13 @@ def train_privately(
 
     out = out or job.workspace.root / "models" / job.run.name
     past, summary = admit(job, out, again, dry_run)
-    with _placed(job.request.spec.execution) as execution:
-        if dry_run:
-            return foreseen(job, summary, _measure(job, execution))
-        with _locked(job):
-            run = _execute(job, execution, past, summary, out, progress)
+    if dry_run and stopwatch:
+        return foreseen(job, summary, stopwatch.read(job, partial(_measure, job, rehearse=False)))
+    exporting.rehearse(job, summary)
+    if dry_run:
+        return foreseen(job, summary, _measure(job, rehearse=True))
+    with _placed(job.request.spec.execution) as execution, _locked(job):
+        run = _execute(job, execution, past, summary, out, progress)
     return publish(job, run, registered_as)
 
 
@@ -94,11 +101,12 @@ def _execute(
         return exporting.export(job, out)
 
 
-def _measure(job: Resolved, execution: Execution) -> dict[str, Any]:
+def _measure(job: Resolved, rehearse: bool) -> dict[str, Any]:
     from dp_sweeps.private_run.worker import measure
 
-    work = partial(measure, job.run.learner, job.run.mechanism, job.dataset, execution)
-    return _on_workers(work, execution, 0, "The dry run failed.")
+    with _placed(job.request.spec.execution) as execution:
+        work = partial(measure, job.run.learner, job.run.mechanism, job.dataset, execution, rehearse)
+        return _on_workers(work, execution, 0, "The dry run failed.")
 
 
 @contextmanager

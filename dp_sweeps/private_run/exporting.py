@@ -14,6 +14,7 @@ from pathlib import Path
 
 from dp_sweeps.learners.learner import Export, PublicPoint, WrongExport
 from dp_sweeps.privacy.statement import JSON_FILE, StartingWeights, make_statement
+from dp_sweeps.privacy.statement_text import write_statement
 from dp_sweeps.privacy.summary import Summary
 from dp_sweeps.privacy.verification import ADAPTER_FILE, WEIGHTS_FILE, hashes_of, read_statement
 from dp_sweeps.private_run.record import PrivateRun
@@ -76,13 +77,12 @@ def export(job: Resolved, out: Location) -> PrivateRun:
     return run
 
 
-def rehearse(job: Resolved, out: Location, ledger: Summary) -> None:
-    """Check that the disks have room, and export made-up weights. The workers rehearse the steps."""
+def rehearse(job: Resolved, ledger: Summary) -> None:
+    """Export made-up weights. The workers rehearse the steps."""
     import torch  # Finding a finished run, or refusing one, should not wait for it.
 
     if not job.is_reserved:
         job.run.learner.check_before_paying()
-    _check_room(job, out)
     generator = torch.Generator().manual_seed(0)
     for chosen, learner in enumerate(job.run.learner.outcomes):
         model = learner.export(job.dataset, job.request.spec.merge)
@@ -129,10 +129,10 @@ def _write_model(job: Resolved, ledger: Summary, model: Export, last: PublicPoin
     card = folder / "README.md"
     card.write_text(model.card(statement, last), encoding="utf-8")
     hashes = hashes | {card.name: files.sha256_of(card)}
-    statement.model_copy(update={"files": hashes}).write(folder / JSON_FILE)
+    write_statement(statement.model_copy(update={"files": hashes}), folder / JSON_FILE)
 
 
-def _check_room(job: Resolved, out: Location) -> None:
+def check_room(job: Resolved, out: Location) -> None:
     learner = job.run.learner
     workspace = job.workspace
     model = max(each.export_bytes(job.request.spec.merge) for each in learner.outcomes)

@@ -14,7 +14,8 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from dp_sweeps import tracking
-from dp_sweeps.privacy.statement import JSON_FILE, TEXT_FILE, Statement, code_span
+from dp_sweeps.privacy.statement import JSON_FILE, TEXT_FILE, Statement
+from dp_sweeps.privacy.statement_text import code_span
 from dp_sweeps.privacy.summary import Headline, Summary
 from dp_sweeps.privacy.verification import ADAPTER_FILE, read_statement
 from dp_sweeps.private_run.exporting import find_model
@@ -117,7 +118,7 @@ def foreseen(job: Resolved, summary: Summary, measured: Mapping[str, Any]) -> di
         "headline": Headline.of(summary).model_dump(),
         "unit": summary.unit,
         **run.mechanism.reported,
-        "params": run.learner.trained.params,
+        **run.learner.trained.model_dump(include={"task", "params", "trained_params"}),
         "predicted_loss": job.predict(run.mechanism.steps),
         "ledger": summary.model_dump(mode="json", exclude={"notices"}),
         **{key: measured.get(key) for key in _MEASURED},

@@ -16,12 +16,13 @@ from dp_sweeps.law.law import Law
 from dp_sweeps.learners import learner_named
 from dp_sweeps.learners.learner import FindWeights, Learner
 from dp_sweeps.learners.transformer import TransformerLearner
-from dp_sweeps.ledger.ledger import Ledger
+from dp_sweeps.ledger.ledger import Ledger, counts_in
 from dp_sweeps.ledger.overlap import refuse_as_public
 from dp_sweeps.ledger.pointer import TextLedger, ledger_of
 from dp_sweeps.planning.plan import Plan, read_plan
 from dp_sweeps.privacy.accountant import certify
 from dp_sweeps.privacy.calibration import calibrate
+from dp_sweeps.privacy.counts import counts_for, with_counts
 from dp_sweeps.privacy.mechanism import Mechanism, truncation_warnings
 from dp_sweeps.privacy.score import held_out_count
 from dp_sweeps.private_run.record import PrivateRun
@@ -63,7 +64,7 @@ class Resolved:
     workspace: Workspace
     ledger: TextLedger
     earlier_runs: list[str]  # on this data, as the ledger had them before the run was looked for
-    epsilon: float  # of this run alone
+    epsilon: float  # of this run alone, with the noisy counts that chose its settings
     law: Law | None
     predict: Callable[[int], float | None]  # the law's loss after so many updates
     eval_data: Location | None
@@ -104,6 +105,7 @@ def resolve(
         run = PrivateRun.new(manifest, **asked, held_out=held_out)
     run = run.model_copy(update={"declared": run.declared | manifest.declared | declared})
     law = law_of(request, workspace, warnings)
+    counts = counts_for(run.name, earlier_runs, counts_in(ledger.history()))
     return Resolved(
         run=run,
         request=request,
@@ -111,7 +113,7 @@ def resolve(
         workspace=workspace,
         ledger=ledger,
         earlier_runs=earlier_runs,
-        epsilon=certify(request.mechanism, request.spec.delta).epsilon,
+        epsilon=with_counts(certify(request.mechanism, request.spec.delta).epsilon, counts),
         law=law,
         predict=prediction(law, request, manifest, warnings),
         eval_data=public_text(eval_data, law, dataset, run, workspace, warnings),

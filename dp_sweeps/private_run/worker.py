@@ -164,8 +164,10 @@ def _score(trainer: BaseTrainer, rows: Rows, people: Members, mechanism: Mechani
         return private_score(measure, people, mechanism, key) if measure else None
 
 
-def preflight(learner: Learner, mechanism: Mechanism, dataset: Dataset, execution: Execution) -> BaseTrainer:
-    """The run's trainer, once every worker has checked it and taken a whole step on made-up rows.
+def preflight(
+    learner: Learner, mechanism: Mechanism, dataset: Dataset, execution: Execution, rehearse: bool = True
+) -> BaseTrainer:
+    """The run's trainer, once every worker has checked it and rehearsed a step on made-up rows.
 
     This comes before the run's cost is reserved, so no step here reads the text.
     """
@@ -174,7 +176,8 @@ def preflight(learner: Learner, mechanism: Mechanism, dataset: Dataset, executio
     try:
         learner.check_worker(mechanism, placement)
         trainer = learner.trainer(dataset.manifest, mechanism, placement)
-        _rehearse(trainer, throwaway_job(learner, mechanism))
+        if rehearse:
+            _rehearse(trainer, throwaway_job(learner, mechanism))
     except Exception as error:
         if is_out_of_memory(error):
             raise InputError(
@@ -192,8 +195,8 @@ def _rehearse(trainer: BaseTrainer, job: TrainingJob) -> None:
             "Do not train on sensitive text with it. Reinstall dp-sweeps and torch, or try another device."
         )
     rows = trainer.made_up_rows(_MADE_UP_ROWS)
-    # The empty step allocates the noise's history, beside which the whole step must fit.
-    job = scripted(job, rows, [0, job.mechanism.scheme.large_batch_size])
+    # The empty step allocates the noise's history, beside which the microbatches must fit.
+    job = scripted(job, rows, [0, _at_most(job.mechanism.scheme.large_batch_size, trainer, microbatches=2)])
     for step in (1, 2):
         trainer.step(job, step)
     with trainer.optimizer.averaged():
@@ -206,20 +209,38 @@ def _rehearse(trainer: BaseTrainer, job: TrainingJob) -> None:
     arrived.item()
 
 
-def measure(learner: Learner, mechanism: Mechanism, dataset: Dataset, execution: Execution) -> dict[str, Any]:
+def _at_most(batch_size: int, trainer: BaseTrainer, microbatches: int) -> int:
+    """A batch that is cut to so many microbatches for each worker. Further ones only repeat the work."""
+    return min(batch_size, microbatches * trainer.workers.size * (trainer.microbatch or batch_size))
+
+
+def measure(
+    learner: Learner, mechanism: Mechanism, dataset: Dataset, execution: Execution, rehearse: bool
+) -> dict[str, Any]:
     """A dry run: the preflight, then the time of a step of the expected size, and this worker's memory."""
-    trainer = preflight(learner, mechanism, dataset, execution)
+    trainer = preflight(learner, mechanism, dataset, execution, rehearse)
+    trainer.reset(0)
     placement = trainer.placement
     rows = trainer.made_up_rows(_MADE_UP_ROWS)
-    job = scripted(throwaway_job(learner, mechanism), rows, [mechanism.batch_size])
-    seconds = trainer.timings(partial(trainer.step, job), _TIMED_SECONDS, _MOST_TIMED_STEPS)
+
+    def seconds_at(size: int, budget: float) -> float:
+        """The first step allocates memory, and may compile. It counts only if it is slow, and on a CPU."""
+        job = scripted(throwaway_job(learner, mechanism), rows, [size])
+        least = 2 if placement.compiled or placement.device.type == "cuda" else 1
+        seconds = trainer.timings(partial(trainer.step, job), budget, _MOST_TIMED_STEPS, least)
+        return median(seconds[1:] or seconds)
+
+    size = _at_most(mechanism.batch_size, trainer, microbatches=1)
+    part = seconds_at(size, _TIMED_SECONDS)
+    empty = min(seconds_at(0, _TIMED_SECONDS / 10), part)
     return {
         "device": placement.device_name,
         "workers": trainer.workers.size,
         "microbatch": trainer.microbatch or mechanism.batch_size,
         "memory_bytes": _peak_bytes(placement.device),
         "device_memory_bytes": math.floor(placement.memory_bytes),
-        "seconds_per_step": median(seconds),
+        "seconds_per_step": empty + (part - empty) * mechanism.batch_size / size,
+        "seconds_per_empty_step": empty,
     }
 
 

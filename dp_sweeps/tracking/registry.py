@@ -21,7 +21,7 @@ ALIAS = "current"  # MLflow reserves `latest`
 BASE_FOLDER = "starting-weights"  # among a registered adapter's artifacts
 _LAW_FILE = "law.json"
 _LAWS = Path(__file__).parents[1] / "law"
-SHIPPED = {name: _LAWS / f"{name}.json" for name in ("starter", "starter-v1", "banking77")}
+SHIPPED = {name: _LAWS / f"{name}.json" for name in ("starter", "starter-v1", "banking77", "pythia")}
 
 
 def name_and_alias(typed: str) -> tuple[str, str]:

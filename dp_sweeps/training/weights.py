@@ -19,7 +19,7 @@ def resolve_weights(
 ) -> ResolvedWeights:
     """Its shape's length is still to be set. A dry run or a plan may have no `dataset`, and name `labels`.
 
-    A private run does without the `check` that the model can be clipped, since its workers make it.
+    A plan and a private run do without the `check` that the model can be clipped. The run's workers make it.
     """
     from dp_sweeps.models.pretrained import check_adapter, describe
     from dp_sweeps.training.engines import check_model

@@ -35,9 +35,9 @@ class Killed(BaseException):
 def set_pace(monkeypatch, seconds):
     """A dry run then reports this time for each example, in place of the clock's."""
 
-    def measure(recipe, mechanism, dataset, execution):
+    def measure(recipe, mechanism, dataset, execution, rehearse):
         place = {"device": "cpu", "workers": 1, "microbatch": 1, "memory_bytes": 1, "device_memory_bytes": 2}
-        return place | {"seconds_per_step": seconds * mechanism.batch_size}
+        return place | {"seconds_per_step": seconds * mechanism.batch_size, "seconds_per_empty_step": 0}
 
     monkeypatch.setattr("dp_sweeps.private_run.worker.measure", measure)
 

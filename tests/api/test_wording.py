@@ -19,7 +19,10 @@ POINT = {"params": 1, "steps": 1, "noise_batch_ratio": 0}
 MISTAKES = {
     "account": (lambda: api.account(individuals=9, delta=1e-5), "Missing `batch_size`, `steps`."),
     "analysis": (lambda: api.analysis("best_loss", "models:/a@b"), "Pass the `workspace` that"),
-    "auto": (lambda: api.auto("table.csv", epsilon=1, models="1x16"), "give one of `flops`, for"),
+    "auto": (
+        lambda: api.auto("table.csv", epsilon=1, models="1x16", flops=1, hours=1),
+        "give one of `flops`, for",
+    ),
     "demo": (lambda: api.demo("table.csv"), "with `text_column`"),
     "evaluate": (lambda: api.evaluate("model", "table.csv"), "`public=True` or `public=False`"),
     "generate": (lambda: api.generate("model", 1, "table.csv"), "`out` must be a file"),

@@ -37,7 +37,7 @@ def weights(tmp_path_factory):
                 root / kind,
                 vocab_size=len(SPECIAL + WORDS),
                 eos_token_id=5,
-                max_position_embeddings=256,
+                max_position_embeddings=512,
             )
             PreTrainedTokenizerFast(
                 tokenizer_object=backend, chat_template=TEMPLATE, **roles

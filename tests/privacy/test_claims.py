@@ -12,6 +12,7 @@ from scipy import optimize, stats
 from dp_sweeps import api
 from dp_sweeps.commands.account import AccountCommand
 from dp_sweeps.privacy.accountant import certify, replace_one_epsilon, true_positive_rates
+from dp_sweeps.privacy.statement_text import markdown
 from dp_sweeps.privacy.verification import hashes_of
 from tests.privacy.runs import DELTA, banded, gaussian, ledger, mechanism, truncated
 from tests.privacy.test_statement import STORED, edited, statement, written
@@ -32,7 +33,7 @@ def test_the_headline_covers_every_run_and_gives_way_to_a_budget(tmp_path, capsy
     assert (second.epsilon, second.composed_epsilon) == (first.epsilon, both)
     adaptive = second.ledger.odometer.epsilon
     assert second.headline.epsilon == adaptive > both
-    opening = second.text().split("\n\n")[1]
+    opening = markdown(second).split("\n\n")[1]
     assert f"**ε = {adaptive}, δ = 1e-06**" in opening
     assert "chosen after seeing another" in opening
     path = written(second, tmp_path)
@@ -52,7 +53,7 @@ def test_after_a_sweep_the_headline_is_infinite(tmp_path):
     ledger(tmp_path).note_sweep("grid")
     made = statement(ledger(tmp_path), gaussian(3))
     assert (made.composed_epsilon, made.headline.epsilon) == (None, None)
-    assert "**ε = ∞" in made.text()
+    assert "**ε = ∞" in markdown(made)
 
 
 def test_a_statement_of_version_1_is_given_the_new_figures():

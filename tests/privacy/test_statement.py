@@ -9,7 +9,9 @@ from markdown_it import MarkdownIt
 from dp_sweeps import api
 from dp_sweeps.privacy.accountant import certify
 from dp_sweeps.privacy.limits import round_up
-from dp_sweeps.privacy.statement import checksum, make_statement
+from dp_sweeps.privacy.statement import make_statement
+from dp_sweeps.privacy.statement_text import markdown, write_statement
+from dp_sweeps.store.files import checksum
 from tests.command import cli
 from tests.privacy.runs import DELTA, HASH, banded, gaussian, ledger, mechanism, truncated
 
@@ -26,7 +28,7 @@ def statement(book, own, name="ours", **changes):
 
 
 def written(made, folder):
-    made.write(path := folder / "privacy-statement.json")
+    write_statement(made, path := folder / "privacy-statement.json")
     return path
 
 
@@ -171,7 +173,7 @@ def test_a_banded_statement_holds_its_coefficients_and_both_checks_hold_their_no
         [no_model_in(tmp_path)],
     )
     for item in ("Sampler: cyclic Poisson", "K = 16 bands", "⌈T/K⌉ = 39", str(own.coefficients[-1])):
-        assert item in made.text()
+        assert item in markdown(made)
 
     with pytest.raises(api.RunError, match="but the ledger reserved"):
         api.account(statement=edited(tmp_path, "mechanism.coefficients.15", 0.1, source=path))
@@ -188,7 +190,7 @@ def test_every_entry_is_closed_to_earlier_releases(tmp_path):
     book = ledger(tmp_path)
     for name, own in (("before", gaussian(3)), ("banded", banded(batch_size=2500)), ("after", gaussian(3))):
         book.reserve(name, own, DELTA)
-    assert [json.loads(path.read_text())["version"] for path in sorted(book.folder.glob("0*"))] == [3, 3, 3]
+    assert [json.loads(path.read_text())["version"] for path in sorted(book.folder.glob("0*"))] == [4, 4, 4]
 
 
 def test_the_text_states_every_item_and_neither_form_has_the_hash(tmp_path):
@@ -213,7 +215,7 @@ def test_the_text_states_every_item_and_neither_form_has_the_hash(tmp_path):
 def test_a_sweep_is_announced_at_the_top_and_cannot_be_quietly_dropped(tmp_path):
     ledger(tmp_path).note_sweep("grid")
     made = statement(ledger(tmp_path), mechanism())
-    assert "This data was used without privacy" in made.text().split("##")[0]
+    assert "This data was used without privacy" in markdown(made).split("##")[0]
     path = written(made, tmp_path)
     assert api.account(statement=path)["ledger"]["total"]["epsilon"] is None
     with pytest.raises(api.RunError, match=r"ledger\.total\.epsilon"):
@@ -238,7 +240,7 @@ def test_users_names_stay_text(tmp_path, name):
         made = statement(book, gaussian(3), name, released=[name], software={name: "1"}, weights_sha256=name)
         parser, tags, words = HTMLParser(), [], []
         parser.handle_starttag, parser.handle_data = lambda tag, _: tags.append(tag), words.append
-        parser.feed(MarkdownIt().render(made.text()))
+        parser.feed(MarkdownIt().render(markdown(made)))
         return tags, "".join(words)
 
     tags, words = page(name)
@@ -258,7 +260,7 @@ def test_the_command_exits_with_1_on_a_tampered_figure(tmp_path):
 @pytest.mark.parametrize(
     ("name", "value", "cause"),
     [
-        ("version", 4, "version 4"),
+        ("version", 5, "version 5"),
         ("delta", 0, "δ must"),
         ("mechanism", None, "mechanism"),
         ("adjacency", "replace-one", "adjacency"),

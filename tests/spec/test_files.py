@@ -7,7 +7,8 @@ from dp_sweeps.spec.shape import shape_named
 from tests.command import cli_error, cli_json
 from tests.tiny import runs_at
 
-HUB_SPECS = "banking77", "chats"  # tests/fine_tuning/from_the_hub.py runs these, which need a download
+# tests/fine_tuning/from_the_hub.py runs these, which need a download.
+HUB_SPECS = "banking77", "chats", "pythia"
 
 CLEAN = """\
 data: text

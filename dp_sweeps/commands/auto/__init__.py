@@ -22,6 +22,11 @@ class AutoResult(TrainResult):
     report: str | None
 
 
+class Quicker(TypedDict):
+    flops: float
+    seconds: float
+
+
 class AutoDesign(Warned):
     dry_run: bool
     name: str
@@ -29,14 +34,20 @@ class AutoDesign(Warned):
     delta: float
     individuals: int
     flops: float  # the private run's budget
+    quicker: Quicker | None  # a smaller budget, if `auto` proposed that one
+    counts_epsilon: float | None  # the part of `epsilon` that noisy counts will take
     unit: str
+    task: str
+    params: int
+    trained_params: int
+    passes: float
     seq_len: int
     tokenizer: str
     sweep: SweepResult | None  # its dry run, if there is one to make
     head: TrainDryRun | None  # the dry run of a head that comes before the plan's adapter
     plan: PlanResult | None  # A head has none.
     model: str
-    provisional: bool  # whether another plan will replace that one, once a law or a head is there
+    provisional: bool  # whether another plan will replace that one, once counts, a law or a head are there
     train: TrainDryRun
     seconds: float
 
@@ -56,6 +67,9 @@ class AutoCommand(TextOptions, Tuning, PlanningHints, RunOptions):
     report. Privacy is spent only with `yes`, or if `confirm` accepts the design. A `dry_run` returns that
     design. Once `name` has spent privacy, other settings or text need `again`.
 
+    With no `models`, it fine-tunes a pretrained model that suits the budget. With no `flops` or `hours`, it
+    proposes the compute. About 1% of ε goes to noisy counts, from which it chooses the length.
+
     Labelled text gets a head on a frozen encoder, the best of `models`. With compute to spare, an adapter
     goes on from that head. Every model gets a private `score`.
     """
@@ -66,7 +80,7 @@ class AutoCommand(TextOptions, Tuning, PlanningHints, RunOptions):
     sensitive: DataPaths = argument("SENSITIVE", "The text to protect: files, or a prepared dataset.")
     epsilon: Positive = option(EPSILON_HELP)
     flops: Positive | None = option(
-        "The private run's compute. A sweep is extra. A classifier needs none.", None
+        "The private run's compute. A sweep is extra. Default: as much as is worth it.", None
     )
     hours: Positive | None = option("Or the time for the sweep and the run together.", None)
     delta: Positive | None = option("δ. Default: a power of ten, at most 1/(10·N).", None)
@@ -74,9 +88,11 @@ class AutoCommand(TextOptions, Tuning, PlanningHints, RunOptions):
         "Similar text to sweep on. Without it, the plan is by rules of thumb.", ()
     )
     public_text_column: Name | None = option("The public text's column. Default: as for the sensitive.", None)
-    models: AnyModels = option(f"{MODEL_HELP} Repeat it to compare several.", (), flag="--model")
+    models: AnyModels = option(
+        f"{MODEL_HELP} Repeat it to compare several. Default: a pretrained one.", (), flag="--model"
+    )
     name: str | None = option("The data's name in the ledger and workspace. Default: the file's.", None)
-    seq_len: Count | None = option("Tokens in a sequence. Default: by the data's form and the compute.", None)
+    seq_len: Count | None = option("Tokens in a sequence. Default: from noisy counts of the lengths.", None)
     tokenizer: TokenizerName | None = option("Default: the model's, or one trained on the public text.", None)
     vocab_size: Count | None = option(
         "The size of a tokenizer that is trained. Default: by the compute.", None

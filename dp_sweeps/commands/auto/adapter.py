@@ -47,7 +47,7 @@ def design_of_both(calls: Calls, job: Job) -> AutoDesign | None:
         return None
     try:
         head = train_head(calls, dry_run=True)
-        if len(head["ledger"]["runs"]) > 1 or head["ledger"]["budgets"]:
+        if len(head["ledger"]["runs"]) > 1 or head["ledger"]["budgets"] or head["ledger"]["counts"]:
             return None  # Such a ledger would not add up the two runs as `plan_of_adapter` does.
         found = _after(head, calls, job)
     except InputError:  # The two do not fit. If the head alone does not either, its own design says why.
@@ -65,7 +65,7 @@ def _after(head: TrainDryRun, calls: Calls, job: Job) -> AutoDesign:
     ledger = Summary.model_validate(head["ledger"] | {"notices": ()})
     adapter = Reservation(run="the adapter", mechanism=_mechanism(planned), delta=head["delta"])
     runs = [*((each, each.recorded) for each in ledger.runs), (adapter, 0)]
-    both = summarise(ledger.unit, runs, ledger.sweeps, ledger.budgets, head["delta"], {})
+    both = summarise(ledger.unit, runs, ledger.counts, ledger.sweeps, ledger.budgets, head["delta"], {})
     found["train"]["ledger"] = both.model_dump(mode="json", exclude={"notices"})
     found["train"]["headline"] = Headline.of(both).model_dump()
     return found | {"head": head, "provisional": True, "warnings": head["warnings"]}

@@ -10,6 +10,7 @@ import yaml
 
 from dp_sweeps.cluster import joins
 from dp_sweeps.commands.auto import AutoCommand, AutoDesign
+from dp_sweeps.commands.auto.choices import enough_examples, signal
 from dp_sweeps.commands.auto.job import Job, Question
 from dp_sweeps.commands.command import Command
 from dp_sweeps.commands.fit import FitCommand, FitResult, load_law
@@ -19,15 +20,20 @@ from dp_sweeps.commands.report import ReportCommand, ReportResult
 from dp_sweeps.commands.sweep import SweepCommand, SweepResult
 from dp_sweeps.commands.train import TrainCommand, TrainDryRun
 from dp_sweeps.data.dataset import Dataset
+from dp_sweeps.ledger.ledger import Past, budgets_in
+from dp_sweeps.ledger.pointer import TextLedger, ledger_of
 from dp_sweeps.planning.request import PlanningHints
 from dp_sweeps.preparation.options import Vouched
 from dp_sweeps.privacy import limits
+from dp_sweeps.privacy.counts import Counts
+from dp_sweeps.privacy.summary import Headline, Summary
+from dp_sweeps.private_run.stopwatch import Stopwatch
 from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.spec.files import overridden
 from dp_sweeps.spec.numbers import show_duration
 from dp_sweeps.spec.run import Execution, Optimization
 from dp_sweeps.spec.settings import as_input_error
-from dp_sweeps.spec.shape import WeightsRef
+from dp_sweeps.spec.shape import ModelSpec, WeightsRef
 from dp_sweeps.store.files import Location, write_bytes
 
 _RETIMINGS = 3
@@ -35,15 +41,18 @@ _CLOSE = 0.7, 1.05  # the share of the hours at which the search for the compute
 _MOST_OVER = 1.25  # times the hours
 _NEGLIGIBLE_SECONDS = 10
 _LEAST_EXAMPLES = 64  # in the first run that is timed
+_QUICKER = 0.1  # of the compute that is proposed
 
 
 def first_flops(question: Question) -> float:
     """The private run's compute. For a budget in hours, it is a guess from before anything is timed."""
-    if not question.hours:
-        return question.flops or 0.0
+    return flops_in(question.hours) if question.hours else question.flops or 0.0
+
+
+def flops_in(hours: float) -> float:
     import torch
 
-    return 3600 * question.hours * (1e13 if joins() or torch.cuda.is_available() else 1e10)
+    return 3600 * hours * (1e13 if joins() or torch.cuda.is_available() else 1e10)
 
 
 @dataclass(frozen=True)
@@ -55,6 +64,28 @@ class Calls:
     folder: Location  # which has the job's name
     sensitive: Dataset
     public: Dataset | None
+    stopwatch: Stopwatch
+    sequences_per_step: int
+    fill: float
+    counts: Counts | None = None  # that are still to be released
+
+    @property
+    def ledger(self) -> TextLedger:
+        return ledger_of(self.asked.home, self.sensitive.path)
+
+    @property
+    def signal(self) -> float:
+        budget = self.budget(0)
+        return signal(budget["individuals"], budget["epsilon"], budget["delta"])
+
+    def shape(self, model: str | WeightsRef) -> ModelSpec:
+        variant = self.question.variant if isinstance(model, str) else None
+        return shape_of(model, self.sensitive, [], variant=variant)
+
+    @property
+    def execution(self) -> Execution:
+        with as_input_error("execution"):
+            return Execution.model_validate(overridden({}, self.asked.overrides).get("execution", {}))
 
     @property
     def hints(self) -> dict[str, Any]:
@@ -63,11 +94,7 @@ class Calls:
 
         hints = self.asked.fields_of(PlanningHints)
         if not (hints["memory"] or joins()):
-            with as_input_error("execution"):
-                execution = Execution.model_validate(
-                    overridden({}, self.asked.overrides).get("execution", {})
-                )
-            hints["memory"] = Placement.of(execution).memory_bytes / 1e9
+            hints["memory"] = Placement.of(self.execution).memory_bytes / 1e9
         return hints
 
     def _run(self, command: type[Command], **options: Any) -> Any:
@@ -105,7 +132,7 @@ class Calls:
     def plan_by_rule(self, flops: float, model: str | WeightsRef, **options: Any) -> PlanResult:
         variant = self.question.variant if isinstance(model, str) else None
         shaped = {"model": _as_written(model), "variant": variant, "seq_len": self.question.seq_len}
-        return self.plan(flops, **shaped, **options)
+        return self.plan(flops, **shaped, sequences_per_step=self.sequences_per_step, **options)
 
     @property
     def head_spec(self) -> Location:
@@ -123,25 +150,36 @@ class Calls:
             overrides=asked.overrides | {"score": True},
             register=asked.register_,
             **asked.given(Vouched),
-            **asked.model_dump(include={"workers", "other_people", "eval_data", "workspace"}),
+            **asked.model_dump(include={"workers", "merge", "other_people", "eval_data", "workspace"}),
             **{"out": asked.out} | options,
         )
-        return command.run(default_name=f"{self.folder.name}-model")
+        return command.run(f"{self.folder.name}-model", self.stopwatch if planned else None)
 
 
 def design(calls: Calls, job: Job) -> AutoDesign:
-    """For a budget in hours, the compute is scaled until the dry runs' times add up to them."""
     question = calls.question
     if question.wants_head and "plan" not in job.results:
         return _at(calls, job, 0.0)
-    if job.flops or not question.hours:
-        return _at(calls, job, job.flops or first_flops(question))
+    if flops := job.flops or question.flops:
+        return _at(calls, job, flops)
+    return _within_hours(calls, job) if question.hours else _proposed(calls, job)
+
+
+def _proposed(calls: Calls, job: Job) -> AutoDesign:
+    """The compute past which little is gained, and a quicker choice."""
+    shape = calls.shape(calls.question.models[-1])
+    flops = enough_examples(calls.signal) * Optimization().example_flops(shape)
+    found = _at(calls, job, float(f"{flops:.2g}"))
+    less = float(f"{_QUICKER * flops:.2g}")
+    return found | {"quicker": {"flops": less, "seconds": found["seconds"] * less / found["flops"]}}
+
+
+def _within_hours(calls: Calls, job: Job) -> AutoDesign:
+    """The compute is scaled until the dry runs' times add up to the hours."""
+    question = calls.question
     flops = first_flops(question)
     for model in question.models[-1:]:
-        shape = shape_of(
-            model, calls.sensitive, [], variant=question.variant if isinstance(model, str) else None
-        )
-        flops = max(flops, _LEAST_EXAMPLES * Optimization().example_flops(shape))
+        flops = max(flops, _LEAST_EXAMPLES * Optimization().example_flops(calls.shape(model)))
     found, allowed = _at(calls, job, float(f"{flops:.2g}")), 3600 * (question.hours or 0)
     for _ in range(_RETIMINGS):
         assert found["plan"]
@@ -171,7 +209,7 @@ def with_plan(calls: Calls, job: Job, planned: PlanResult) -> AutoDesign:
 
 def law_plan(calls: Calls, job: Job, agreed: AutoDesign, law: Location, out: Location) -> PlanResult:
     """The law's plan. With a budget in hours, its compute is cut until it takes no longer than was agreed."""
-    flops = agreed["flops"]
+    flops = job.flops or agreed["flops"]
     if not (hours := calls.question.hours):
         return _worth_training(calls.plan(flops, law=law, out=out), law)
     sweep_seconds = agreed["seconds"] - agreed["train"]["seconds"]
@@ -213,9 +251,12 @@ def _at(calls: Calls, job: Job, flops: float) -> AutoDesign:
         swept = calls.sweep(flops, dry_run=True) if calls.public else None
         models = calls.question.models or [row["model"] for row in (swept["models"] if swept else ())]
         planned = calls.plan_by_rule(flops, models[len(models) // 2])
-    provisional = bool(calls.public) and "plan" not in job.results
-    # The law's plan will be a new run, even where its stand-in has been trained.
+    provisional = bool(calls.public or calls.counts) and "plan" not in job.results
+    # The real plan will be a new run, even where its stand-in has been trained.
     run: TrainDryRun = calls.train(planned, dry_run=True, again=provisional)
+    run["seconds"] *= calls.fill
+    if calls.counts:
+        run = _after_counts(calls, calls.counts, run)
     if "sweep" in job.results:
         swept = None
     if swept and planned and swept["seconds"] is None:  # On a cluster, assume the private run's pace.
@@ -223,11 +264,17 @@ def _at(calls: Calls, job: Job, flops: float) -> AutoDesign:
     return {
         "dry_run": True,
         "name": calls.folder.name,
-        "epsilon": calls.question.epsilon,
+        "epsilon": job.question.epsilon,
         "delta": run["delta"],
         "individuals": run["individuals"],
         "flops": flops,
+        "quicker": None,
+        "counts_epsilon": calls.counts.epsilon if calls.counts else None,
         "unit": run["unit"],
+        "task": run["task"],
+        "params": run["params"],
+        "trained_params": run["trained_params"],
+        "passes": run["batch_size"] * run["steps"] / run["individuals"],
         "seq_len": planned["seq_len"] if planned else job.seq_len,
         "model": planned["model"] if planned else f"a head on {' or '.join(calls.question.pretrained)}",
         "tokenizer": calls.sensitive.manifest.tokenizer,
@@ -239,6 +286,28 @@ def _at(calls: Calls, job: Job, flops: float) -> AutoDesign:
         "seconds": run["seconds"] + ((swept and swept["seconds"]) or 0),
         "warnings": [*(swept["warnings"] if swept else ()), *run["warnings"]],
     }
+
+
+def past_in(run: TrainDryRun, ledger: TextLedger) -> Past:
+    """What a dry run found to have been spent before it, and the ledger still lacks."""
+    summary = Summary.model_validate(run["ledger"] | {"notices": ()})
+    past = Past()
+    past.add(summary, known=[*ledger.run_names(), summary.runs[-1].run])
+    # The summary also shows this run's own counts, and the Rényi order that it would fix for a budget.
+    past.counts = [each for each in past.counts if each.earlier_runs < len(summary.runs) - 1]
+    held = [(each.epsilon, each.delta) for each in budgets_in(ledger.history())]
+    past.budgets = [each for each in past.budgets if (each.epsilon, each.delta) not in held]
+    return past
+
+
+def _after_counts(calls: Calls, counts: Counts, run: TrainDryRun) -> TrainDryRun:
+    """The dry run with the counts in its ledger. A lifetime budget may refuse the two together."""
+    ledger = calls.ledger
+    summary = Summary.model_validate(run["ledger"] | {"notices": ()})
+    history = ledger.preview(past_in(run, ledger), summary.runs[-1], counts)
+    both = ledger.summary(preview=history, keep=False)
+    run["ledger"] = both.model_dump(mode="json", exclude={"notices"})
+    return run | {"headline": Headline.of(both).model_dump()}
 
 
 def _as_written(model: str | WeightsRef) -> Any:

@@ -18,7 +18,7 @@ from dp_sweeps.spec.settings import Count, Positive, Settings, as_input_error
 from dp_sweeps.spec.shape import NameOrWeights, Variant, WeightsRef
 from dp_sweeps.store.files import Format, Location
 
-AUTO = Format("auto", 1)
+AUTO = Format("auto", 2)
 _FILE = "auto.json"
 
 
@@ -34,20 +34,24 @@ class Question(Settings):
     seq_len: Count | None
     vocab_size: Count | None
     sweep_overrides: dict[str, str]
+    tuning: dict[str, Any] = Field(default={})  # `lora` and `freeze`, for a model that `auto` chooses
     wants_head: bool = False  # A head on a frozen encoder takes one pass over the text, and needs no budget.
 
     @classmethod
-    def of(cls, asked: AutoCommand, is_labelled: bool) -> Self:
+    def of(cls, asked: AutoCommand, is_labelled: bool, has_default: bool) -> Self:
+        """`has_default` says whether `auto` may choose a pretrained model, if none is given."""
         models = [asked.tuned(model) for model in asked.models]
         wants_head = is_labelled and _is_for_a_head(asked, models)
         if wants_head and not models:
             models = [WeightsRef(pretrained=ENCODER)]
-        if not (asked.public_text or wants_head) and len(models) != 1:
+        if not (asked.public_text or wants_head) and (len(models) or has_default) != 1:
             raise InputError(
-                "Without public text, nothing can choose a model. Give one model as "
+                "Without public text, nothing can choose a model for these settings. Give one model as "
                 f"{asked.spelled('models')}, or {flag('public_text')} to sweep on."
             )
-        if not models and (asked.lora or asked.freeze is not None):
+        if not (models or has_default or asked.flops or asked.hours):
+            raise InputError(f"To compare sizes from scratch, give {flag('flops')} or {flag('hours')}.")
+        if not (models or has_default) and (asked.lora or asked.freeze is not None):
             raise InputError(
                 f"{flag('lora')} and {flag('freeze')} need pretrained weights as {asked.spelled('models')}."
             )
@@ -62,6 +66,8 @@ class Question(Settings):
             for key, value in asked.sweep_overrides.items()
             if key.strip().casefold().partition(".")[0] != "execution"
         }
+        if not models:
+            given["tuning"] = asked.model_dump(mode="json", include={"lora", "freeze"}, exclude_none=True)
         with as_input_error("auto"):
             return cls(**given, models=tuple(models), wants_head=wants_head)
 
@@ -73,7 +79,7 @@ class Question(Settings):
     @model_validator(mode="after")
     def _is_one_budget(self) -> Self:
         limits.check_budget(self.epsilon, self.delta or 1e-9, 1)
-        if (self.flops is None) == (self.hours is None) and not self.wants_head:
+        if self.flops and self.hours and not self.wants_head:
             raise InputError(
                 f"give one of {flag('flops')}, for the private run, and {flag('hours')}, for all the work."
             )
@@ -94,6 +100,12 @@ class Job(Settings):
     question: Question
     seq_len: int  # with `vocab_size`, as chosen where the question leaves them out
     vocab_size: int | None
+    default_model: WeightsRef | None = None
+    histograms: tuple[str, ...] = ()  # what its noisy counts are to count
+    run_epsilon: float | None = None  # what the counts leave of ε
+    pack: bool = False  # with `sequences_per_step`, as chosen from the counts
+    sequences_per_step: int = 1
+    fill: float = 1.0  # a step's time, as a share of that on rows of full length
     # Like the sensitive dataset beside it, its fingerprint is for the operator alone.
     fingerprints: dict[str, str] = Field(default={})
     flops: float | None = None
@@ -111,6 +123,13 @@ class Job(Settings):
 
     def write(self, folder: Location) -> None:
         AUTO.write(folder / _FILE, self.model_dump(mode="json"))
+
+    @property
+    def decided(self) -> Question:
+        """The question with what has been decided so far, as the other commands are to be asked it."""
+        models = (self.default_model,) if self.default_model else self.question.models
+        epsilon = self.run_epsilon or self.question.epsilon
+        return self.question.model_copy(update={"models": models, "epsilon": epsilon})
 
     def differences(self, other: "Job") -> list[str]:
         """In words, where the two were asked for different things."""

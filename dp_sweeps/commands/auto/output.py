@@ -10,9 +10,9 @@ from dp_sweeps.commands.plan import PlanCommand
 from dp_sweeps.commands.prepare import PrepareCommand, show_unit
 from dp_sweeps.commands.sweep import SweepCommand
 from dp_sweeps.commands.sweep_output import watching
-from dp_sweeps.commands.terminal import say, show_rows, show_warnings
+from dp_sweeps.commands.terminal import narrate, say, show_rows, show_warnings
 from dp_sweeps.commands.train import TrainCommand, show_future_ledger, watcher
-from dp_sweeps.spec.numbers import show_duration, show_power
+from dp_sweeps.spec.numbers import show_count, show_duration, show_power
 
 if TYPE_CHECKING:
     from dp_sweeps.commands.auto import AutoDesign, AutoProgress
@@ -24,8 +24,16 @@ def _show_design(design: "AutoDesign") -> None:
     rows = [
         ("Privacy", f"{budget}, for each of {design['individuals']:,} individuals"),
         ("Individuals", show_unit(design["unit"])),
+        ("Task", design["task"]),
+        ("Model", f"{design['model']}, of {show_count(design['params'])} parameters"),
+        ("Trained", _trained(design)),
         ("Sequences", f"up to {design['seq_len']:,} tokens, from the tokenizer {design['tokenizer']}"),
     ]
+    if epsilon := design["counts_epsilon"]:
+        counted = f"Noisy counts come first, for {epsilon:g} of that ε, and choose the real length."
+        rows.append(("", f"{counted} With shorter records, the same number of passes takes less time."))
+    else:
+        rows.append(("", "Longer records are cut. `dp-sweeps prepare` shows how many, to you alone."))
     if swept := design["sweep"]:
         cost = f"{swept['flops']:.2g} FLOPs, about {show_duration(swept['seconds'] or 0)}"
         models = ", ".join(row["model"] for row in swept["models"])
@@ -36,12 +44,14 @@ def _show_design(design: "AutoDesign") -> None:
     if head := design["head"]:
         cost = "It adds one pass over the text to the time" if head["status"] == "new" else "It is paid for"
         rows.append(("First run", f"a head at ε = {head['epsilon']:g}, where the adapter starts. {cost}."))
-    setting = f"{design['model']}, batch {run['batch_size']:,}, {run['steps']:,} steps"
+    setting = (
+        f"batch {run['batch_size']:,}, {run['steps']:,} steps, {design['passes']:.3g} passes over the data"
+    )
     if plan:
         source = "by rules of thumb" if plan["loss"] is None else "by the law"
         setting += f", {plan['bands']} band(s), {source}"
         if design["provisional"]:
-            setting += "; it may differ a little" if head else "; the law may differ"
+            setting += "; the law may differ" if swept else "; it may differ"
     rows.append(("Private run", setting))
     paid = run["status"] == "unfinished" and not design["provisional"]
     resumed = ", to be resumed at no new cost in ε" if paid else ""
@@ -59,10 +69,46 @@ def _show_design(design: "AutoDesign") -> None:
     else:
         where = f"{run['workers']} × {run['device']}"
         rows.append(("Time", f"one pass of each encoder over the text, on {where}{resumed}"))
+    if quicker := design["quicker"]:
+        choice = f"--flops {quicker['flops']:g}, in about {show_duration(quicker['seconds'])}"
+        rows += [
+            ("Compute", "More than this would gain little."),
+            ("Quicker", f"{choice}, for a poorer model"),
+        ]
     rows.append(("Score", "on a few percent of the individuals, who are held out of training"))
     show_rows(rows)
     show_future_ledger(run)
-    say("The sensitive text's counts are left out. `dp-sweeps prepare` shows them.", style="dim")
+
+
+def _trained(design: "AutoDesign") -> str:
+    count = show_count(design["trained_params"])
+    if not design["plan"]:
+        return f"a new head of {count} parameters, on the frozen encoder"
+    start = (design["plan"]["shape"] or {}).get("pretrained")
+    if not start:
+        return "all of it, from scratch: it starts from random weights, and knows no language"
+    if start["lora"]:
+        return (
+            f"an adapter of rank {start['lora']['rank']}, with {count} parameters, on the pretrained weights"
+        )
+    return f"{count} of the pretrained weights"
+
+
+def _show_counts(counts: Row) -> None:
+    sequences = f"up to {counts['seq_len']:,} tokens" + (
+        ", packed with a person's records" if counts["pack"] else ""
+    )
+    show_rows(
+        [
+            ("Spent", f"ε = {counts['epsilon']:g}, on noisy counts of {' and of '.join(counts['noisy'])}"),
+            ("Sequences", sequences),
+            ("", f"{counts['sequences_per_step']:,} from each person in a step"),
+        ]
+    )
+
+
+def _show_download(update: Row) -> None:
+    say(f"Using {update.get('encoder') or update['model']}, downloaded if need be.")
 
 
 def _grid(spec: Row) -> str:
@@ -74,6 +120,7 @@ def _grid(spec: Row) -> str:
 _STAGES: dict[str, tuple[str, Callable[[Any], None]]] = {
     "prepare": ("Turning text into tokens", PrepareCommand.show),
     "design": ("The design and its cost", _show_design),
+    "counts": ("Counting the sensitive text, with noise", _show_counts),
     "sweep": ("Sweeping on the public text, with Ray Tune", SweepCommand.show),
     "fit": ("Fitting the law and registering it in MLflow", FitCommand.show),
     "head": ("Training a head privately on the sensitive text", TrainCommand.show),
@@ -99,7 +146,8 @@ def narrating() -> Iterator[Callable[["AutoProgress"], None]]:
 
     with watching() as watch_sweep:
         watchers: dict[str, Callable[[Any], None]] = {
-            "prepare": lambda update: say(f"Using {update['encoder']}, downloaded if need be."),
+            "prepare": _show_download,
+            "design": lambda update: narrate(f"Timing a step of {update['model']} on made-up rows…"),
             "sweep": watch_sweep,
             "head": watcher(),
             "train": watcher(),

@@ -1,4 +1,4 @@
-"""`auto` from top to bottom: prepare, design, ask, and then sweep, fit, plan, report and train."""
+"""`auto` from top to bottom: prepare, design, ask, and then count, sweep, fit, plan, report and train."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -7,74 +7,49 @@ from typing import Any, cast
 
 from dp_sweeps.commands.auto import AutoCommand, AutoDesign, AutoResult
 from dp_sweeps.commands.auto.adapter import design_of_both, plan_of_adapter, train_head
-from dp_sweeps.commands.auto.design import Calls, design, exceeds, first_flops, law_plan, with_plan
-from dp_sweeps.commands.auto.job import Job, Question
-from dp_sweeps.commands.auto.texts import CHANGED, KEPT, adopt, new_job, prepare_both, texts_of
-from dp_sweeps.commands.prepare import name_of
-from dp_sweeps.ledger.pointer import ledger_of
+from dp_sweeps.commands.auto.choices import refuse_hopeless
+from dp_sweeps.commands.auto.design import Calls, design, exceeds, law_plan, with_plan
+from dp_sweeps.commands.auto.job import Job
+from dp_sweeps.commands.auto.setup import Setup
+from dp_sweeps.commands.auto.texts import CHANGED, COUNTED, adopt
 from dp_sweeps.spec.errors import InputError, flag
-from dp_sweeps.store.files import refuse_job_tempdir, remove_folder
+from dp_sweeps.store.files import remove_folder
 from dp_sweeps.store.workspace import exclusive_lock
 
 
 def run_auto(asked: AutoCommand) -> AutoResult | AutoDesign:
-    sensitive_text, public_text = texts_of(asked)
-    question = Question.of(asked, sensitive_text.is_labelled)
-    name = name_of(asked.sensitive[0], asked.name)
-    folder = refuse_job_tempdir(asked.home.root, "The workspace") / "auto" / name
+    setup = Setup.of(asked)
+    folder = setup.folder
 
-    with exclusive_lock(folder, f"auto for {name}"), ExitStack() as afterwards:
-        afterwards.callback(remove_folder, folder / CHANGED)
+    with exclusive_lock(folder, f"auto for {folder.name}"), ExitStack() as afterwards:
+        for scratch in (CHANGED, COUNTED):
+            afterwards.callback(remove_folder, folder / scratch)
         asked.progress({"stage": "prepare"})
-        earlier = Job.read(folder)
-        if earlier and earlier.question == question.model_copy(update={"wants_head": False}):
-            question = earlier.question  # A job that was stored with a plan goes on with that plan.
-        for encoder in question.pretrained if question.wants_head else ():
-            asked.progress({"stage": "prepare", "update": {"encoder": encoder}})
-        job = new_job(question, sensitive_text, public_text, first_flops(question))
-        if earlier and earlier.question == question and question.hours:  # The guess depends on the machine.
-            job = job.model_copy(update={"seq_len": earlier.seq_len, "vocab_size": earlier.vocab_size})
-        sensitive, public, prepared = prepare_both(job, sensitive_text, public_text, asked, folder)
-        warnings = prepared["warnings"] if prepared else []
-        if prepared:
-            asked.progress({"stage": "prepare", "result": prepared})
-        calls = Calls(asked, question, folder, sensitive, public)
-        job = _earlier_job_or(job, earlier, calls)
+        job, calls = setup.begin()
 
         asked.progress({"stage": "design"})
         designed = design_of_both(calls, job) or design(calls, job)
-        designed["warnings"] = warnings + designed["warnings"]
+        is_new = designed["provisional"] or designed["train"]["status"] == "new"
+        if is_new and designed["plan"] and not designed["head"] and not job.flops:
+            refuse_hopeless(designed["plan"], "No privacy was spent.", may_shorten=bool(calls.counts))
+        designed["warnings"] = setup.warnings + designed["warnings"]
         asked.progress({"stage": "design", "result": designed})
         if asked.dry_run:
             return designed
-        if designed["provisional"] or designed["train"]["status"] == "new":
+        if is_new:
             _agree(asked, job, designed)
 
-        calls = replace(calls, sensitive=adopt(sensitive, folder))
+        calls = replace(calls, sensitive=adopt(calls.sensitive, folder))
         job = job.model_copy(update={"flops": designed["flops"]})
         job.write(folder)
+        if calls.counts:
+            asked.progress({"stage": "counts"})
+            job, calls = setup.count(job, calls, designed)
+            asked.progress({"stage": "counts", "result": job.results["counts"]})
         result = _stages(calls, job, designed)
-    result["warnings"] = list(dict.fromkeys(warnings + result["warnings"]))
+    counted = job.results.get("counts", {"warnings": []})
+    result["warnings"] = list(dict.fromkeys(setup.warnings + counted["warnings"] + result["warnings"]))
     return result
-
-
-def _earlier_job_or(job: Job, earlier: Job | None, calls: Calls) -> Job:
-    """The stored job, if it had the same question and texts. Once ε is spent, another needs `again`."""
-    datasets = {"sensitive": calls.sensitive, "public": calls.public}
-    fingerprints = {kind: dataset.manifest.fingerprint for kind, dataset in datasets.items() if dataset}
-    job = job.model_copy(update={"fingerprints": fingerprints})
-    differences = job.differences(earlier) if earlier else []
-    if not differences:
-        return earlier or job
-    spent = ledger_of(calls.asked.home, calls.sensitive.path).runs()
-    if spent and not calls.asked.again:
-        raise InputError(
-            f"{calls.folder.name} has already spent privacy, on {spent[-1]}, and this differs in: "
-            f"{', '.join(differences)}. Repeat the earlier settings and text to resume it; text that it "
-            f"prepared is in {calls.folder / KEPT}. {flag('again', True)} trains another model, and spends "
-            f"more. Unrelated text needs a {flag('name')} of its own."
-        )
-    return job
 
 
 def _agree(asked: AutoCommand, job: Job, design: AutoDesign) -> None:
@@ -87,14 +62,15 @@ def _agree(asked: AutoCommand, job: Job, design: AutoDesign) -> None:
             f"pay for one, give {flag('again', True)}."
         )
     if not (asked.yes or (asked.confirm and asked.confirm(design))):
-        spent = "no more privacy" if job.question.wants_head and job.flops else "no privacy"
+        has_paid = "counts" in job.results or (job.question.wants_head and job.flops)
+        spent = "no more privacy" if has_paid else "no privacy"
         raise InputError(f"Stopped, and {spent} was spent. To go ahead unasked, give {flag('yes', True)}.")
 
 
 def _stages(calls: Calls, job: Job, agreed: AutoDesign) -> AutoResult:
     """Do each stage that the job's record lacks, and then `train`, which keeps its own record."""
     progress = calls.asked.progress
-    flops = agreed["flops"]
+    flops = job.flops or 0.0
     law, plan, page = (calls.folder / file for file in ("law.json", "plan.json", "report.html"))
     warnings: list[str] = []
 
@@ -117,6 +93,7 @@ def _stages(calls: Calls, job: Job, agreed: AutoDesign) -> AutoResult:
     fitted = planned = None
     if calls.public:
         swept = stage("sweep", lambda: calls.sweep(flops, progress=updates("sweep")))
+        calls.stopwatch.forget()  # Hours may have passed, and the cluster may have changed.
         fitted = stage("fit", lambda: calls.fit(swept, law))
         planned = stage("plan", lambda: law_plan(calls, job, agreed, law, plan))
     elif agreed["head"]:
@@ -130,6 +107,8 @@ def _stages(calls: Calls, job: Job, agreed: AutoDesign) -> AutoResult:
 
     real = with_plan(calls, job, planned) if planned and agreed["provisional"] else agreed
     is_new = real["train"]["status"] == "new"
+    if is_new and planned and "counts" in job.results:
+        refuse_hopeless(planned, "Only the noisy counts were paid for.")
     if is_new and exceeds(real, agreed):
         progress({"stage": "design", "result": real})
         _agree(calls.asked, job, real)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from dp_sweeps.commands.auto import AutoCommand
+from dp_sweeps.commands.auto.choices import DEFAULT_RANK, default_model
+from dp_sweeps.commands.auto.counting import LENGTHS, RECORDS
 from dp_sweeps.commands.auto.job import Job, Question
 from dp_sweeps.commands.prepare import PrepareCommand, PrepareResult
 from dp_sweeps.data.dataset import Dataset, described, is_dataset, replacing_folder
@@ -15,14 +17,14 @@ from dp_sweeps.data.tokenizer import BYTES
 from dp_sweeps.learners.head import BYTES_PER_TOKEN
 from dp_sweeps.preparation.options import TextOptions
 from dp_sweeps.spec.errors import InputError, flag
-from dp_sweeps.spec.shape import BERT_VOCAB_SIZE
+from dp_sweeps.spec.shape import BERT_VOCAB_SIZE, WeightsRef
 from dp_sweeps.store.files import Location, local_copy, locate, names_under, remove_folder
 from dp_sweeps.tasks import task_of, task_with
 from dp_sweeps.tasks.labelled import Classifier
 
 _TUNING_SEQ_LEN = 128
 _ONLY_OF_SENSITIVE = ("user_column", "format", "one_record_each", "accept_doubts", "public_tokenizer")
-KEPT, CHANGED = "sensitive", "changed"
+KEPT, CHANGED, COUNTED = "sensitive", "changed", "counted"
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Text:
         return isinstance(task.head, Classifier)
 
     def prepare(self, out: Location, **options: Any) -> PrepareResult:
-        options |= self.options
+        options = dict(self.options) | options
         return PrepareCommand.of(inputs=self.inputs, out=out, public=self.public, **options).run()
 
 
@@ -69,17 +71,38 @@ def texts_of(asked: AutoCommand) -> tuple[Text, Text]:
     return sensitive, Text(asked.public_text, of_public, public=True)
 
 
-def new_job(question: Question, sensitive: Text, public: Text, flops: float) -> Job:
+def has_default_model(asked: AutoCommand, sensitive: Text, public: Text) -> bool:
+    """A tokenizer that is settled, or a setting of a new model, rules out the default pretrained one."""
+    settled = asked.tokenizer or sensitive.ready or public.ready
+    return not (asked.models or settled or asked.variant or asked.vocab_size or sensitive.is_labelled)
+
+
+def tuned_default(asked: AutoCommand, affordable_params: float = 0) -> WeightsRef:
+    name = default_model("messages_column" in asked.given_columns, affordable_params)
+    tuning = {"lora": asked.lora or DEFAULT_RANK} if asked.freeze is None else {}
+    model = asked.changed(**tuning).tuned(name)
+    assert isinstance(model, WeightsRef)
+    return model
+
+
+def new_job(asked: AutoCommand, question: Question, sensitive: Text, public: Text, flops: float) -> Job:
     """From scratch, the length and the vocabulary grow with compute: from `starter`'s to the paper's."""
     ready = sensitive.ready or public.ready
+    default = tuned_default(asked) if has_default_model(asked, sensitive, public) else None
     scale = 2 ** min(max(round(math.log2(max(flops, 1) / 1e12) / 4), 0), 5)
     seq_len = task_with(sensitive.options).usual_seq_len
     if seq_len is None:
-        seq_len = _TUNING_SEQ_LEN if question.pretrained else 16 * scale
+        seq_len = _TUNING_SEQ_LEN if question.pretrained or default or not flops else 16 * scale
+    histograms: tuple[str, ...] = ()
+    if not (ready or question.seq_len or question.wants_head or asked.pack):
+        # A sweep's public text has no authors, so its law could not stand for several records of one.
+        histograms = (LENGTHS, RECORDS) if asked.user_column and not public.inputs else (LENGTHS,)
     return Job(
         question=question,
         seq_len=question.seq_len or (ready.manifest.seq_len if ready else seq_len),
         vocab_size=question.vocab_size or min(1024 * scale, BERT_VOCAB_SIZE),
+        default_model=default,
+        histograms=histograms,
     )
 
 
@@ -91,7 +114,7 @@ def prepare_both(
     stand_in = public.ready
     prepared = None
     ready = own or stand_in
-    tokenizer = asked.tokenizer or (ready and ready.path) or next(iter(job.question.pretrained), None)
+    tokenizer = asked.tokenizer or (ready and ready.path) or next(iter(job.decided.pretrained), None)
     seq_len = job.seq_len
     if job.question.wants_head and len(job.question.models) > 1:  # Each encoder has its own tokenizer.
         tokenizer, seq_len = BYTES, BYTES_PER_TOKEN * seq_len
@@ -114,9 +137,8 @@ def prepare_both(
         kept = described(folder / KEPT).get("fingerprint")
         out = folder / (CHANGED if kept else KEPT)
         tokenizer = stand_in.path if stand_in else tokenizer
-        own = Dataset.open(
-            sensitive.prepare(out, name=folder.name, seq_len=seq_len, tokenizer=tokenizer)["path"]
-        )
+        chosen = {"seq_len": seq_len, "tokenizer": tokenizer} | ({"pack": True} if job.pack else {})
+        own = Dataset.open(sensitive.prepare(out, name=folder.name, **chosen)["path"])
         if kept == own.manifest.fingerprint:
             own = adopt(own, folder)
     if stand_in:
