@@ -46,6 +46,9 @@ class Ledger(LedgerStore):
     def holds(self, run: str) -> bool:
         return run in self.runs()
 
+    def counts_for(self, run: str | None) -> list[Counts]:
+        return self.summary(keep=False).counts_for(run) if counts_in(self.history()) else []
+
     def set_budget(
         self,
         epsilon: float,
@@ -61,7 +64,8 @@ class Ledger(LedgerStore):
 
         def decide(history: list[Entry]) -> Entry | None:
             runs = runs_in(history)
-            budget = LifetimeBudget(epsilon=epsilon, delta=delta, order=order, earlier_runs=len(runs))
+            earlier = len(runs) or len(counts_in(history))
+            budget = LifetimeBudget(epsilon=epsilon, delta=delta, order=order, earlier_runs=earlier)
             check_budget(budget)
             if existing := budgets_in(history):
                 if any((b.epsilon, b.delta, b.order) == (epsilon, delta, order or b.order) for b in existing):

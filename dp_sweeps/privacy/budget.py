@@ -35,7 +35,7 @@ class LifetimeBudget(Settings):
     epsilon: float
     delta: float
     order: float | None  # None until the first run has fixed it
-    earlier_runs: Whole  # how many runs were reserved before the budget was set
+    earlier_runs: Whole  # how many runs, or else noisy counts, came before the budget was set
 
 
 class Spend(LifetimeBudget):
@@ -100,7 +100,7 @@ def spend(budget: LifetimeBudget, runs: Sequence[Mechanism], counted: float = 0.
     `counted` is the ε of the noisy counts. It is charged in full, as if the budget were that much smaller.
 
     A first run that is too large for the filter may still fit by its own ε, which is a tighter bound. No
-    other run is then ever admitted. This is sound because the case is decided before anything is released.
+    other run is then ever admitted. This is sound because the case is decided before any run is released.
     """
     from dp_sweeps.privacy.accountant import certify
 

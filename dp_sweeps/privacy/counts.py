@@ -55,9 +55,3 @@ def with_counts(epsilon: float, counts: Sequence[Counts]) -> float:
     total = limits.round_up(round(epsilon + counts_epsilon(counts), 12))
     budget = counts[-1].within
     return budget if _NEARLY_ALL * budget <= total <= budget else total
-
-
-def counts_for(run: str, runs: Sequence[str], counts: Sequence[Counts]) -> list[Counts]:
-    """The counts that came just before `run`. If it is not among the ledger's `runs`, it will be the next."""
-    place = runs.index(run) if run in runs else len(runs)
-    return [each for each in counts if each.earlier_runs == place]

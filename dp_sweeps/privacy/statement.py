@@ -5,15 +5,16 @@ and the text again, and compares them with the files. So all wording here is par
 changing any of it needs a new version.
 """
 
+import math
 from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any, Self
 
 from pydantic import field_validator
 
-from dp_sweeps.privacy import accountant
+from dp_sweeps.privacy import accountant, limits
 from dp_sweeps.privacy.accountant import AttackRate, Guarantee, certify, certify_together, guarantee_warnings
-from dp_sweeps.privacy.counts import Counts, counts_for, with_counts
+from dp_sweeps.privacy.counts import Counts, counts_epsilon, with_counts
 from dp_sweeps.privacy.mechanism import Mechanism, truncation_chance
 from dp_sweeps.privacy.score import Score
 from dp_sweeps.privacy.summary import UNSEEN, Headline, Summary
@@ -155,12 +156,9 @@ def make_statement(*, software: Mapping[str, str], **given: Any) -> Statement:
 def derive(*, run: str, mechanism: Mechanism, delta: float, ledger: Summary, **given: Any) -> Statement:
     """Compute every derived field of a statement from the given ones."""
     guarantee = certify(mechanism, delta)
-    counts = counts_for(run, [each.run for each in ledger.runs], ledger.counts)
-    return Statement(
+    statement = Statement(
         **given,
-        **guarantee.model_dump(exclude={"epsilon"}),
-        epsilon=with_counts(guarantee.epsilon, counts),
-        counts=tuple(counts),
+        **guarantee.model_dump(),
         run=run,
         mechanism=mechanism,
         sampling_rate=mechanism.sampling_rate,
@@ -175,6 +173,33 @@ def derive(*, run: str, mechanism: Mechanism, delta: float, ledger: Summary, **g
         composed_epsilon=_composed(ledger, delta),
         replace_one_epsilon=accountant.replace_one_epsilon(mechanism, guarantee),
         true_positive_rates=accountant.true_positive_rates(mechanism, guarantee),
+    )
+    counts = ledger.counts_for(run)
+    return _and_counts(statement, counts) if counts else statement
+
+
+def _and_counts(training: Statement, counts: list[Counts]) -> Statement:
+    """Widen every figure of the training alone, so that it covers the noisy counts too.
+
+    Replacing an individual moves two bins of a histogram. The counts can raise an attack's true-positive rate
+    by e^ε, and lower its false-positive rate by as much.
+    """
+    epsilon = counts_epsilon(counts)
+    swapped = training.replace_one_epsilon
+    unseen = (1 - training.membership_advantage) * (1 - math.tanh(epsilon / 2))
+
+    def widened(rate: AttackRate) -> AttackRate:
+        most = limits.round_up(rate.true_positive_rate * math.exp(min(2 * epsilon, 100)), 3)
+        return rate.model_copy(update={"true_positive_rate": min(most, 1.0)})
+
+    return training.model_copy(
+        update={
+            "counts": tuple(counts),
+            "epsilon": with_counts(training.epsilon, counts),
+            "membership_advantage": limits.round_up(1 - unseen),
+            "replace_one_epsilon": swapped and limits.round_up(swapped + 2 * epsilon),
+            "true_positive_rates": tuple(map(widened, training.true_positive_rates)),
+        }
     )
 
 

@@ -131,8 +131,7 @@ def _counts(s: Statement) -> list[str]:
         _list(*map(_histograms, s.counts)),
         f"This run's ε is the sum of the counts' ε = {epsilon} and that of the mechanism above (basic "
         f"composition). The sum was to stay within ε = {s.counts[-1].within}, which was fixed before both. "
-        "The figures above for attacks and for replace-one are those of the mechanism, given the counts. "
-        f"The counts can multiply an attacker's odds by at most {math.exp(epsilon) + 5e-4:.3f} more.",
+        "The figures above for attacks and for replace-one include the counts too.",
     ]
 
 

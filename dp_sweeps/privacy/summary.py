@@ -55,6 +55,20 @@ class Summary(Settings):
     counts: tuple[Counts, ...] = ()  # The budgets, the total and the odometer include their ε.
     notices: tuple[str, ...]
 
+    def counts_for(self, run: str | None) -> list[Counts]:
+        """The counts that came before `run`, or before the next one, and that no earlier run has used.
+
+        A run uses them by taking the rest of their budget. Another run, such as a score, may come between.
+        """
+        unused: list[Counts] = []
+        for place, cost in enumerate([*self.runs, None]):
+            unused += [each for each in self.counts if each.earlier_runs == place]
+            if cost is None or cost.run == run:
+                break
+            if unused and with_counts(cost.epsilon, unused) == unused[-1].within:
+                unused = []
+        return unused
+
 
 def summarise(
     unit: str,

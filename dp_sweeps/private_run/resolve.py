@@ -16,13 +16,13 @@ from dp_sweeps.law.law import Law
 from dp_sweeps.learners import learner_named
 from dp_sweeps.learners.learner import FindWeights, Learner
 from dp_sweeps.learners.transformer import TransformerLearner
-from dp_sweeps.ledger.ledger import Ledger, counts_in
+from dp_sweeps.ledger.ledger import Ledger
 from dp_sweeps.ledger.overlap import refuse_as_public
 from dp_sweeps.ledger.pointer import TextLedger, ledger_of
 from dp_sweeps.planning.plan import Plan, read_plan
 from dp_sweeps.privacy.accountant import certify
 from dp_sweeps.privacy.calibration import calibrate
-from dp_sweeps.privacy.counts import counts_for, with_counts
+from dp_sweeps.privacy.counts import with_counts
 from dp_sweeps.privacy.mechanism import Mechanism, truncation_warnings
 from dp_sweeps.privacy.score import held_out_count
 from dp_sweeps.private_run.record import PrivateRun
@@ -105,7 +105,7 @@ def resolve(
         run = PrivateRun.new(manifest, **asked, held_out=held_out)
     run = run.model_copy(update={"declared": run.declared | manifest.declared | declared})
     law = law_of(request, workspace, warnings)
-    counts = counts_for(run.name, earlier_runs, counts_in(ledger.history()))
+    counts = ledger.counts_for(run.name)
     return Resolved(
         run=run,
         request=request,

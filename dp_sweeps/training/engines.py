@@ -21,6 +21,7 @@ from dp_sweeps.training.placement import is_out_of_memory
 # A share of each parameter's sum, where float32 leaves about 1e-5 and a fault about 1; and a share of one
 # contribution, since some gradients, such as a key bias's, are zero but for rounding.
 _TOLERANCES = 1e-3, 1e-5
+_MOST_MAGNIFIED = 0.02  # the largest relative error in float32 that may be put down to rounding
 _BF16_TOLERANCES = 0.25, 0.02  # on a worker with frozen weights in bf16, after the check in float32
 _TINY_CLIP_NORM = 1e-6
 
@@ -167,7 +168,8 @@ def _checked(name: str, model: FlatModel, total: Tensor) -> Engine:
             engine.backward(model(batch), 1, return_norms=False)
         errors = model.named(total).items()
         wrong = [part for part, error in errors if not error.norm() <= tolerance * wanted[part] + negligible]
-        if wrong and total.dtype == torch.float32 and not rounded:
+        is_close = all(error.norm() <= _MOST_MAGNIFIED * wanted[part] + negligible for part, error in errors)
+        if wrong and is_close and total.dtype == torch.float32 and not rounded:
             # Some models, such as Pythia, magnify rounding. In float64 that is gone, and a fault is not.
             exact = model_of(model.shape, total.device, dtype=torch.float64)
             _checked(name, exact, torch.zeros_like(exact.values))

@@ -15,7 +15,14 @@ from dp_sweeps.cli.main import app
 from dp_sweeps.commands.auto import choices, counting
 from dp_sweeps.commands.auto.design import Calls
 from dp_sweeps.commands.auto.setup import Setup
+from dp_sweeps.data.dataset import Dataset
+from dp_sweeps.ledger.ledger import Past
+from dp_sweeps.ledger.pointer import ledger_of
+from dp_sweeps.privacy.calibration import calibrate
 from dp_sweeps.privacy.counts import Counts
+from dp_sweeps.privacy.mechanism import Mechanism
+from dp_sweeps.privacy.summary import Reservation, summarise
+from dp_sweeps.store.workspace import Workspace
 from tests.api.shapes import check
 from tests.api.test_auto import Killed, set_pace
 from tests.jobs.conftest import WORDS, weights  # noqa: F401
@@ -24,6 +31,7 @@ from tests.private.conftest import mlflow_uri  # noqa: F401
 # ruff: noqa: F811
 
 ASKED = {"epsilon": 8, "user_column": "person"}
+MECHANISM = "individuals", "batch_size", "steps", "noise_multiplier", "bands", "sampling"
 PAIRS = {"prompt_column": "prompt", "completion_column": "text"}
 
 
@@ -106,6 +114,12 @@ def test_counts_choose_the_length_and_every_epsilon_covers_them():
     assert (counts["epsilon"], run["epsilon"]) == (0.08, pytest.approx(7.92, abs=0.01))
     assert run["epsilon"] <= 7.92
     assert result["epsilon"] == checked["epsilon"] == result["headline"]["epsilon"] == 8
+    alone = api.account(**{key: result[key] for key in MECHANISM}, delta=result["delta"])
+    assert checked["membership_advantage"] > alone["membership_advantage"]
+    assert (
+        checked["true_positive_rates"][0]["true_positive_rate"]
+        > alone["true_positive_rates"][0]["true_positive_rate"]
+    )
     assert "discrete Laplace noise of scale 25." in Path(result["statement_text"]).read_text()
     assert api.auto("notes.jsonl", **ASKED, flops=2e8, merge=True)["run"] == result["run"]
     assert len(ledger()["counts"]) == 1
@@ -135,6 +149,8 @@ def test_counts_that_a_kill_lost_come_out_of_the_runs_share(monkeypatch):
         with pytest.raises(Killed):
             api.auto(write(1000), **ASKED, flops=2e8, yes=True)
     assert ledger()["total"]["epsilon"] == 0.08
+    with pytest.raises(api.InputError, match=r"Noisy counts came earlier, and have cost ε = 0\.08"):
+        api.auto("notes.jsonl", **ASKED, flops=2e8)
     assert planned("notes.jsonl", flops=2e8)["plan"]["budget"]["epsilon"] == 7.84
     assert planned("notes.jsonl", flops=2e8)["plan"]["budget"]["epsilon"] == 7.84
 
@@ -194,3 +210,31 @@ def test_bins_of_mere_noise_seldom_decide_the_length():
         return counting.read({"noise_scale": 25, "edges": edges, "noisy": noisy}, 1000).length
 
     assert np.isin([length() for _ in range(500)], [48, 64]).mean() > 0.95
+
+
+def test_a_person_moves_each_histogram_by_at_most_one(weights, monkeypatch):
+    monkeypatch.setattr(Counts, "noisy", lambda _, exact: exact)
+    rows = [json.loads(line) for line in Path(write(50, records=4)).read_text().splitlines()]
+    found = []
+    for name, blanked in (("whole", None), ("zeroed", "p7")):
+        lines = (json.dumps(row | ({"text": ""} if row["person"] == blanked else {})) for row in rows)
+        Path("notes.jsonl").write_text("\n".join(lines))
+        options = {"user_column": "person", "tokenizer": weights("llama"), "name": "notes"}
+        dataset = Dataset.open(api.prepare("notes.jsonl", name, public=False, **options)["path"])
+        counts = Counts(name=name, epsilon=1, within=9, histograms=(counting.LENGTHS, counting.RECORDS))
+        book = ledger_of(Workspace.at(None), dataset.path)
+        found.append(counting.release(counts, Past(), dataset, book, False)["noisy"])
+    assert [abs(np.subtract(found[0][name], found[1][name])).sum() for name in counts.histograms] == [1, 1]
+
+
+def test_counts_stay_with_their_run_when_another_comes_between():
+    counts = [Counts(name="c", epsilon=0.08, within=8, histograms=("lengths",))]
+    whole = Mechanism(individuals=1000, batch_size=1000, steps=1, noise_multiplier=1)
+    runs = [
+        (Reservation(run=name, mechanism=calibrate(whole, epsilon, 1e-5)[0], delta=1e-5), 1)
+        for name, epsilon in (("score", 1), ("theirs", 7.92), ("later", 7.92))
+    ]
+    summary = summarise("record", runs, counts, (), (), 1e-5, {})
+    assert (summary.counts_for("theirs"), summary.counts_for("later")) == (counts, [])
+    without = summarise("record", runs, (), (), (), 1e-5, {})
+    assert summary.odometer.epsilon == pytest.approx(without.odometer.epsilon + 0.08, abs=0.002)

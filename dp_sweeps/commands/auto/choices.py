@@ -52,8 +52,8 @@ def affordable_params(signal: float, flops: float, seq_len: int, memory_bytes: f
     return min(flops / flops_per_param, memory_bytes / _BYTES_PER_PARAM)
 
 
-def refuse_hopeless(plan: PlanResult, spent: str, may_shorten: bool = False) -> None:
-    """Refuse a plan that is drowned by its noise, or sees too little. `spent` says what it has cost.
+def refuse_hopeless(plan: PlanResult, may_shorten: bool = False) -> None:
+    """Refuse a plan that is drowned by its noise, or sees too little.
 
     Noisy counts that `may_shorten` the sequences would leave compute for more examples.
     """
@@ -73,7 +73,7 @@ def refuse_hopeless(plan: PlanResult, spent: str, may_shorten: bool = False) -> 
                 break
         raise InputError(
             f"With {individuals:,} individuals at ε = {epsilon:g}, the noise would drown what {shape.name} "
-            f"could learn. {spent} The least that could work is {enough}.{otherwise}"
+            f"could learn. No privacy was spent. The least that could work is {enough}.{otherwise}"
         )
     examples = plan["batch_size"] * plan["steps"]
     by_size = _LEAST_TOKENS_PER_PARAM * shape.params / shape.seq_len
@@ -83,7 +83,7 @@ def refuse_hopeless(plan: PlanResult, spent: str, may_shorten: bool = False) -> 
         flops = limits.round_up(1.2 * plan["flops"] * least / examples, 2)
         raise InputError(
             f"This compute shows {shape.name} only {examples:,} examples, {examples / individuals:.2%} of "
-            f"the individuals, which is too few to learn from. {spent} The least that could work is "
-            f"{flag('flops', flops)}. With no limit on the compute, `auto` proposes one. If the records are "
-            f"shorter than {shape.seq_len:,} tokens, a lower {flag('seq_len')} also helps.{otherwise}"
+            f"the individuals, which is too few to learn from. No privacy was spent. The least that could "
+            f"work is {flag('flops', flops)}. With no limit on the compute, `auto` proposes one. If the "
+            f"records are shorter than {shape.seq_len:,} tokens, a lower {flag('seq_len')} helps.{otherwise}"
         )

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from scipy.ndimage import binary_propagation
 
 from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.ledger.ledger import Ledger, Past, counts_in
+from dp_sweeps.ledger.ledger import Ledger, Past
 from dp_sweeps.ledger.overlap import refuse_overlap
 from dp_sweeps.ledger.pointer import TextLedger
 from dp_sweeps.privacy import limits
-from dp_sweeps.privacy.counts import Counts, counts_epsilon, counts_for
+from dp_sweeps.privacy.counts import Counts, counts_epsilon
 from dp_sweeps.spec.errors import InputError, flag
 from dp_sweeps.store.workspace import machine_lock
 
@@ -64,7 +64,7 @@ def split_budget(
 
     An earlier start may have released counts and no run. Those come out of the run's share too.
     """
-    spent = counts_epsilon(counts_for("", ledger.runs(), counts_in(ledger.history())))
+    spent = counts_epsilon(ledger.counts_for(None))
     counts = None
     own = limits.round_down(_SHARE * epsilon, 2)
     if histograms and individuals * own / len(histograms) >= _LEAST_ROOM:
@@ -86,23 +86,24 @@ def release(counts: Counts, past: Past, dataset: Dataset, ledger: TextLedger, ot
         ledger.enter(Past(counts=[counts]))
     split = dataset.train
     people = np.arange(split.individuals)
-    owned = split.counts(people)
     # Each person is counted by one of their sequences. The bound on ε holds whichever that is.
     chosen = split.sequences_of(people, np.random.default_rng().integers(2**62, size=len(people)), 1)[:, 0]
-    lengths = split.lengths(chosen[owned > 0])
+    lengths = split.lengths(chosen)
+    has_text = lengths > 0  # A person without text keeps one empty sequence, and must be in no bin.
+    owned = split.counts(people)
     framing = 2 + max(map(len, split.layout.framing.label_prompts), default=0)
     edges = [*(edge for edge in _LENGTH_BINS if edge < split.seq_len), split.seq_len]
     tops = [*edges[:-1], split.seq_len - 1]  # One more bin is for the records that fill a whole sequence.
     places = {
-        LENGTHS: (np.searchsorted(tops, lengths[lengths > 0] + framing), len(edges) + 1),
-        RECORDS: (np.searchsorted(_RECORD_BINS, owned[owned > 0], "right") - 1, len(_RECORD_BINS)),
+        LENGTHS: (np.searchsorted(tops, lengths[has_text] + framing), len(edges) + 1),
+        RECORDS: (np.searchsorted(_RECORD_BINS, owned[has_text], "right") - 1, len(_RECORD_BINS)),
     }
     noisy = {
         name: counts.noisy(np.bincount(bins, minlength=size)).tolist()
         for name, (bins, size) in places.items()
         if name in counts.histograms
     }
-    return {"epsilon": counts.epsilon, "noise_scale": counts.noise_scale, "edges": edges, "noisy": noisy}
+    return {"entry": counts.model_dump(), "noise_scale": counts.noise_scale, "edges": edges, "noisy": noisy}
 
 
 def read(released: dict[str, Any], individuals: int) -> Found:

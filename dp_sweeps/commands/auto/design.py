@@ -25,7 +25,7 @@ from dp_sweeps.ledger.pointer import TextLedger, ledger_of
 from dp_sweeps.planning.request import PlanningHints
 from dp_sweeps.preparation.options import Vouched
 from dp_sweeps.privacy import limits
-from dp_sweeps.privacy.counts import Counts
+from dp_sweeps.privacy.counts import Counts, with_counts
 from dp_sweeps.privacy.summary import Headline, Summary
 from dp_sweeps.private_run.stopwatch import Stopwatch
 from dp_sweeps.spec.errors import InputError, flag
@@ -307,7 +307,8 @@ def _after_counts(calls: Calls, counts: Counts, run: TrainDryRun) -> TrainDryRun
     history = ledger.preview(past_in(run, ledger), summary.runs[-1], counts)
     both = ledger.summary(preview=history, keep=False)
     run["ledger"] = both.model_dump(mode="json", exclude={"notices"})
-    return run | {"headline": Headline.of(both).model_dump()}
+    epsilon = with_counts(summary.runs[-1].epsilon, both.counts_for(summary.runs[-1].run))
+    return run | {"epsilon": epsilon, "headline": Headline.of(both).model_dump()}
 
 
 def _as_written(model: str | WeightsRef) -> Any:

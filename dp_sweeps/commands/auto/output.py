@@ -100,7 +100,10 @@ def _show_counts(counts: Row) -> None:
     )
     show_rows(
         [
-            ("Spent", f"ε = {counts['epsilon']:g}, on noisy counts of {' and of '.join(counts['noisy'])}"),
+            (
+                "Spent",
+                f"ε = {counts['entry']['epsilon']:g}, on noisy counts of {' and of '.join(counts['noisy'])}",
+            ),
             ("Sequences", sequences),
             ("", f"{counts['sequences_per_step']:,} from each person in a step"),
         ]

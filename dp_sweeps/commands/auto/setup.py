@@ -90,6 +90,7 @@ class Setup:
             dataset = Dataset.open(
                 self.sensitive.prepare(self.folder / COUNTED, seq_len=longest, **same)["path"]
             )
+        _check_unchanged(dataset, calls.sensitive)
         ledger = calls.ledger
         past = past_in(agreed["train"], ledger)
         released = counting.release(calls.counts, past, dataset, ledger, self.asked.other_people)
@@ -106,11 +107,13 @@ class Setup:
         if found.share_longer >= _NOTABLY_CUT and not is_plain:
             warnings.append(
                 f"By the noisy counts, about {found.share_longer:.0%} of the records are longer than "
-                f"{job.seq_len:,} tokens or empty. A long one is cut or left out. To keep more, give {flag('seq_len')}."
+                f"{job.seq_len:,} tokens or empty. A long one is cut or left out. To keep more, give "
+                f"{flag('seq_len')}."
             )
         chosen = job.model_dump(include={"seq_len", "pack", "sequences_per_step"})
         job.results["counts"] = released | chosen | {"records": found.records, "warnings": warnings}
         job, calls = self._prepared(job)
+        _check_unchanged(calls.sensitive, dataset)
         calls = replace(calls, sensitive=adopt(calls.sensitive, self.folder))
         job.write(self.folder)
         return job, calls
@@ -169,3 +172,8 @@ class Setup:
         counts, left = counting.split_budget(self.question.epsilon, job.histograms, individuals, calls.ledger)
         job = job.model_copy(update={"run_epsilon": left, "histograms": counts.histograms if counts else ()})
         return job, replace(calls, question=job.decided, counts=counts)
+
+
+def _check_unchanged(dataset: Dataset, agreed: Dataset) -> None:
+    if len({(each.manifest.text_hash, each.train.individuals) for each in (dataset, agreed)}) > 1:
+        raise InputError("The sensitive text has changed since the design was shown. Repeat the command.")

@@ -1,7 +1,7 @@
 """`auto` from top to bottom: prepare, design, ask, and then count, sweep, fit, plan, report and train."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, cast
 
@@ -12,7 +12,9 @@ from dp_sweeps.commands.auto.design import Calls, design, exceeds, law_plan, wit
 from dp_sweeps.commands.auto.job import Job
 from dp_sweeps.commands.auto.setup import Setup
 from dp_sweeps.commands.auto.texts import CHANGED, COUNTED, adopt
-from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.ledger.ledger import Ledger, Past
+from dp_sweeps.privacy.counts import Counts, counts_epsilon
+from dp_sweeps.spec.errors import InputError, RunError, flag
 from dp_sweeps.store.files import remove_folder
 from dp_sweeps.store.workspace import exclusive_lock
 
@@ -26,12 +28,13 @@ def run_auto(asked: AutoCommand) -> AutoResult | AutoDesign:
             afterwards.callback(remove_folder, folder / scratch)
         asked.progress({"stage": "prepare"})
         job, calls = setup.begin()
+        afterwards.enter_context(_owning_up_to_counts(calls.ledger))
 
         asked.progress({"stage": "design"})
         designed = design_of_both(calls, job) or design(calls, job)
         is_new = designed["provisional"] or designed["train"]["status"] == "new"
         if is_new and designed["plan"] and not designed["head"] and not job.flops:
-            refuse_hopeless(designed["plan"], "No privacy was spent.", may_shorten=bool(calls.counts))
+            refuse_hopeless(designed["plan"], may_shorten=bool(calls.counts))
         designed["warnings"] = setup.warnings + designed["warnings"]
         asked.progress({"stage": "design", "result": designed})
         if asked.dry_run:
@@ -46,10 +49,25 @@ def run_auto(asked: AutoCommand) -> AutoResult | AutoDesign:
             asked.progress({"stage": "counts"})
             job, calls = setup.count(job, calls, designed)
             asked.progress({"stage": "counts", "result": job.results["counts"]})
+        if counted := job.results.get("counts"):  # A ledger that was begun anew would lack them.
+            calls.ledger.enter(Past(counts=[Counts.model_validate(counted["entry"])]))
+            setup.warnings += counted["warnings"]
         result = _stages(calls, job, designed)
-    counted = job.results.get("counts", {"warnings": []})
-    result["warnings"] = list(dict.fromkeys(setup.warnings + counted["warnings"] + result["warnings"]))
+    result["warnings"] = list(dict.fromkeys(setup.warnings + result["warnings"]))
     return result
+
+
+@contextmanager
+def _owning_up_to_counts(ledger: Ledger) -> Iterator[None]:
+    """Other commands say that nothing was spent if they stop before their run. Add what the counts cost."""
+    try:
+        yield
+    except (InputError, RunError) as error:
+        if "was spent" in str(error) and (counts := ledger.counts_for(None)):
+            error.args = (
+                f"{error} Noisy counts came earlier, and have cost ε = {counts_epsilon(counts):g}.",
+            )
+        raise
 
 
 def _agree(asked: AutoCommand, job: Job, design: AutoDesign) -> None:
@@ -62,8 +80,7 @@ def _agree(asked: AutoCommand, job: Job, design: AutoDesign) -> None:
             f"pay for one, give {flag('again', True)}."
         )
     if not (asked.yes or (asked.confirm and asked.confirm(design))):
-        has_paid = "counts" in job.results or (job.question.wants_head and job.flops)
-        spent = "no more privacy" if has_paid else "no privacy"
+        spent = "no more privacy" if job.question.wants_head and job.flops else "no privacy"
         raise InputError(f"Stopped, and {spent} was spent. To go ahead unasked, give {flag('yes', True)}.")
 
 
@@ -101,6 +118,9 @@ def _stages(calls: Calls, job: Job, agreed: AutoDesign) -> AutoResult:
         planned = stage("plan", lambda: plan_of_adapter(calls, head, head["model"], flops, out=plan))
     elif agreed["plan"]:
         planned = stage("plan", lambda: calls.plan_by_rule(flops, calls.question.models[0], out=plan))
+    if planned and "counts" in job.results:
+        note = f"With the noisy counts that came before this run, the model has ε = {job.question.epsilon:g}."
+        planned = planned | {"warnings": [note, *planned["warnings"]]}
     if planned:
         stage("report", lambda: calls.report(planned, fitted, page))
         files = {"law": str(law) if fitted else None, "plan": str(plan), "report": str(page)}
@@ -108,11 +128,12 @@ def _stages(calls: Calls, job: Job, agreed: AutoDesign) -> AutoResult:
     real = with_plan(calls, job, planned) if planned and agreed["provisional"] else agreed
     is_new = real["train"]["status"] == "new"
     if is_new and planned and "counts" in job.results:
-        refuse_hopeless(planned, "Only the noisy counts were paid for.")
+        refuse_hopeless(planned)
     if is_new and exceeds(real, agreed):
         progress({"stage": "design", "result": real})
         _agree(calls.asked, job, real)
     # The operator has agreed to the runs that the design showed, and to no run that came since.
     again = is_new and len(agreed["train"]["ledger"]["runs"]) == len(real["train"]["ledger"]["runs"]) > 1
+    again |= bool(agreed["counts_epsilon"]) and calls.asked.again  # New counts are for a new run.
     trained = stage("train", lambda: calls.train(planned, again=again, progress=updates("train")))
     return cast(AutoResult, trained | files | {"warnings": warnings})
