@@ -19,7 +19,7 @@ from urllib.request import Request, urlopen
 import yaml
 
 from dp_sweeps.preparation.prepare import encode_here
-from dp_sweeps.spec.errors import COMMAND_LINE_VARIABLE, InputError, RunError
+from dp_sweeps.spec import COMMAND_LINE_VARIABLE, InputError, RunError
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.outages import PATIENCE_VARIABLE, is_outage
 from dp_sweeps.tasks.encoding import Encoded, Encoder
@@ -194,7 +194,7 @@ def place(execution: Execution, cluster: list[Node]) -> Execution:
             "Change the `execution` settings, or add nodes."
         )
     runs = min(runs, execution.max_concurrent_runs or runs)
-    return execution.model_copy(update={"device": "cuda" if cuda else "cpu", "max_concurrent_runs": runs})
+    return execution.changed(device="cuda" if cuda else "cpu", max_concurrent_runs=runs)
 
 
 def worker_resources(execution: Execution) -> dict[str, float]:

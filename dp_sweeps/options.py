@@ -12,9 +12,8 @@ from typing import Annotated, Any, Literal, NamedTuple, cast, get_args, get_orig
 from pydantic import BeforeValidator, Field, PlainValidator
 from pydantic.fields import FieldInfo
 
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import AnyCase, Count, InputError
 from dp_sweeps.spec.files import without_conflicts
-from dp_sweeps.spec.settings import AnyCase, Count
 from dp_sweeps.store.s3 import S3Path
 
 BANDS_HELP = (

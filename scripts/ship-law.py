@@ -8,7 +8,7 @@ from pathlib import Path
 from dp_sweeps.law.fitting import fit_laws
 from dp_sweeps.law.law import Law
 from dp_sweeps.law.table import read_curves
-from dp_sweeps.spec.numbers import show_count, show_power
+from dp_sweeps.spec import show_count, show_power
 from dp_sweeps.tracking.registry import SHIPPED
 
 CURVES = Path(__file__).parents[1] / "tests" / "data"

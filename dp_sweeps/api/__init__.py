@@ -18,7 +18,7 @@ from dp_sweeps.commands import COMMANDS, ONLY_IN_PYTHON
 from dp_sweeps.commands.command import Command
 from dp_sweeps.commands.fit import load_law
 from dp_sweeps.options import Form, declared_of
-from dp_sweeps.spec.errors import InputError, RunError
+from dp_sweeps.spec import InputError, RunError
 
 
 def _function_of(command: type[Command]) -> Callable[..., Any]:

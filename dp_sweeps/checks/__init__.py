@@ -9,8 +9,8 @@ from pydantic import Field
 
 from dp_sweeps.options import BANDS_HELP, Device, Switch, option
 from dp_sweeps.preparation.options import Columns
+from dp_sweeps.spec import AnyCase, Count, Positive, Settings
 from dp_sweeps.spec.run import Bands, MaskRate, Sampling
-from dp_sweeps.spec.settings import AnyCase, Count, Positive, Settings
 
 
 class EvaluateOptions(Columns):

@@ -26,9 +26,8 @@ from dp_sweeps.models.transformer import TOKENS
 from dp_sweeps.privacy.limits import round_down
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.randomness import Key
-from dp_sweeps.spec.errors import RunError
+from dp_sweeps.spec import RunError, as_input_error
 from dp_sweeps.spec.run import Execution, Schedule
-from dp_sweeps.spec.settings import as_input_error
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.tasks.objectives import Batch
 from dp_sweeps.training.direct_checks import Findings, check_directly
@@ -78,7 +77,7 @@ def own_recipe(audit: AuditOptions, manifest: Manifest) -> TransformerLearner:
 def direct_findings(
     learner: Learner, mechanism: Mechanism, manifest: Manifest, execution: Execution
 ) -> Findings:
-    placement = Placement.of(execution.model_copy(update={"engine": "one-pass"}))
+    placement = Placement.of(execution.changed(engine="one-pass"))
     trainer = learner.trainer(manifest, mechanism, placement)
     trainer.reset(0)
     return check_directly(trainer, throwaway_job(learner, mechanism))
@@ -171,7 +170,7 @@ def _group(job: TrainingJob, step: int) -> NDArray[np.int64]:
         return job.sampler.members(step)
     if run.bands == 1:
         return np.arange(run.individuals)
-    whole_groups = run.model_copy(update={"batch_size": run.individuals // run.bands})
+    whole_groups = run.changed(batch_size=run.individuals // run.bands)
     return replace(job, mechanism=whole_groups).sampler.members(step)
 
 

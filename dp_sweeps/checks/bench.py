@@ -51,7 +51,7 @@ class _Entrant:
         )
         # A copy is not validated. Any coefficients take the same time.
         coefficients = tuple(1 / band for band in range(1, bands + 1))
-        job = throwaway_job(self._recipe, self._independent.model_copy(update={"coefficients": coefficients}))
+        job = throwaway_job(self._recipe, self._independent.changed(coefficients=coefficients))
         self._job = scripted(job, self.trainer.made_up_rows(_SEQUENCES), [1, batch_size])
         self.time_step()  # On one example, this compiles, captures and allocates the noise's history.
 
@@ -131,8 +131,8 @@ def compare(
     shape = shape.for_data(ends=True)  # as on every dataset that is prepared today
 
     def entrant(engine: str) -> _Entrant:
-        placement = Placement.of(execution.model_copy(update={"engine": engine}))
-        own_shape = shape if shape.pretrained else shape.model_copy(update={"tied": engine != "opacus"})
+        placement = Placement.of(execution.changed(engine=engine))
+        own_shape = shape if shape.pretrained else shape.changed(tied=engine != "opacus")
         build = partial(_Entrant, own_shape, batch_size, 1 if engine == "non-private" else bands)
         microbatch = execution.microbatch or build(placement).best_microbatch()
         gc.collect()

@@ -24,7 +24,7 @@ from dp_sweeps.ledger.overlap import ledgers_to_tell, refuse_as_public
 from dp_sweeps.ledger.pointer import ledger_of, ledger_of_files
 from dp_sweeps.models.pretrained import Fetched
 from dp_sweeps.privacy.statement import JSON_FILE
-from dp_sweeps.spec.errors import InputError, RunError, flag
+from dp_sweeps.spec import InputError, RunError, flag
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.files import StrPath, locate
 from dp_sweeps.store.workspace import Workspace
@@ -61,7 +61,7 @@ def measure(
     names_labels = "label_column" in options.given_columns
     if data is None and options.task is text.TASK:
         with suppress(NoColumn):  # Plain text is read with its labels, if it has a column of that name.
-            labelled = options.model_copy(update={"label_column": "label"})
+            labelled = options.changed(label_column="label")
             data = _sample(inputs, labelled, warnings)
             options = labelled
     if data is None:

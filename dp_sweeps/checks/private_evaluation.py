@@ -29,7 +29,7 @@ from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.privacy.score import Accuracy, Loss, Measure, People, private_score
 from dp_sweeps.privacy.statement import Statement
 from dp_sweeps.privacy.summary import Headline, Reservation
-from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec import InputError, flag
 from dp_sweeps.spec.run import Declarations
 from dp_sweeps.store.workspace import Workspace, machine_lock
 from dp_sweeps.tasks import task_of

@@ -23,7 +23,7 @@ from dp_sweeps.data.split import NO_LABEL, Rows, Split
 from dp_sweeps.data.tokenizer import TextTokenizer, load_tokenizer
 from dp_sweeps.models.pretrained import Fetched, classes_of, is_causal, load_export, longest_input
 from dp_sweeps.preparation.index import split_in_memory
-from dp_sweeps.spec.errors import InputError, RunError, flag
+from dp_sweeps.spec import InputError, RunError, flag
 from dp_sweeps.tasks import head_in, objectives, text
 from dp_sweeps.tasks.base import Head, Task
 from dp_sweeps.tasks.encoding import Encoder

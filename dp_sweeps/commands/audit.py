@@ -14,7 +14,7 @@ from dp_sweeps.commands.plan import PlanOrPath, plan_or_location
 from dp_sweeps.commands.prepare import PrepareCommand
 from dp_sweeps.commands.terminal import say
 from dp_sweeps.options import DatasetPath, option
-from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec import InputError, flag
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.files import StrPath
 

@@ -9,9 +9,8 @@ from pydantic import Field
 from dp_sweeps.commands.command import Command, Row
 from dp_sweeps.commands.terminal import narrate, say, show_table
 from dp_sweeps.options import AnyPaths, Device, Form, Switch, argument, callback, option, several
-from dp_sweeps.spec.errors import InputError, suggestion
+from dp_sweeps.spec import Count, InputError, suggestion
 from dp_sweeps.spec.run import Bands, Execution
-from dp_sweeps.spec.settings import Count, as_input_error
 from dp_sweeps.spec.shape import PAPER_SIZES, ModelSpec, Variant, WeightsRef, shape_named
 
 ENGINES = ("one-pass", "opacus", "non-private")
@@ -80,8 +79,7 @@ class BenchCommand(Command):
         from dp_sweeps.checks.bench import compare, matmul_ceiling, useful_flops
         from dp_sweeps.training.placement import Placement
 
-        with as_input_error("bench"):
-            execution = Execution.model_validate(self.given(Execution))
+        execution = Execution.checked(self.given(Execution), "bench")
         placement = Placement.of(execution)
         cuda = placement.device.type == "cuda"
         names = self.models or [*list(PAPER_SIZES)[: 6 if cuda else 2], "DecoderTiny"]

@@ -7,9 +7,8 @@ from pydantic import ConfigDict, ValidationError
 from pydantic.fields import FieldInfo
 
 from dp_sweeps.options import AnyPath, declared_of, option
-from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec import InputError, Settings, flag
 from dp_sweeps.spec.run import Sampling
-from dp_sweeps.spec.settings import Settings
 from dp_sweeps.store.workspace import Workspace
 
 Row = dict[str, Any]  # a record inside a result
@@ -95,9 +94,6 @@ class Command(Settings):
             return cls.model_validate(given)
         except ValidationError as error:
             raise cls._explained(error) from None
-
-    def changed(self, **options: Any) -> Self:
-        return self.model_copy(update=options)
 
     def given(self, group: type[Settings]) -> dict[str, Any]:
         """The options of this group that the user gave, to pass on to another command."""

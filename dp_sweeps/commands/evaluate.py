@@ -9,8 +9,7 @@ from dp_sweeps.commands.prepare import PrepareCommand, name_of
 from dp_sweeps.commands.terminal import console, say, show_rows
 from dp_sweeps.options import DataPaths, Device, ModelPath, argument, option
 from dp_sweeps.preparation.options import Columns, Owners
-from dp_sweeps.spec.errors import InputError, RunError, flag
-from dp_sweeps.spec.numbers import show_count
+from dp_sweeps.spec import InputError, RunError, flag, show_count
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.files import locate
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dp_sweeps.models.pretrained import ADAPTER_CONFIG, Base, Fetched
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError
 from dp_sweeps.store.files import local_copy, locate
 from dp_sweeps.store.workspace import Workspace, base_file
 

@@ -9,8 +9,16 @@ from pydantic import PlainValidator
 from dp_sweeps.commands.command import InWorkspace, Row, Warned
 from dp_sweeps.commands.terminal import say, show_table
 from dp_sweeps.options import AnyPath, Form, Switch, argument, option, path_or_result
-from dp_sweeps.spec.errors import InputError, RunError, suggestion
-from dp_sweeps.spec.numbers import Number, parse_count, show_count, show_list, show_power
+from dp_sweeps.spec import (
+    InputError,
+    Number,
+    RunError,
+    parse_count,
+    show_count,
+    show_list,
+    show_power,
+    suggestion,
+)
 from dp_sweeps.store.files import Location, StrPath, job_tempdir_warnings, locate
 from dp_sweeps.store.workspace import Workspace
 
@@ -99,12 +107,12 @@ class FitCommand(InWorkspace):
         if not registered_as:
             return result
 
-        law = law.model_copy(update={"address": str(path)})
+        law = law.changed(address=str(path))
         try:
             result["model_uri"], result["model_version"] = register_law(
                 self.home, law, *registered_as, {"figures": figures, "tables": tables}
             )
-            law = law.model_copy(update={"version": version_of(result)})
+            law = law.changed(version=version_of(result))
         except RunError as error:
             result["warnings"].append(f"The law is saved, but not registered. {error}")
         page = path.with_suffix(".html")

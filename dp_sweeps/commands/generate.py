@@ -11,7 +11,7 @@ from dp_sweeps.commands.ledger import headline_of
 from dp_sweeps.commands.terminal import console, say, show_rows
 from dp_sweeps.generation import GenerateOptions
 from dp_sweeps.options import AnyPath, AnyPaths, Device, ModelPath, argument, callback, option
-from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec import InputError, flag
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.files import locate, refuse_job_tempdir
 

@@ -8,8 +8,7 @@ from dp_sweeps.commands.command import InWorkspace, Row, Warned
 from dp_sweeps.commands.prepare import show_unit
 from dp_sweeps.commands.terminal import ask, has_terminal, say, show_rows, show_table
 from dp_sweeps.options import DatasetPath, Switch, argument, callback, option
-from dp_sweeps.spec.errors import InputError, flag
-from dp_sweeps.spec.settings import Real
+from dp_sweeps.spec import InputError, Real, flag
 from dp_sweeps.store.files import Location, locate
 from dp_sweeps.store.s3 import S3Path
 

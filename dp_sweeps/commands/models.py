@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import PlainValidator, TypeAdapter
 
 from dp_sweeps.options import Form, option, several, with_paths
-from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec import Count, InputError, Settings, as_input_error, flag
 from dp_sweeps.spec.files import overridden
-from dp_sweeps.spec.settings import Count, Settings, as_input_error
 from dp_sweeps.spec.shape import (
     BERT_SEQ_LEN,
     BERT_VOCAB_SIZE,

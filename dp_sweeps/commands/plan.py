@@ -13,10 +13,8 @@ from dp_sweeps.commands.terminal import say, show_rows, show_table
 from dp_sweeps.options import AnyPath, DatasetPath, Form, argument, option, path_or_result
 from dp_sweeps.planning.request import PlanOptions, Request
 from dp_sweeps.preparation.options import Labels
-from dp_sweeps.spec.errors import InputError, flag
-from dp_sweeps.spec.numbers import show_count, show_duration, show_power
+from dp_sweeps.spec import Count, InputError, flag, show_count, show_duration, show_power
 from dp_sweeps.spec.run import OptimizerSpec
-from dp_sweeps.spec.settings import Count, as_input_error
 from dp_sweeps.spec.shape import show_frozen
 from dp_sweeps.store.files import Location, job_tempdir_warnings, locate
 
@@ -119,8 +117,7 @@ class PlanCommand(PlanOptions, Tuning, InWorkspace):
             if not dataset.manifest.public:
                 asked.setdefault("individuals", dataset.manifest.train.individuals)
                 history = ledger_of(self.home, dataset.path).history()
-        with as_input_error("Cannot plan"):
-            request = Request.model_validate(asked)
+        request = Request.checked(asked, "Cannot plan")
         path = None if self.out is None else check_plan_path(locate(self.out))
         plan = suited(self._planner(dataset), request, history)
         if path:
@@ -141,7 +138,7 @@ class PlanCommand(PlanOptions, Tuning, InWorkspace):
             )
         if self.law is not None:
             law = load_law(self.law, self.workspace)
-            return lambda request: best_plan(law, request, bench).model_copy(update={"law": law.address})
+            return lambda request: best_plan(law, request, bench).changed(law=law.address)
 
         warnings: list[str] = []
         shape = shape_of(
@@ -157,7 +154,7 @@ class PlanCommand(PlanOptions, Tuning, InWorkspace):
         def by_rule(request: Request) -> "Plan":
             tokenizer = dataset.manifest.tokenizer if dataset else None
             plan = plan_by_rule(shape, tokenizer, request, bench, self.sequences_per_step)
-            return plan.model_copy(update={"warnings": plan.warnings + warnings})
+            return plan.changed(warnings=plan.warnings + warnings)
 
         return by_rule
 

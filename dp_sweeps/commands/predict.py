@@ -10,10 +10,8 @@ from dp_sweeps.commands.fit import LAW_HELP, AnyLaw, load_law
 from dp_sweeps.commands.terminal import say
 from dp_sweeps.options import BANDS_HELP, Form, argument, option
 from dp_sweeps.planning.request import Optimizer
-from dp_sweeps.spec.errors import InputError, flag
-from dp_sweeps.spec.numbers import parse_count, parse_number, show_count, show_power
+from dp_sweeps.spec import Count, InputError, flag, parse_count, parse_number, show_count, show_power
 from dp_sweeps.spec.run import OptimizerSpec
-from dp_sweeps.spec.settings import Count
 
 if TYPE_CHECKING:
     from dp_sweeps.law.law import Law

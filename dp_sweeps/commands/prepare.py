@@ -8,9 +8,7 @@ from dp_sweeps.commands.command import Command, Warned
 from dp_sweeps.commands.terminal import console, say, show_rows
 from dp_sweeps.options import AnyPath, AnyPaths, argument, callback, option
 from dp_sweeps.preparation.options import Options
-from dp_sweeps.spec.errors import InputError, flag
-from dp_sweeps.spec.numbers import show_count
-from dp_sweeps.spec.settings import as_input_error
+from dp_sweeps.spec import InputError, flag, show_count
 from dp_sweeps.store.files import locate, refuse_job_tempdir
 from dp_sweeps.store.workspace import Workspace, in_a_job
 
@@ -68,8 +66,7 @@ class PrepareCommand(Options, Command):
         from dp_sweeps.preparation.vocabulary import origin_of
 
         path = refuse_job_tempdir(locate(self.out).resolve(), "The dataset")
-        with as_input_error("prepare"):
-            options = Options.model_validate({"name": path.name} | self.given(Options))
+        options = Options.checked({"name": path.name} | self.given(Options), "prepare")
         if not options.public and (learned_from := origin_of(options).learned_from):
             what = f"The text that the vocabulary in {options.tokenizer} was learned from"
             refuse_as_public(learned_from, Workspace.at(None), what, "Use another tokenizer.")

@@ -7,7 +7,7 @@ from dp_sweeps.commands.command import InWorkspace, Row, Warned
 from dp_sweeps.commands.fit import CurvesPath, load_curves
 from dp_sweeps.commands.terminal import narrate, say, show_table
 from dp_sweeps.options import Seeds, callback, option
-from dp_sweeps.spec.settings import Count, Real, Settings, as_input_error
+from dp_sweeps.spec import Count, Real, Settings
 from dp_sweeps.spec.sweep import Adaptive
 
 
@@ -56,8 +56,7 @@ class ReplayCommand(AimOptions, AdaptiveOptions, InWorkspace):
     def run(self) -> ReplayResult:
         from dp_sweeps.sweep.replay import replay
 
-        with as_input_error("replay"):
-            settings = Adaptive.model_validate(self.given(Adaptive))
+        settings = Adaptive.checked(self.given(Adaptive), "replay")
         return cast(
             ReplayResult, replay(load_curves(self.curves, self.home), settings, self.seeds, self.progress)
         )

@@ -8,9 +8,7 @@ from dp_sweeps.commands.fit import LAW_HELP, AnyLaw, FitResult, load_law, versio
 from dp_sweeps.commands.plan import PlanResult
 from dp_sweeps.commands.terminal import say
 from dp_sweeps.options import AnyPath, Form, argument, option, several
-from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.numbers import parse_number
-from dp_sweeps.spec.settings import Count, Real
+from dp_sweeps.spec import Count, InputError, Real, parse_number
 from dp_sweeps.spec.sweep import Aim
 from dp_sweeps.store.files import job_tempdir_warnings, locate
 
@@ -57,7 +55,7 @@ class _OverBudgets(InWorkspace):
             return None
         law = load_law(self.law, self.workspace, self.seq_len)
         if isinstance(self.law, dict):  # The result of `fit` says where the law is registered.
-            return law.model_copy(update={"version": version_of(cast(FitResult, self.law))})
+            return law.changed(version=version_of(cast(FitResult, self.law)))
         return law
 
 

@@ -10,7 +10,7 @@ from dp_sweeps.commands.replay import AdaptiveOptions, AimOptions, ReplayCommand
 from dp_sweeps.commands.sweep_output import heading_of, show_dry_run, show_sweep, watching
 from dp_sweeps.commands.terminal import narrate, show_warnings
 from dp_sweeps.options import AnyPath, Overrides, Seeds, Switch, argument, callback, option
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError
 from dp_sweeps.spec.files import overridden, sweep_settings
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.spec.sweep import RateSearch

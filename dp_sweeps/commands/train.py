@@ -9,10 +9,9 @@ from dp_sweeps.commands.plan import PlanOrPath, plan_or_location
 from dp_sweeps.commands.terminal import narrate, say, show_rows, show_warnings
 from dp_sweeps.options import AnyPath, DatasetPath, Overrides, Switch, argument, callback, option
 from dp_sweeps.preparation.options import Vouched
+from dp_sweeps.spec import Count, show_duration
 from dp_sweeps.spec.files import without_conflicts
-from dp_sweeps.spec.numbers import show_duration
 from dp_sweeps.spec.run import Declarations
-from dp_sweeps.spec.settings import Count
 from dp_sweeps.store.files import locate
 
 if TYPE_CHECKING:

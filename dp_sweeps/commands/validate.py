@@ -9,8 +9,7 @@ from dp_sweeps.commands.fit import AnyLaw, load_law
 from dp_sweeps.commands.plan import plan_or_path
 from dp_sweeps.commands.terminal import narrate, say, show_table
 from dp_sweeps.options import DatasetPath, Device, Form, Seeds, argument, callback, option, several
-from dp_sweeps.spec.errors import InputError, flag
-from dp_sweeps.spec.numbers import show_count
+from dp_sweeps.spec import InputError, flag, show_count
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.files import locate
 from dp_sweeps.store.workspace import Assignment

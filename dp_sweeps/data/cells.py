@@ -12,7 +12,7 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from dp_sweeps.spec.errors import flag
+from dp_sweeps.spec import flag
 from dp_sweeps.store.files import Location
 
 _VARIATION_SELECTORS = re.compile("[\ufe00-\ufe0f\U000e0100-\U000e01ef]")

@@ -16,9 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dp_sweeps.data.split import Framing, Layout, Special, Split
-from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec import Count, InputError, Settings, Whole, flag
 from dp_sweeps.spec.run import Declarations
-from dp_sweeps.spec.settings import Count, Settings, Whole, as_input_error
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.store import files
 from dp_sweeps.store.files import Format, Location, StrPath, locate, names_under
@@ -100,8 +99,7 @@ def read_manifest(folder: Location) -> Manifest:
             f"The dataset at {folder} is not whole: its upload is going on, or was cut off. "
             "If `dp-sweeps prepare` is no longer running, repeat it."
         )
-    with as_input_error(f"{path} is damaged"):
-        return Manifest.model_validate(_upgraded(body))
+    return Manifest.checked(_upgraded(body), f"{path} is damaged")
 
 
 def _upgraded(body: dict[str, Any]) -> dict[str, Any]:

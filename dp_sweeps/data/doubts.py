@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from decimal import Decimal
 
 from dp_sweeps.data.cells import EXACT_FLOATS, ROUNDED, InputFile, Position, place_of
-from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec import InputError, flag
 from dp_sweeps.store.files import Location
 from dp_sweeps.store.text import Table, column_key
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from dp_sweeps.data.cells import InputFile, as_label
 from dp_sweeps.data.dataset import MANIFEST_FILE, is_dataset
-from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec import InputError, flag
 from dp_sweeps.store.files import Location, StrPath, local_path, locate
 from dp_sweeps.store.s3 import S3Path, is_s3, objects_at
 from dp_sweeps.store.text import COMPRESSIONS, read_lines

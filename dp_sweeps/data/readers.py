@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 
 from dp_sweeps.data.cells import ROUNDED, Example, InputFile, Position, Row, as_user, class_numbers, person_of
 from dp_sweeps.data.doubts import IdCheck, RepeatCheck, RowCheck
-from dp_sweeps.spec.errors import InputError, flag, suggestion
+from dp_sweeps.spec import InputError, flag, suggestion
 from dp_sweeps.store.files import Location, opened
 from dp_sweeps.store.text import MAX_RECORD_CHARS, column_key, opened_text, read_lines, read_table, too_long
 

@@ -18,8 +18,7 @@ from numpy.typing import NDArray
 
 from dp_sweeps.data.cells import person_of
 from dp_sweeps.data.dataset import SKETCH_FILE, TRAINED_PREFIX, Dataset
-from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.settings import Positive, Settings, as_input_error
+from dp_sweeps.spec import InputError, Positive, Settings
 from dp_sweeps.store.files import Format, Location
 from dp_sweeps.store.workspace import machine_id, machine_key, state_folder
 
@@ -74,8 +73,7 @@ class Sketch(Settings):
 
     @classmethod
     def read(cls, file: Location) -> Self:
-        with as_input_error(f"{file} is damaged"):
-            sketch = cls.model_validate(SKETCH.read(file))
+        sketch = cls.checked(SKETCH.read(file), f"{file} is damaged")
         try:
             _ = sketch.text.values, sketch.common.values, sketch.ids.values, sketch.vocabulary.values
         except ValueError:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from dp_sweeps.spec.settings import Count, Settings, Whole, as_input_error
+from dp_sweeps.spec import Count, Settings, Whole, as_input_error
 from dp_sweeps.spec.shape import DataForm
 
 FRAMING_FILE = "framing.json"  # in an exported decoder's folder

@@ -13,7 +13,7 @@ from pathlib import Path
 from dp_sweeps.data.cells import plain_text
 from dp_sweeps.data.inputs import find_files
 from dp_sweeps.data.readers import Reading, read_records
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError
 from dp_sweeps.store.files import StrPath, local_path, replacing
 
 _PUBLIC_CHARS = 8_000_000

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from dp_sweeps.data.dataset import Dataset, is_dataset, token_dtype
 from dp_sweeps.data.split import Special
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError
 from dp_sweeps.store.files import local_copy
 from dp_sweeps.store.s3 import S3Path, is_s3
 

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from dp_sweeps.options import Form, Name, Switch, option
 from dp_sweeps.preparation.options import FileFormat
-from dp_sweeps.spec.settings import Count, NonNegative, Positive, Whole
+from dp_sweeps.spec import Count, NonNegative, Positive, Whole
 
 Shares = Annotated[str | Mapping[Any, Any], Form("str | Mapping[str, Number]", "A=3,B=1")]
 

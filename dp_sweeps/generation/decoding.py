@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from dp_sweeps.spec.errors import RunError
+from dp_sweeps.spec import RunError
 
 
 class Continuation(NamedTuple):

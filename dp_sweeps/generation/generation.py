@@ -30,8 +30,7 @@ from dp_sweeps.models.pretrained import Fetched, classes_of, is_causal, load_exp
 from dp_sweeps.privacy.statement import JSON_FILE, TEXT_FILE, Statement
 from dp_sweeps.privacy.statement_text import write_statement
 from dp_sweeps.privacy.verification import compare_files, listing, read_statement, verify_statement
-from dp_sweeps.spec.errors import InputError, RunError, flag, suggestion
-from dp_sweeps.spec.numbers import Number, parse_number
+from dp_sweeps.spec import InputError, Number, RunError, flag, parse_number, suggestion
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.files import Location, StrPath, replacing
 from dp_sweeps.store.s3 import S3Path
@@ -151,7 +150,7 @@ def generate_records(
     cut_short = 0
     with model as fetched:
         statement, notices = _statement_of(Path(fetched.address), fetched.name)
-        statement = statement.model_copy(update={"public_prompts": prompt_files is not None})
+        statement = statement.changed(public_prompts=prompt_files is not None)
         _check_replaceable(out, json_path, statement)
         with replacing(out) as scratch, scratch.open("w", encoding="utf-8") as file:
             writer = _Writer(fetched, options, device)

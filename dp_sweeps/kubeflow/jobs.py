@@ -13,7 +13,7 @@ from typing import Any
 
 from ray.job_submission import JobStatus, JobSubmissionClient
 
-from dp_sweeps.spec.errors import InputError, RunError
+from dp_sweeps.spec import InputError, RunError
 from dp_sweeps.spec.files import read_sweep
 from dp_sweeps.tracking.registry import name_and_alias
 

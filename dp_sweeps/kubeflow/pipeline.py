@@ -35,7 +35,7 @@ def sweep(ray_address: str, data: str, spec: str, name: str, summary: dsl.Output
 
 def fit(ray_address: str, curves: str, name: str, backtest: dsl.Output[dsl.Metrics]) -> str:
     from dp_sweeps.kubeflow.jobs import run_job
-    from dp_sweeps.spec.errors import RunError
+    from dp_sweeps.spec import RunError
 
     law = f"{curves.rpartition('/')[0]}/law.json"
     fitted = run_job(ray_address, ["fit", f"--out={law}", f"--register={name}", "--", curves])

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from dp_sweeps.law.forms import FORMS, loss_at_depth
 from dp_sweeps.law.numerics import Array, Curve, Floats, broadcast, doublings, spread_over
 from dp_sweeps.law.pooling import Pooled
-from dp_sweeps.spec.settings import Settings
+from dp_sweeps.spec import Settings
 
 LEVEL = 0.9  # The share of losses that an interval should hold.
 UNTESTED = 0.1  # The half-width in log loss that is assumed where nothing could be held out.

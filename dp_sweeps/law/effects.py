@@ -27,8 +27,8 @@ from dp_sweeps.law.numerics import Array, Curve, Floats, from_z_scores, robust_m
 from dp_sweeps.law.rates import vertices
 from dp_sweeps.law.tidy import Variation
 from dp_sweeps.privacy.bands import best_error_factor
+from dp_sweeps.spec import Settings
 from dp_sweeps.spec.run import OptimizerSpec
-from dp_sweeps.spec.settings import Settings
 
 # The mean and standard deviation of each constant's normal prior.
 _PRIOR = {
@@ -125,7 +125,7 @@ class Effects(Settings):
             folds.append(held_out.assign(predicted=predicted))
         tested = pd.concat(folds)
         spread = np.quantile(abs(np.log(tested["predicted"] / tested["measured"])), LEVEL, method="higher")
-        return fitted.model_copy(update={"spread": float(spread), "score": Score.of(tested, "predicted")})
+        return fitted.changed(spread=float(spread), score=Score.of(tested, "predicted"))
 
     def equivalent_ratio(self, point: RunPoint) -> Floats:
         """The noise-batch ratio that does as much harm with the main grid's bands and optimizer."""
@@ -160,7 +160,7 @@ class Effects(Settings):
         return np.sqrt((self.spread * share) ** 2 + ndtri((1 + LEVEL) / 2) ** 2 * variance + ungained**2)
 
     def _at(self, constants: Floats) -> Self:
-        return self.model_copy(update={"constants": constants})
+        return self.changed(constants=constants)
 
     @property
     def _named(self) -> dict[str, Any]:
@@ -235,7 +235,7 @@ class Effects(Settings):
         slopes = (errors((z[:, None] + 1e-4 * np.eye(len(z)))[..., None]) - error) / 1e-4 * weight / scale
         root = np.linalg.inv(np.linalg.cholesky(slopes @ slopes.T + np.eye(len(z))))
         deviations = root * [deviation for _, deviation in prior.values()]
-        return self.model_copy(update={"constants": from_z_scores(prior, z), "deviations": deviations})
+        return self.changed(constants=from_z_scores(prior, z), deviations=deviations)
 
     def _with_rate_slopes(self, table: pd.DataFrame, main: MainGrid) -> Self:
         """A Bayesian linear regression, on the cells that compared several rates."""
@@ -248,7 +248,7 @@ class Effects(Settings):
         design = features * deviation * weight[:, None]
         target = (shift - features @ mean) * weight
         z = np.linalg.solve(design.T @ design + np.eye(len(mean)), design.T @ target)
-        return self.model_copy(update={"rate_slopes": mean + deviation * z})
+        return self.changed(rate_slopes=mean + deviation * z)
 
 
 def _cells(variation: Variation, runs: Sequence[Curve], optimizer: int) -> pd.DataFrame:

@@ -18,8 +18,7 @@ from dp_sweeps.law.pooling import Pooled, is_scattered
 from dp_sweeps.law.rates import PerModelRates, Rates
 from dp_sweeps.law.table import Curves
 from dp_sweeps.law.tidy import FindingList, Tidy, Variation, lengths_by_coverage, run_label, tidy
-from dp_sweeps.spec.errors import InputError, flag, suggestion
-from dp_sweeps.spec.numbers import show_power
+from dp_sweeps.spec import InputError, flag, show_power, suggestion
 from dp_sweeps.store.curves import Provenance
 
 _ROUGH = 0.02  # a mean backtest error above this hides most differences between plans
@@ -57,10 +56,8 @@ def fit_laws(curves: Curves, form: str | None = None, of_eval_loss: bool = False
     if not laws:
         raise next(iter(errors.values()))
     caveats += [f"There is no law for {length:,} tokens. {error}" for length, error in errors.items()]
-    first, *others = (
-        law.model_copy(update={"measure": measure, "warnings": (*law.warnings, *caveats)}) for law in laws
-    )
-    return first.model_copy(update={"other_lengths": tuple(others)})
+    first, *others = (law.changed(measure=measure, warnings=(*law.warnings, *caveats)) for law in laws)
+    return first.changed(other_lengths=tuple(others))
 
 
 def _with_eval_loss(table: pd.DataFrame) -> pd.DataFrame | None:
@@ -73,8 +70,8 @@ def _with_eval_loss(table: pd.DataFrame) -> pd.DataFrame | None:
 
 def _of_length(curves: Curves, length: int) -> Curves:
     if made := curves.provenance:
-        shapes = {name: shape.model_copy(update={"seq_len": length}) for name, shape in made.shapes.items()}
-        made = made.model_copy(update={"shapes": shapes})
+        shapes = {name: shape.changed(seq_len=length) for name, shape in made.shapes.items()}
+        made = made.changed(shapes=shapes)
     return replace(curves, table=curves.table[curves.table["seq_len"] == length], provenance=made)
 
 
@@ -130,7 +127,7 @@ def fit_law(curves: Curves, form: str | None = None) -> Law:
     )
     probes = _comparable_probes(tidied.probes, law)
     effects = Effects.fit(tidied.main, probes, law.form.loss, law.rates.best, law.trained) if probes else None
-    return law.model_copy(update={"effects": effects, "warnings": tuple(_law_warnings(law))})
+    return law.changed(effects=effects, warnings=tuple(_law_warnings(law)))
 
 
 def _families(curves: Curves, names: dict[float, str]) -> list[list[float]]:

@@ -15,7 +15,7 @@ from scipy.special import expit, log_expit
 
 from dp_sweeps.law import numerics
 from dp_sweeps.law.numerics import Array, Curve, Floats, Mesh, Points, Samples, by_model, robust_map
-from dp_sweeps.spec.settings import Settings
+from dp_sweeps.spec import Settings
 
 # The mean and standard deviation of the normal prior of each constant of `trend`. A sweep has too few sizes
 # to settle α, so its prior is narrow. Otherwise the fit would mistake each size's quirks for curvature.

@@ -15,10 +15,8 @@ from dp_sweeps.law.numerics import Array, Floats, Mask, broadcast
 from dp_sweeps.law.rates import PerModelRates, Rates
 from dp_sweeps.law.tidy import Finding
 from dp_sweeps.privacy.mechanism import Mechanism
-from dp_sweeps.spec.errors import InputError, flag, suggestion
-from dp_sweeps.spec.numbers import show_list
+from dp_sweeps.spec import InputError, Settings, flag, show_list, suggestion
 from dp_sweeps.spec.run import PAPER_OPTIMIZER, OptimizerSpec
-from dp_sweeps.spec.settings import Settings
 from dp_sweeps.spec.shape import ModelSpec, shape_named
 from dp_sweeps.store.curves import Provenance, size_keys
 from dp_sweeps.store.files import Format, Location, StrPath, locate
@@ -122,10 +120,8 @@ class Law(Settings):
             message = f"The law is for {show_list(self.lengths)} tokens, and says nothing of {seq_len}."
             raise InputError(message, field="seq_len")
         chosen = others.pop(seq_len)
-        rest = self.model_copy(update={"other_lengths": ()}), *others.values()
-        return chosen.model_copy(
-            update={"other_lengths": rest, "address": self.address, "version": self.version}
-        )
+        rest = self.changed(other_lengths=()), *others.values()
+        return chosen.changed(other_lengths=rest, address=self.address, version=self.version)
 
     @property
     def recipes(self) -> dict[OptimizerSpec, tuple[int, int]]:
@@ -183,7 +179,7 @@ class Law(Settings):
         given = _Given(
             batch_size if self.batch_sizes else None, bands, chosen, layers if self.depths else None
         )
-        return self.model_copy(update={"conditions": given})
+        return self.changed(conditions=given)
 
     def of_run(self, mechanism: Mechanism, optimizer: OptimizerSpec, shape: ModelSpec | None) -> "Law":
         return self.given(mechanism.batch_size, mechanism.bands, optimizer, shape.layers if shape else None)

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from dp_sweeps.law import numerics
 from dp_sweeps.law.numerics import Array, Curve, Floats, Mask, Mesh, Samples, by_model, ratio_axis
-from dp_sweeps.spec.settings import Settings
+from dp_sweeps.spec import Settings
 
 _BANDWIDTHS = (0.4, 0.7, 0.5)  # in log M, log σ̄ and log T
 _MARGIN = 0.05  # A log rate this close to an end of the tested range is at its edge.

@@ -13,8 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dp_sweeps.law.numerics import Floats
-from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.numbers import parse_number
+from dp_sweeps.spec import InputError, parse_number
 from dp_sweeps.spec.run import PAPER_OPTIMIZER, OptimizerName, OptimizerSpec
 from dp_sweeps.spec.shape import BERT_SEQ_LEN, shape_named
 from dp_sweeps.store.curves import REQUIRED_COLUMNS, Provenance, read_provenance, size_keys

@@ -10,10 +10,8 @@ from scipy.ndimage import median_filter
 
 from dp_sweeps.law.numerics import Curve, Floats
 from dp_sweeps.law.table import Curves
-from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.numbers import show_power
+from dp_sweeps.spec import InputError, Settings, show_power
 from dp_sweeps.spec.run import PAPER_OPTIMIZER, OptimizerSpec
-from dp_sweeps.spec.settings import Settings
 
 MAX_CELLS = 3000  # Kriging takes time that is cubic in the number of cells.
 RUN_COLUMNS = ["params", "noise_batch_ratio", "learning_rate", "seed"]

@@ -3,7 +3,7 @@
 from dp_sweeps.learners.head import HeadLearner
 from dp_sweeps.learners.learner import Learner
 from dp_sweeps.learners.transformer import TransformerLearner
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError
 
 LEARNERS: list[type[Learner]] = [
     TransformerLearner,

@@ -15,7 +15,7 @@ from dp_sweeps.learners.learner import Export, PublicPoint, WrongExport
 from dp_sweeps.privacy.statement import PRIVATE_MARK, TEXT_FILE, Statement
 from dp_sweeps.privacy.statement_text import code_span, protected
 from dp_sweeps.privacy.verification import ADAPTER_FILE, WEIGHTS_FILE
-from dp_sweeps.spec.numbers import show_count
+from dp_sweeps.spec import show_count
 from dp_sweeps.spec.run import Recipe
 from dp_sweeps.spec.shape import ModelSpec, show_frozen
 from dp_sweeps.tasks import head_of

@@ -18,9 +18,8 @@ from dp_sweeps.learners.learner import Export, FindWeights, Learner
 from dp_sweeps.ledger.joining import statement_of_weights
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.statement import Trained
-from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec import AnyCase, Count, InputError, Positive, Settings, flag
 from dp_sweeps.spec.run import ClipNorm, OptimizerSpec, PrivateSpec, Sampling
-from dp_sweeps.spec.settings import AnyCase, Count, Positive, Settings
 from dp_sweeps.spec.shape import ModelSpec, WeightsInfo, WeightsRef
 from dp_sweeps.tasks import task_of
 from dp_sweeps.tasks.labelled import Classifier
@@ -90,7 +89,7 @@ class FrozenEncoder(Settings):
         if manifest.tokenizer == BYTES:  # Such text is tokenised again, so any tokenizer suits it.
             head = task_of(manifest).head
             shape = resolve_weights(named, None, [], check=False, labels=manifest.labels).shape
-            shape = shape.model_copy(update={"head": head and head.name})
+            shape = shape.changed(head=head and head.name)
             shape = shape.at_length(max(manifest.seq_len // BYTES_PER_TOKEN, 3))
         else:
             shape = find(named).shape.at_length(manifest.seq_len)
@@ -127,7 +126,7 @@ class HeadLearner(Learner):
     @property
     def outcomes(self) -> Sequence[Learner]:
         orders = (self.encoders[first:] + self.encoders[:first] for first in range(len(self.encoders)))
-        return [self.model_copy(update={"encoders": order}) for order in orders]
+        return [self.changed(encoders=order) for order in orders]
 
     @property
     def released(self) -> Sequence[str]:

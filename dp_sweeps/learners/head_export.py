@@ -24,7 +24,7 @@ from dp_sweeps.learners.learner import Export, PublicPoint
 from dp_sweeps.models.pretrained import POOLING_MARK, blocks_of, reload
 from dp_sweeps.privacy.statement import Statement
 from dp_sweeps.privacy.verification import WEIGHTS_FILE
-from dp_sweeps.spec.numbers import show_count
+from dp_sweeps.spec import show_count
 
 _MEAN_WEIGHT = 1e6  # The block adds the mean to the first token's own state, which this drowns.
 _SHRINK = 2**-11

@@ -25,7 +25,7 @@ from dp_sweeps.learners.features import Features, standardised
 from dp_sweeps.learners.head import TRIAL_STEPS, HeadLearner, trial_steps
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.privacy.score import Accuracy
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError
 from dp_sweeps.store.files import cache_folder
 from dp_sweeps.tasks import head_of
 from dp_sweeps.tasks.labelled import Classifier

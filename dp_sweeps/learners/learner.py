@@ -12,8 +12,8 @@ from dp_sweeps.data.dataset import Dataset, Manifest
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.score import Score
 from dp_sweeps.privacy.statement import Statement, Trained
+from dp_sweeps.spec import Count, Positive, Settings, Whole
 from dp_sweeps.spec.run import PAPER_OPTIMIZER, ClipNorm, OptimizerSpec, PrivateSpec
-from dp_sweeps.spec.settings import Count, Positive, Settings, Whole
 from dp_sweeps.spec.shape import ResolvedWeights, WeightsInfo, WeightsRef
 
 if TYPE_CHECKING:  # Finding a finished run, or refusing one, should not wait for torch.

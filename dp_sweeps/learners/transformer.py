@@ -6,7 +6,7 @@ from dp_sweeps.data.dataset import Dataset, Manifest
 from dp_sweeps.learners.learner import Export, FindWeights, Learner
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.statement import Trained
-from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec import InputError, flag
 from dp_sweeps.spec.run import PrivateSpec, Recipe, TrainSpec
 from dp_sweeps.spec.shape import WeightsInfo, WeightsRef
 from dp_sweeps.tasks import head_of, task_of
@@ -25,7 +25,7 @@ class TransformerLearner(Recipe, Learner):
     @classmethod
     def of(cls, spec: TrainSpec, manifest: Manifest, find: FindWeights) -> Self:
         if isinstance(spec.model, WeightsRef):
-            spec = spec.model_copy(update={"model": find(spec.model)})
+            spec = spec.changed(model=find(spec.model))
         seq_len = spec.seq_len or manifest.seq_len
         if seq_len > manifest.seq_len:
             raise InputError(
@@ -71,8 +71,8 @@ class TransformerLearner(Recipe, Learner):
         """A run that began on version 1 data keeps its framing, also once that text is prepared again."""
         if not isinstance(earlier, TransformerLearner):
             return self
-        shape = self.shape.model_copy(update={"ends": earlier.shape.ends and manifest.ends})
-        return self.model_copy(update={"shape": shape})
+        shape = self.shape.changed(ends=earlier.shape.ends and manifest.ends)
+        return self.changed(shape=shape)
 
     def check_before_paying(self) -> None:
         if self.shape.rank:

@@ -14,7 +14,7 @@ from dp_sweeps.ledger.ledger import Ledger, Past
 from dp_sweeps.ledger.overlap import others_with_entries
 from dp_sweeps.ledger.pointer import LedgerPointer, TextLedger, ledger_in, ledger_of
 from dp_sweeps.ledger.store import ANY_UNIT, entries_in, name_key
-from dp_sweeps.spec.errors import InputError, flag, suggestion
+from dp_sweeps.spec import InputError, flag, suggestion
 from dp_sweeps.store.files import Location, locate
 from dp_sweeps.store.workspace import Workspace
 

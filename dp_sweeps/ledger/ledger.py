@@ -11,8 +11,7 @@ from dp_sweeps.privacy.budget import LifetimeBudget, Spend, budget_order, check_
 from dp_sweeps.privacy.counts import Counts, counts_epsilon
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.summary import Reservation, Summary, summarise
-from dp_sweeps.spec.errors import InputError, flag, setting
-from dp_sweeps.spec.settings import as_input_error
+from dp_sweeps.spec import InputError, as_input_error, flag, setting
 
 # A decision looks at the history, and returns the entry to add, or None. It raises to refuse.
 Decision = Callable[[list[Entry]], Entry | None]
@@ -75,7 +74,7 @@ class Ledger(LedgerStore):
                     f"{flag('order')}: its guarantee rests on its being fixed."
                 )
             if runs:
-                budget = budget.model_copy(update={"order": budget_order(budget, runs[0].mechanism)})
+                budget = budget.changed(order=budget_order(budget, runs[0].mechanism))
             return _admitted(history, self.entry("budget", **budget.model_dump()))
 
         entry = decide(self.history())
@@ -314,7 +313,7 @@ def _admitted(history: list[Entry], entry: Entry) -> Entry:
 def admits(history: Sequence[Entry], run: Mechanism) -> bool:
     """Whether every budget would hold with one more run."""
     order = order_to_fix(history, run)
-    budgets = (budget.model_copy(update={"order": budget.order or order}) for budget in budgets_in(history))
+    budgets = (budget.changed(order=budget.order or order) for budget in budgets_in(history))
     return all(_spend(budget, history, run).holds for budget in budgets)
 
 

@@ -16,7 +16,7 @@ from dp_sweeps.ledger import pointer as index
 from dp_sweeps.ledger.ledger import Ledger, Past
 from dp_sweeps.ledger.pointer import LedgerPointer, TextLedger, ledger_id, sketch_file, sketch_key
 from dp_sweeps.ledger.store import Entry, entries_in
-from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec import InputError, flag
 from dp_sweeps.store.files import Location
 from dp_sweeps.store.workspace import Workspace
 

@@ -22,8 +22,7 @@ from dp_sweeps.data.dataset import LEDGER_FILE, Dataset, read_manifest
 from dp_sweeps.data.sketch import SKETCH, Sketch, sketch_of
 from dp_sweeps.ledger.ledger import Ledger
 from dp_sweeps.ledger.store import ANY_UNIT, ENTRY, Log
-from dp_sweeps.spec.errors import InputError, flag
-from dp_sweeps.spec.settings import Settings, Whole, as_input_error
+from dp_sweeps.spec import InputError, Settings, Whole, flag
 from dp_sweeps.store.files import Address, Format, Location, create_if_absent, names_in, refuse_job_tempdir
 from dp_sweeps.store.outages import is_outage
 from dp_sweeps.store.workspace import Workspace, machine_key, state_folder
@@ -46,8 +45,7 @@ class LedgerPointer(Settings):
 
     @classmethod
     def read(cls, file: Location) -> Self:
-        with as_input_error(f"{file} is damaged"):
-            return cls.model_validate(LEDGER_ADDRESS.read(file))
+        return cls.checked(LEDGER_ADDRESS.read(file), f"{file} is damaged")
 
     def leads_to(self, workspace: Workspace) -> bool:
         """Whether `workspace` holds this ledger, with all the entries that it had."""
@@ -226,7 +224,7 @@ def keyed_hash(text_hash: str) -> str:
 
 def keyed(sketch: Sketch) -> Sketch:
     """A sketch as this machine's index stores it."""
-    return sketch.keyed(machine_key()).model_copy(update={"text_hash": keyed_hash(sketch.text_hash)})
+    return sketch.keyed(machine_key()).changed(text_hash=keyed_hash(sketch.text_hash))
 
 
 def pointer_file(text_hash: str) -> Path:
@@ -249,6 +247,5 @@ def indexed_texts() -> Iterator[tuple[IndexedText, Path]]:
     for name in names_in(folder):
         file = folder / name / _INDEX_FILE
         if file.is_file():
-            with as_input_error(f"{file} is damaged"):
-                text = IndexedText.model_validate(INDEXED_TEXT.read(file))
+            text = IndexedText.checked(INDEXED_TEXT.read(file), f"{file} is damaged")
             yield text, file.with_name(LEDGER_FILE)

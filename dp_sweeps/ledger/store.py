@@ -14,8 +14,7 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from dp_sweeps.spec.errors import InputError, RunError
-from dp_sweeps.spec.settings import Count, Settings, Whole, as_input_error
+from dp_sweeps.spec import Count, InputError, RunError, Settings, Whole, as_input_error
 from dp_sweeps.store.files import Format, Location, checksum, create_if_absent, names_in
 from dp_sweeps.store.workspace import Workspace
 
@@ -159,8 +158,7 @@ class LedgerStore:
         length = self._step_lengths[run] = log.length(self._step_lengths.get(run, 0))
         if not length:
             return 0
-        with as_input_error(f"The ledger is damaged: {log.path(length)}"):
-            last = Released.model_validate(log.read(length))
+        last = Released.checked(log.read(length), f"The ledger is damaged: {log.path(length)}")
         if last.run != run:
             raise InputError(f"The ledger is damaged: {log.folder} belongs to a run whose entry is gone.")
         return last.upto

@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from dp_sweeps.spec.errors import InputError, suggestion
+from dp_sweeps.spec import InputError, suggestion
 from dp_sweeps.spec.shape import Lora
 
 # PEFT warns that an adapter unties the embedding from the output layer. `merged` takes care of that.

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForMaskedLM, PretrainedConfig
 from transformers.utils import logging as transformers_logging
 
 from dp_sweeps.data.dataset import Manifest
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError
 from dp_sweeps.spec.shape import CLASSIFIER, ModelSpec, WeightsInfo, WeightsRef
 from dp_sweeps.tasks import TASKS, head_in, head_of, task_of
 from dp_sweeps.tasks.base import Head
@@ -216,7 +216,7 @@ def describe(start: WeightsRef, manifest: Manifest | None, labels: tuple[str, ..
     variant, settings = theirs if start.lora else _as_ours(model) or theirs
     layers = len(blocks_of(model)[1]) or getattr(config, "num_hidden_layers", 1)
     table = model.get_input_embeddings().weight
-    frozen = start.model_copy(update={"freeze": start.freeze + _fixed_parts(model)}).frozen(layers)
+    frozen = start.changed(freeze=start.freeze + _fixed_parts(model)).frozen(layers)
     name = address if revision else Path(address).name
     _check_frozen(model, name, frozen, fresh)
     if start.lora and start.freeze:
@@ -253,7 +253,7 @@ def describe(start: WeightsRef, manifest: Manifest | None, labels: tuple[str, ..
         "params": sum(p.numel() for p in weights),
         "frozen_params": sum(p.numel() for p in weights if not p.requires_grad),
     }
-    return shape.model_copy(update={"pretrained": pretrained.model_copy(update=counts)})
+    return shape.changed(pretrained=pretrained.changed(**counts))
 
 
 def _check_frozen(model: Any, name: str, frozen: tuple[str, ...], fresh: list[str]) -> None:

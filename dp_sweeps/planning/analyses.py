@@ -26,8 +26,7 @@ from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.accountant import beyond_pld, delta_warnings, guarantee_warnings
 from dp_sweeps.privacy.calibration import gaussian_multiplier, least_multiplier
 from dp_sweeps.privacy.mechanism import Mechanism
-from dp_sweeps.spec.errors import InputError, suggestion
-from dp_sweeps.spec.numbers import parse_count, parse_number, show_power
+from dp_sweeps.spec import InputError, parse_count, parse_number, show_power, suggestion
 from dp_sweeps.spec.shape import BERT_SEQ_LEN
 from dp_sweeps.spec.sweep import Aim
 

@@ -130,7 +130,7 @@ def _between(small: ModelSpec, large: ModelSpec) -> Iterator[ModelSpec]:
         unit = width_step(heads, width)
         # Depth moves in whole layers, so the width makes up the difference.
         shapes = (
-            small.model_copy(update={"layers": layers, "heads": heads, "width": unit * units})
+            small.changed(layers=layers, heads=heads, width=unit * units)
             for units in range(math.ceil(narrow / unit), wide // unit + 1)
         )
         shape = min(shapes, key=lambda shape: abs(math.log(shape.params / target)), default=small)

@@ -8,9 +8,8 @@ from pydantic import Field
 from dp_sweeps.planning.request import Request
 from dp_sweeps.privacy.accountant import Guarantee
 from dp_sweeps.privacy.mechanism import Mechanism
-from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec import InputError, Settings, flag
 from dp_sweeps.spec.run import Optimization, Recipe
-from dp_sweeps.spec.settings import Settings, as_input_error
 from dp_sweeps.spec.shape import DataForm, ModelSpec
 from dp_sweeps.store.files import Format, Location
 
@@ -163,5 +162,4 @@ def read_plan(path: Location) -> Plan:
 def parse_plan(body: Mapping[str, Any], source: str) -> Plan:
     """A plan as stored or returned. It can be edited, so whoever runs it must certify its mechanism again."""
     fields = {key: value for key, value in body.items() if key not in (*_DERIVED, "plan")}
-    with as_input_error(source):
-        return Plan.model_validate(fields)
+    return Plan.checked(fields, source)

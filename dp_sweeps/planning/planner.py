@@ -21,8 +21,7 @@ from dp_sweeps.planning.search import CertifiedSetting, PlanBudget, Ranking, Set
 from dp_sweeps.planning.speed import Speed, speed_of
 from dp_sweeps.privacy.accountant import guarantee_warnings
 from dp_sweeps.privacy.budget import odometer
-from dp_sweeps.spec.errors import InputError, flag
-from dp_sweeps.spec.numbers import show_count, show_list, show_power
+from dp_sweeps.spec import InputError, flag, show_count, show_list, show_power
 from dp_sweeps.spec.run import Optimization, SweepOptimization
 
 _MAX_CERTIFIED = 4
@@ -61,7 +60,7 @@ def best_plan(law: Law, request: Request, throughput: list[Throughput] | None = 
     best = min(plans, key=lambda plan: (plan.needs or 0, plan.loss))
     lengths = tuple(AtLength(**plan.fields_of(AtLength)) for plan in plans)
     warnings = [*best.warnings, *_advise_on_length(best, plans, law), *refusals]
-    return best.model_copy(update={"lengths": lengths, "warnings": warnings})
+    return best.changed(lengths=lengths, warnings=warnings)
 
 
 def make_plan(law: Law, request: Request, throughput: list[Throughput] | None = None) -> Plan:
@@ -110,7 +109,7 @@ def make_plan(law: Law, request: Request, throughput: list[Throughput] | None = 
     ]
     if speed and timed:
         warnings += speed.warnings(winner.model)
-    return plan.model_copy(update={"warnings": warnings})
+    return plan.changed(warnings=warnings)
 
 
 def asks_time(request: Request, throughput: list[Throughput] | None) -> bool:
@@ -291,19 +290,19 @@ def suited(plan_for: Callable[[Request], Plan], request: Request, history: Seque
     for plan, change in _cheaper_plans(plan_for, request, best):
         if _suits(plan, history):
             note = f"{change}, so that the run costs less in this data's ledger."
-            return plan.model_copy(update={"warnings": [*plan.warnings, note]})
+            return plan.changed(warnings=[*plan.warnings, note])
     return best
 
 
 def _cheaper_plans(plan_for: Callable, request: Request, plan: Plan) -> Iterator[tuple[Plan, str]]:
     with suppress(InputError):
         for _ in range(_MOST_DOUBLINGS):
-            plan = plan_for(request.model_copy(update={"min_batch_size": 2 * plan.batch_size}))
+            plan = plan_for(request.changed(min_batch_size=2 * plan.batch_size))
             yield plan, "The batch was made larger"
     # Fixed batches have no sampling, whose benefit is what a high Rényi order loses.
     if request.sampling is None and request.bands is None:
         with suppress(InputError):
-            yield plan_for(request.model_copy(update={"sampling": "deterministic"})), "It takes fixed batches"
+            yield plan_for(request.changed(sampling="deterministic")), "It takes fixed batches"
 
 
 def _suits(plan: Plan, history: Sequence[Entry]) -> bool:

@@ -6,9 +6,8 @@ from pydantic import model_validator
 
 from dp_sweeps.options import BANDS_HELP, DELTA_HELP, EPSILON_HELP, INDIVIDUALS_HELP, Form, option
 from dp_sweeps.privacy import limits
-from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec import AnyCase, Count, InputError, NonNegative, Positive, Settings, flag
 from dp_sweeps.spec.run import Bands, OptimizerSpec, PlannedSampling
-from dp_sweeps.spec.settings import AnyCase, Count, NonNegative, Positive, Settings
 
 Resource = Literal["compute", "epsilon", "individuals"]
 RESOURCES: tuple[Resource, ...] = get_args(Resource)

@@ -19,8 +19,7 @@ from dp_sweeps.privacy.accountant import guarantee_warnings
 from dp_sweeps.privacy.bands import best_error_factor
 from dp_sweeps.privacy.calibration import event_multiplier, gaussian_multiplier
 from dp_sweeps.privacy.mechanism import Mechanism, scheme_type
-from dp_sweeps.spec.errors import InputError, flag
-from dp_sweeps.spec.numbers import show_count
+from dp_sweeps.spec import InputError, flag, show_count
 from dp_sweeps.spec.run import Optimization, OptimizerSpec, Schedule
 from dp_sweeps.spec.shape import ModelSpec
 
@@ -80,7 +79,7 @@ def plan_by_rule(
         )
     schedule = Schedule.for_run_of(setting.steps)
     if not shape.pretrained:
-        schedule = schedule.model_copy(update={"decay_steps": 2 * setting.steps})
+        schedule = schedule.changed(decay_steps=2 * setting.steps)
     return build_plan(
         setting,
         request,

@@ -19,8 +19,7 @@ from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.accountant import Guarantee
 from dp_sweeps.privacy.calibration import PoissonTable, calibrate, event_multiplier
 from dp_sweeps.privacy.mechanism import Mechanism, scheme_type
-from dp_sweeps.spec.errors import InputError, flag
-from dp_sweeps.spec.numbers import show_power
+from dp_sweeps.spec import InputError, flag, show_power
 from dp_sweeps.spec.run import OptimizerSpec, Sampling
 
 NEAR_OPTIMAL = 1.01  # the paper's band: within 1% of the least loss

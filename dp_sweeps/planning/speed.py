@@ -11,8 +11,7 @@ from pydantic import BaseModel
 
 from dp_sweeps.law.law import Law, Throughput
 from dp_sweeps.planning.candidates import Model
-from dp_sweeps.spec.errors import InputError, flag, suggestion
-from dp_sweeps.spec.settings import Count, Positive, as_input_error
+from dp_sweeps.spec import Count, InputError, Positive, as_input_error, flag, suggestion
 from dp_sweeps.store.curves import example_flops
 from dp_sweeps.store.files import Location
 

@@ -17,7 +17,7 @@ from dp_sweeps.planning.plan import Plan
 from dp_sweeps.planning.planner import AXES
 from dp_sweeps.planning.search import CertifiedSetting, PlanBudget, Setting, SettingRanker
 from dp_sweeps.privacy.accountant import certify
-from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec import InputError, flag
 from dp_sweeps.spec.run import Recipe, RunSpec
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.store.workspace import RunRecord
@@ -182,7 +182,7 @@ def paper_rival(law: Law, plan: Plan) -> Contender | None:
 def rival_shape(law: Law, shape: ModelSpec, factor: float) -> ModelSpec | None:
     """Nearest to `factor` times the size: a model that the planner could have chosen, or else a new width."""
     unit = width_step(shape.heads, shape.width)
-    widths = [shape.model_copy(update={"width": width}) for width in range(unit, 3 * shape.width, unit)]
+    widths = [shape.changed(width=width) for width in range(unit, 3 * shape.width, unit)]
     chosen_from = [model.shape for model in candidate_models(law) if model.shape]
     # Among pretrained models, any other is a rival, and there is no new width to be had.
     fixed = any(other.pretrained for other in (shape, *chosen_from))
@@ -225,7 +225,7 @@ def _contender(law: Law, plan: Plan, role: Role, setting: Setting) -> Contender:
         "optimizer": setting.choice.optimizer,
         "learning_rate": certified.predicted(law)["learning_rate"],
     }
-    return Contender(**vars(certified), role=role, recipe=plan.recipe.model_copy(update=changes))
+    return Contender(**vars(certified), role=role, recipe=plan.recipe.changed(**changes))
 
 
 def realised_loss(record: RunRecord, measure: str = "loss") -> float:

@@ -15,7 +15,7 @@ from dp_sweeps.data import dataset
 from dp_sweeps.data.cells import person_of
 from dp_sweeps.data.dataset import FIRSTS_ROW, INDEX_ROW, INDEX_ROW_V1, SplitSize
 from dp_sweeps.data.split import Layout, Split
-from dp_sweeps.spec.errors import RunError
+from dp_sweeps.spec import RunError
 from dp_sweeps.tasks.encoding import Encoded
 
 HELD_OUT_EVERY = 50

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, PlainValidator, create_model, model_validator
 
 from dp_sweeps.options import Form, Name, Switch, option, path_or_result
-from dp_sweeps.spec.errors import InputError, flag
-from dp_sweeps.spec.settings import AnyCase, Count, Settings
+from dp_sweeps.spec import AnyCase, Count, InputError, Settings, flag
 from dp_sweeps.tasks import COLUMN_OPTIONS, SWITCH_OPTIONS, TASKS, task_with
 from dp_sweeps.tasks.base import Task
 

@@ -24,7 +24,7 @@ from dp_sweeps.data.tokenizer import TextTokenizer, load_tokenizer
 from dp_sweeps.preparation import index
 from dp_sweeps.preparation.options import Options
 from dp_sweeps.preparation.vocabulary import origin_of, train_wordpiece, with_vocabulary
-from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec import InputError, flag
 from dp_sweeps.spec.run import Declarations
 from dp_sweeps.store.files import Location, StrPath, names_under, sha256_of
 from dp_sweeps.store.outages import waiting_out_outages

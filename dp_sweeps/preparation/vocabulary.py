@@ -14,7 +14,7 @@ from dp_sweeps.data.dataset import TRAINED_PREFIX, Dataset, is_dataset
 from dp_sweeps.data.sketch import Sketch, sketch_of
 from dp_sweeps.data.tokenizer import TextTokenizer
 from dp_sweeps.preparation.options import Options
-from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec import InputError, flag
 from dp_sweeps.store.files import locate
 
 _MODEL_FILES = ("config.json", "adapter_config.json")
@@ -61,7 +61,7 @@ def _of_dataset(source: Dataset) -> Origin:
 def with_vocabulary(sketch: Sketch, origin: Origin, options: Options) -> Sketch:
     """Add the text that the vocabulary was learned from. Refuse it if that shares this sensitive text."""
     if not options.tokenizer:
-        return sketch.model_copy(update={"vocabulary": sketch.text})
+        return sketch.changed(vocabulary=sketch.text)
     if origin.learned_from is None:
         return sketch
     if not options.public and sketch.shares_text(origin.learned_from):
@@ -69,7 +69,7 @@ def with_vocabulary(sketch: Sketch, origin: Origin, options: Options) -> Sketch:
             f"The vocabulary in {options.tokenizer} was learned from some of this very text, so the model "
             "would reveal its words. Use one from other, public text, or a Hugging Face name."
         )
-    return sketch.model_copy(update={"vocabulary": origin.learned_from.text})
+    return sketch.changed(vocabulary=origin.learned_from.text)
 
 
 def train_wordpiece(texts: Iterable[str], vocab_size: int) -> TextTokenizer:

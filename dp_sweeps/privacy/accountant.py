@@ -29,7 +29,7 @@ from scipy import special
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.limits import ORDERS, Method
 from dp_sweeps.privacy.mechanism import Event, Mechanism, is_truncated, truncation_chance
-from dp_sweeps.spec.settings import Settings
+from dp_sweeps.spec import Settings
 
 Mechanisms = tuple[Mechanism, ...]
 
@@ -132,7 +132,7 @@ def replace_one_epsilon(run: Mechanism, guarantee: Guarantee) -> float | None:
     which dp-accounting has no such bound.
     """
     if guarantee.method == "gaussian":
-        halved = run.model_copy(update={"noise_multiplier": run.noise_multiplier / 2})
+        halved = run.changed(noise_multiplier=run.noise_multiplier / 2)
         return _gaussian((halved,), guarantee.delta).epsilon
     if guarantee.discretization is None:
         return None
@@ -189,7 +189,7 @@ def _renyi(runs: Mechanisms, delta: float, truncation: float) -> Guarantee:
 def _truncated_steps(runs: Mechanisms) -> Mechanisms:
     """Stand-in runs that cost about as much as the truncated steps. They only help to size the PLD's grid."""
     return tuple(
-        run.model_copy(update={"steps": steps, "noise_multiplier": run.noise_multiplier / 2})
+        run.changed(steps=steps, noise_multiplier=run.noise_multiplier / 2)
         for run in runs
         if (steps := round(4 * truncation_chance(run)))
     )

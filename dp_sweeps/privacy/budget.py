@@ -18,8 +18,7 @@ from collections.abc import Sequence
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.limits import ORDERS
 from dp_sweeps.privacy.mechanism import Mechanism, truncation_chance
-from dp_sweeps.spec.errors import InputError, flag
-from dp_sweeps.spec.settings import Settings, Whole
+from dp_sweeps.spec import InputError, Settings, Whole, flag
 
 _TRUNCATION_SHARE = 0.01  # This share of δ is set aside for truncated batches.
 # A lower order is safer, because a later run's divergence explodes above an order that depends on its noise.
@@ -121,7 +120,7 @@ def spend(budget: LifetimeBudget, runs: Sequence[Mechanism], counted: float = 0.
     )
     left = round(budget.epsilon - counted, 12) if counted else budget.epsilon
     if not filtered.holds and len(runs) == 1 and certify(runs[0], budget.delta).epsilon <= left:
-        return filtered.model_copy(update={"only_run": True, "left": 0.0})
+        return filtered.changed(only_run=True, left=0.0)
     return filtered
 
 

@@ -20,7 +20,7 @@ from scipy import interpolate, special
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.accountant import Guarantee, certify
 from dp_sweeps.privacy.mechanism import Mechanism, scheme_type
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError
 from dp_sweeps.spec.run import PLANNED_SAMPLINGS
 
 Floats = NDArray[np.float64]
@@ -49,7 +49,7 @@ def calibrate(mechanism: Mechanism, epsilon: float, delta: float) -> tuple[Mecha
     found = previous = None
     for _ in range(_MAX_TRIES):
         multiplier = limits.round_up(min(max(multiplier, least), most))
-        trial = mechanism.model_copy(update={"noise_multiplier": multiplier})
+        trial = mechanism.changed(noise_multiplier=multiplier)
         guarantee = certify(trial, delta)
         if guarantee.epsilon <= epsilon:
             found = trial, guarantee
@@ -85,7 +85,7 @@ def largest_epsilon(mechanism: Mechanism, delta: float, fits: Callable[[Mechanis
     """
 
     def at(multiplier: float) -> Mechanism:
-        return mechanism.model_copy(update={"noise_multiplier": multiplier})
+        return mechanism.changed(noise_multiplier=multiplier)
 
     too_little, enough = mechanism.noise_multiplier, limits.NOISE_MULTIPLIER[1]
     if not fits(at(enough)):

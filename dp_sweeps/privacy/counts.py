@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.randomness import Key
-from dp_sweeps.spec.settings import Positive, Settings, Whole
+from dp_sweeps.spec import Positive, Settings, Whole
 
 _NEARLY_ALL = 0.98  # A run that was calibrated to a budget uses at least this share of it.
 

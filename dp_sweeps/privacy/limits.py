@@ -4,7 +4,7 @@ import math
 from decimal import ROUND_CEILING, Context
 from typing import Literal
 
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError
 
 Method = Literal["gaussian", "pld", "renyi"]
 # Every ε and calibrated noise multiplier is rounded to this many digits, so it prints exactly as stored.

@@ -17,9 +17,8 @@ from pydantic import FiniteFloat, model_validator
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.bands import optimised
 from dp_sweeps.privacy.randomness import CyclicSampler, GroupSampler, Key, PoissonSampler, Sampler
-from dp_sweeps.spec.errors import InputError, setting
+from dp_sweeps.spec import Count, InputError, NonNegative, setting
 from dp_sweeps.spec.run import SamplerSettings, Sampling
-from dp_sweeps.spec.settings import Count, NonNegative
 
 _CAP_RULE = "truncated-poisson sampling needs a max_batch_size, and no other takes one."
 _DEFAULT_SHARE = 1e-6  # The default cap on a batch may use up this share of δ.

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.randomness import GroupSampler, Key
-from dp_sweeps.spec.settings import Settings
+from dp_sweeps.spec import Settings
 
 People = NDArray[np.int64]
 

@@ -18,9 +18,8 @@ from dp_sweeps.privacy.counts import Counts, counts_epsilon, with_counts
 from dp_sweeps.privacy.mechanism import Mechanism, truncation_chance
 from dp_sweeps.privacy.score import Score
 from dp_sweeps.privacy.summary import UNSEEN, Headline, Summary
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError, Settings, Whole
 from dp_sweeps.spec.run import Declarations, GeneratorName, Recipe
-from dp_sweeps.spec.settings import Settings, Whole
 from dp_sweeps.spec.shape import Lora, WeightsInfo, show_frozen
 from dp_sweeps.store.files import Format
 
@@ -190,16 +189,14 @@ def _and_counts(training: Statement, counts: list[Counts]) -> Statement:
 
     def widened(rate: AttackRate) -> AttackRate:
         most = limits.round_up(rate.true_positive_rate * math.exp(min(2 * epsilon, 100)), 3)
-        return rate.model_copy(update={"true_positive_rate": min(most, 1.0)})
+        return rate.changed(true_positive_rate=min(most, 1.0))
 
-    return training.model_copy(
-        update={
-            "counts": tuple(counts),
-            "epsilon": with_counts(training.epsilon, counts),
-            "membership_advantage": limits.round_up(1 - unseen),
-            "replace_one_epsilon": swapped and limits.round_up(swapped + 2 * epsilon),
-            "true_positive_rates": tuple(map(widened, training.true_positive_rates)),
-        }
+    return training.changed(
+        counts=tuple(counts),
+        epsilon=with_counts(training.epsilon, counts),
+        membership_advantage=limits.round_up(1 - unseen),
+        replace_one_epsilon=swapped and limits.round_up(swapped + 2 * epsilon),
+        true_positive_rates=tuple(map(widened, training.true_positive_rates)),
     )
 
 

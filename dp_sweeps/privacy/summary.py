@@ -12,7 +12,7 @@ from dp_sweeps.privacy.budget import LifetimeBudget, Odometer, Spend, odometer, 
 from dp_sweeps.privacy.counts import Counts, counts_epsilon, with_counts
 from dp_sweeps.privacy.limits import Method
 from dp_sweeps.privacy.mechanism import Mechanism
-from dp_sweeps.spec.settings import Settings, Whole
+from dp_sweeps.spec import Settings, Whole
 from dp_sweeps.store.files import checksum
 
 UNSEEN = (

@@ -18,8 +18,7 @@ from dp_sweeps.privacy.mechanism import ColumnNormError
 from dp_sweeps.privacy.statement import JSON_FILE, STATEMENT, TEXT_FILE, Statement, contradictions, rederive
 from dp_sweeps.privacy.statement_text import markdown
 from dp_sweeps.privacy.summary import Headline, summarise
-from dp_sweeps.spec.errors import InputError, RunError
-from dp_sweeps.spec.settings import as_input_error
+from dp_sweeps.spec import InputError, RunError, as_input_error
 from dp_sweeps.store.files import Location, checksum, local_copy, names_in, names_under, sha256_of
 
 WEIGHTS_FILE = "model.safetensors"
@@ -89,7 +88,7 @@ def _as_version_2(statement: Statement) -> tuple[Statement, list[str]]:
         "This statement's headline holds only if its runs were all fixed in advance. However they "
         f"were chosen, {statement.headline.figures} holds. Quote that."
     )
-    return statement.model_copy(update={"headline": headline}), [warning] if ledger.odometer else []
+    return statement.changed(headline=headline), [warning] if ledger.odometer else []
 
 
 def _read(path: Location) -> tuple[Statement, int, bool]:

@@ -14,7 +14,7 @@ from dp_sweeps.private_run.exporting import check_out, check_room
 from dp_sweeps.private_run.publish import logged_steps
 from dp_sweeps.private_run.record import PrivateRun
 from dp_sweeps.private_run.resolve import Resolved
-from dp_sweeps.spec.errors import InputError, RunError, flag
+from dp_sweeps.spec import InputError, RunError, flag
 from dp_sweeps.store.files import Location, names_in, refuse_job_tempdir
 from dp_sweeps.store.s3 import S3Path
 from dp_sweeps.store.workspace import Workspace

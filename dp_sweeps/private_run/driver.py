@@ -16,7 +16,7 @@ from dp_sweeps.private_run.publish import find_finished, foreseen, log_progress,
 from dp_sweeps.private_run.record import PrivateAssignment, PrivateRun
 from dp_sweeps.private_run.resolve import Resolved
 from dp_sweeps.private_run.stopwatch import Stopwatch
-from dp_sweeps.spec.errors import InputError, RunError
+from dp_sweeps.spec import InputError, RunError
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.files import Location, remove_folder
 from dp_sweeps.store.outages import every, waiting_out_outages
@@ -124,7 +124,7 @@ def _locked(job: Resolved) -> Iterator[None]:
         stored = PrivateRun.read(workspace, run.name)
         if stored.exported is not None:
             raise InputError(f"Another command has just finished {run.name}. Repeat this one for its result.")
-        stored.model_copy(update={"learner": run.learner, "declared": run.declared}).write(workspace)
+        stored.changed(learner=run.learner, declared=run.declared).write(workspace)
         try:
             yield
         except (InputError, RunError) as error:

@@ -19,7 +19,7 @@ from dp_sweeps.privacy.summary import Summary
 from dp_sweeps.privacy.verification import ADAPTER_FILE, WEIGHTS_FILE, hashes_of, read_statement
 from dp_sweeps.private_run.record import PrivateRun
 from dp_sweeps.private_run.resolve import Resolved
-from dp_sweeps.spec.errors import InputError, RunError, flag
+from dp_sweeps.spec import InputError, RunError, flag
 from dp_sweeps.store import files
 from dp_sweeps.store.files import Location
 from dp_sweeps.store.s3 import S3Path
@@ -46,7 +46,7 @@ def export(job: Resolved, out: Location) -> PrivateRun:
     model = run.learner.export(job.dataset, job.request.spec.merge)
     notes = checkpoints.restore(folder, model.state)
     if notes is None:
-        run.model_copy(update={"exported": ""}).write(job.workspace)
+        run.changed(exported="").write(job.workspace)
         raise RunError(
             f"{run.name} has used all its steps, but none of its checkpoints survives. Its cost stays in the "
             f"ledger. {flag('again', True)} starts a new run, at a new cost."
@@ -71,7 +71,7 @@ def export(job: Resolved, out: Location) -> PrivateRun:
     start = run.learner.starting_weights
     if start and start.lora and not start.revision:  # The adapter does not say where its base's folder is.
         files.write_bytes(base_file(start.sha256), start.address.encode())
-    run = run.model_copy(update={"points": points, "exported": str(out)})
+    run = run.changed(points=points, exported=str(out))
     run.write(job.workspace)
     files.remove_folder(folder)
     return run
@@ -129,7 +129,7 @@ def _write_model(job: Resolved, ledger: Summary, model: Export, last: PublicPoin
     card = folder / "README.md"
     card.write_text(model.card(statement, last), encoding="utf-8")
     hashes = hashes | {card.name: files.sha256_of(card)}
-    write_statement(statement.model_copy(update={"files": hashes}), folder / JSON_FILE)
+    write_statement(statement.changed(files=hashes), folder / JSON_FILE)
 
 
 def check_room(job: Resolved, out: Location) -> None:

@@ -21,7 +21,7 @@ from dp_sweeps.privacy.verification import ADAPTER_FILE, read_statement
 from dp_sweeps.private_run.exporting import find_model
 from dp_sweeps.private_run.record import PrivateRun
 from dp_sweeps.private_run.resolve import Resolved
-from dp_sweeps.spec.errors import InputError, RunError, flag, setting
+from dp_sweeps.spec import InputError, RunError, flag, setting
 from dp_sweeps.store.files import Location, local_copy, locate
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.tracking import registry
@@ -53,7 +53,7 @@ def find_finished(job: Resolved, out: Location | None) -> PrivateRun:
     job.warnings.append(f"{_TRAINED}, so this is the earlier model. {remark}")
     if job.request.spec.merge:
         job.warnings.append("It is exported as it was. PEFT's merge_and_unload() merges it at no cost in ε.")
-    return run.model_copy(update={"exported": str(folder)})
+    return run.changed(exported=str(folder))
 
 
 def publish(job: Resolved, run: PrivateRun, registered_as: tuple[str, str]) -> dict[str, Any]:

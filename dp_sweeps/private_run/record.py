@@ -10,8 +10,8 @@ from dp_sweeps.data.dataset import Manifest
 from dp_sweeps.learners import learner_named
 from dp_sweeps.learners.learner import Learner, PublicPoint
 from dp_sweeps.privacy.mechanism import Mechanism
+from dp_sweeps.spec import Settings, as_input_error
 from dp_sweeps.spec.run import Declarations, Execution, GeneratorName
-from dp_sweeps.spec.settings import Settings, as_input_error
 from dp_sweeps.store.files import Address, Format
 from dp_sweeps.store.workspace import Workspace
 

@@ -26,10 +26,9 @@ from dp_sweeps.privacy.counts import with_counts
 from dp_sweeps.privacy.mechanism import Mechanism, truncation_warnings
 from dp_sweeps.privacy.score import held_out_count
 from dp_sweeps.private_run.record import PrivateRun
-from dp_sweeps.spec.errors import InputError, RunError, flag, setting
+from dp_sweeps.spec import InputError, RunError, as_input_error, flag, setting
 from dp_sweeps.spec.files import overridden, read_yaml
 from dp_sweeps.spec.run import PAPER_OPTIMIZER, Declarations, PrivateSpec, Recipe, SamplerSettings, TrainSpec
-from dp_sweeps.spec.settings import as_input_error
 from dp_sweeps.spec.shape import ModelSpec, ResolvedWeights, WeightsRef
 from dp_sweeps.store.files import Location, StrPath
 from dp_sweeps.store.workspace import Workspace
@@ -103,7 +102,7 @@ def resolve(
         held_out = held_out_count(request.mechanism) if request.spec.score else 0
         asked = {"learner": request.learner, "mechanism": request.mechanism, "delta": request.spec.delta}
         run = PrivateRun.new(manifest, **asked, held_out=held_out)
-    run = run.model_copy(update={"declared": run.declared | manifest.declared | declared})
+    run = run.changed(declared=run.declared | manifest.declared | declared)
     law = law_of(request, workspace, warnings)
     counts = ledger.counts_for(run.name)
     return Resolved(
@@ -143,9 +142,7 @@ def _earlier_run(
     if not candidates:
         return None
     # An equal learner may give a new address for the same starting weights.
-    return candidates[-1].model_copy(
-        update={"learner": request.learner.as_in(candidates[-1].learner, manifest)}
-    )
+    return candidates[-1].changed(learner=request.learner.as_in(candidates[-1].learner, manifest))
 
 
 def law_of(request: ResolvedTraining, workspace: Workspace, warnings: list[str]) -> Law | None:
@@ -250,8 +247,7 @@ def resolve_training(
     if plan:
         _require_what_the_plan_lacks(settings)
     kind = TransformerLearner if plan else learner_named(settings.get("learner"))
-    with as_input_error("The plan" if source is plan else str(source)):
-        spec = kind.spec_type.model_validate(settings)
+    spec = kind.spec_type.checked(settings, "The plan" if source is plan else str(source))
     if spec.learner not in (None, kind.name):
         raise InputError(f"A plan is for a transformer. To train {spec.learner!r}, write a training spec.")
     warnings: list[str] = []
@@ -293,7 +289,7 @@ def _planned(
         raise InputError(
             f"The plan is for {plan.seq_len} tokens. Plan again with {flag('seq_len', spec.seq_len)}."
         )
-    spec = spec.model_copy(update={"seq_len": plan.seq_len})
+    spec = spec.changed(seq_len=plan.seq_len)
     learner = TransformerLearner.of(spec, manifest, find_unchanged)
     if reason := other_measure(plan, learner.shape, manifest):
         warnings.append(f"{reason}. No loss is predicted, and a sweep on data like this may choose better.")

@@ -26,7 +26,7 @@ from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.privacy.score import Score, held_out_people, private_score
 from dp_sweeps.private_run.record import PrivateAssignment, PrivateRun
-from dp_sweeps.spec.errors import InputError, RunError
+from dp_sweeps.spec import InputError, RunError
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.files import Location
 from dp_sweeps.store.outages import waiting_out_outages
@@ -85,13 +85,13 @@ def execute_private(assignment: PrivateAssignment) -> None:
         if leads:
             if upto == mechanism.steps and run.held_out:  # A score goes out with the last step, so only once.
                 score = _score(trainer, partial(job.tokens, 0), held_out, mechanism)
-                point = point.model_copy(update={"score": score})
+                point = point.changed(score=score)
             # The ledger comes first, so that nothing stored depends on a step that it lacks.
             ledger.record(run.name, after=charged, upto=upto)
-            points.append(point.model_copy(update={"diverged": point.diverged or beyond_repair}))
+            points.append(point.changed(diverged=point.diverged or beyond_repair))
             notes = {"points": [each.model_dump() for each in points], "groups": _groups_check(run)}
             checkpoints.save(folder, upto, trainer.state, notes)
-            run.model_copy(update={"points": tuple(points)}).write(workspace)
+            run.changed(points=tuple(points)).write(workspace)
         if beyond_repair:  # A loss that is only high may still come down, and the steps are paid for.
             return
         charged = upto
@@ -172,7 +172,7 @@ def preflight(
     This comes before the run's cost is reserved, so no step here reads the text.
     """
     dataset.verify()
-    placement = Placement.of(execution.model_copy(update={"engine": "one-pass"}))
+    placement = Placement.of(execution.changed(engine="one-pass"))
     try:
         learner.check_worker(mechanism, placement)
         trainer = learner.trainer(dataset.manifest, mechanism, placement)

@@ -17,7 +17,7 @@ from matplotlib.ticker import NullLocator, PercentFormatter
 
 from dp_sweeps.law.law import Law
 from dp_sweeps.law.numerics import spread_over
-from dp_sweeps.spec.numbers import show_count, show_power
+from dp_sweeps.spec import show_count, show_power
 
 _PANEL_WIDTH, _PANEL_HEIGHT = 2.7, 2.4  # in inches
 LOSS = "loss (nats)"

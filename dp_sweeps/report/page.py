@@ -21,8 +21,7 @@ from dp_sweeps.planning.planner import advise_on_law, make_plan
 from dp_sweeps.privacy.mechanism import scheme_type
 from dp_sweeps.report.figures import show_scientific
 from dp_sweeps.report.sections import Section, csv_bytes
-from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.numbers import show_count, show_power
+from dp_sweeps.spec import InputError, show_count, show_power
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.store.files import Location, write_bytes
 

@@ -7,10 +7,8 @@ from typing import Any, Protocol
 
 import yaml
 
-from dp_sweeps.spec.errors import InputError, setting, suggestion
-from dp_sweeps.spec.numbers import refuse_decimal_commas
+from dp_sweeps.spec import InputError, refuse_decimal_commas, setting, suggestion
 from dp_sweeps.spec.run import PAPER_OPTIMIZER
-from dp_sweeps.spec.settings import as_input_error
 from dp_sweeps.spec.sweep import SweepSpec
 
 EXAMPLES = Path(__file__).parent / "examples"
@@ -30,8 +28,7 @@ class File(Protocol):
 
 
 def read_sweep(source: str | File, overrides: Mapping[str, Any]) -> SweepSpec:
-    with as_input_error(str(source)):
-        return SweepSpec.model_validate(sweep_settings(source, overrides))
+    return SweepSpec.checked(sweep_settings(source, overrides), str(source))
 
 
 def sweep_settings(source: str | File, overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,9 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.numbers import show_power
-from dp_sweeps.spec.settings import AnyCase, Count, NonNegative, Positive, Settings, Whole
+from dp_sweeps.spec import AnyCase, Count, InputError, NonNegative, Positive, Settings, Whole, show_power
 from dp_sweeps.spec.shape import ModelSpec, NameOrWeights, Variant, shape_named, training_flops
 
 OptimizerName = Literal["adam", "adamw", "momentum"]

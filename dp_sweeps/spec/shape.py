@@ -7,8 +7,18 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from dp_sweeps.spec.errors import InputError, flag, suggestion
-from dp_sweeps.spec.settings import AnyCase, Count, NonNegative, Positive, Settings, Whole, as_input_error
+from dp_sweeps.spec import (
+    AnyCase,
+    Count,
+    InputError,
+    NonNegative,
+    Positive,
+    Settings,
+    Whole,
+    as_input_error,
+    flag,
+    suggestion,
+)
 
 Text = Annotated[str, Field(pattern=r"\S", max_length=1000)]
 _BLOCKS = re.compile(r"(?:blocks?|layers?)(?:[ .]?(\d{1,4})(?: ?[-–] ?(\d{1,4}))?)?")
@@ -211,11 +221,11 @@ class ModelSpec(Settings):
                 f"{self.name} takes sequences of at most {longest:,} tokens, and these have {seq_len:,}. "
                 f"Prepare the text with {flag('seq_len', longest)} or less."
             )
-        return self.model_copy(update={"seq_len": seq_len})
+        return self.changed(seq_len=seq_len)
 
     def for_data(self, ends: bool) -> "ModelSpec":
         """This shape for a dataset. `ends` says whether the dataset marks where its records end."""
-        return self.model_copy(update={"ends": ends and self.causal}).at_length(self.seq_len)
+        return self.changed(ends=ends and self.causal).at_length(self.seq_len)
 
     @property
     def positions(self) -> int:
@@ -297,8 +307,8 @@ class ResolvedWeights(WeightsRef):
             return self
         if not any(other and other.name == own.name and other.frozen != own.frozen for other in others):
             return self
-        renamed = own.model_copy(update={"name": f"{own.name} freeze={','.join(show_frozen(own.frozen))}"})
-        return self.model_copy(update={"shape": self.shape.model_copy(update={"pretrained": renamed})})
+        renamed = own.changed(name=f"{own.name} freeze={','.join(show_frozen(own.frozen))}")
+        return self.changed(shape=self.shape.changed(pretrained=renamed))
 
 
 def default_heads(width: int) -> int:

@@ -8,9 +8,8 @@ from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from dp_sweeps.spec.errors import InputError, flag, suggestion
+from dp_sweeps.spec import Count, InputError, NonNegative, Positive, Settings, Whole, flag, suggestion
 from dp_sweeps.spec.run import Bands, ClipNorm, Execution, OptimizerSpec, Recipe, RunSpec, SweepOptimization
-from dp_sweeps.spec.settings import Count, NonNegative, Positive, Settings, Whole
 from dp_sweeps.spec.shape import ModelSpec, NameOrWeights, ResolvedWeights, Variant, WeightsRef, shape_named
 
 
@@ -301,7 +300,7 @@ class SweepSpec(SweepOptimization, _Axes):
         models = [find(model) if isinstance(model, WeightsRef) else model for model in self.models]
         found = [model.shape.pretrained for model in models if isinstance(model, ResolvedWeights)]
         named = [model if isinstance(model, str) else model.named_apart(found) for model in models]
-        return self.model_copy(update={"models": named})
+        return self.changed(models=named)
 
     def shapes(self, vocab_size: int, seq_len: int, ends: bool = False) -> list[ModelSpec]:
         """Each model at each length, for data of this vocabulary and length."""

@@ -17,7 +17,7 @@ from weakref import WeakValueDictionary
 
 from pydantic import PlainSerializer, PlainValidator
 
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError
 from dp_sweeps.store.outages import retry_outages
 from dp_sweeps.store.s3 import S3Path, is_s3
 

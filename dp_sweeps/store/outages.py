@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
-from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.numbers import parse_number, show_duration
+from dp_sweeps.spec import InputError, parse_number, show_duration
 
 PATIENCE_VARIABLE = "DP_SWEEPS_PATIENCE"
 _PATIENCE_SECONDS = "300"

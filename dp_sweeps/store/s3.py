@@ -15,7 +15,7 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, Literal, NamedTuple, Self, TypeVar
 
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError
 from dp_sweeps.store.outages import retry_outages
 
 _SCHEME = "s3://"

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError
 from dp_sweeps.store.files import Location, opened
 
 MAX_RECORD_CHARS = 4_000_000

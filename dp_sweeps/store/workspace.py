@@ -14,9 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError, Settings
 from dp_sweeps.spec.run import Execution, RunSpec
-from dp_sweeps.spec.settings import Settings
 from dp_sweeps.store import files
 from dp_sweeps.store.files import Address, Format, Location, StrPath, file_lock, locate, names_in
 from dp_sweeps.store.outages import every

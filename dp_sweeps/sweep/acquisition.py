@@ -17,8 +17,7 @@ from dp_sweeps.law.numerics import Floats, Indices, Mask, doublings, ratio_axis
 from dp_sweeps.law.pooling import Surface
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.calibration import least_multiplier
-from dp_sweeps.spec.errors import InputError, flag
-from dp_sweeps.spec.numbers import show_power
+from dp_sweeps.spec import InputError, flag, show_power
 from dp_sweeps.spec.sweep import Adaptive
 
 _DRAWS = 200

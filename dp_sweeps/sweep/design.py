@@ -28,10 +28,8 @@ from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.calibration import Floats, event_multiplier
 from dp_sweeps.privacy.mechanism import Mechanism, scheme_type
 from dp_sweeps.privacy.randomness import Key
-from dp_sweeps.spec.errors import InputError, setting
-from dp_sweeps.spec.numbers import show_power
+from dp_sweeps.spec import InputError, Positive, Settings, as_input_error, setting, show_power
 from dp_sweeps.spec.run import OptimizerSpec, RunSpec, Schedule
-from dp_sweeps.spec.settings import Positive, Settings, as_input_error
 from dp_sweeps.spec.shape import BERT_SEQ_LEN, BERT_VOCAB_SIZE, ModelSpec, shape_named
 from dp_sweeps.spec.sweep import MAX_POINTS, PLURALS, Aim, Probe, RateSearch, SweepSpec
 from dp_sweeps.store.files import locate
@@ -91,7 +89,7 @@ def resolve(
 
     if budget and "models" not in given:
         sizes = _sizes_for(budget.compute, spec.variant, vocab_size, seq_len)
-        spec = spec.model_copy(update={"models": sizes})
+        spec = spec.changed(models=sizes)
     if not all(isinstance(model, str) for model in spec.models):
         from dp_sweeps.training.weights import resolve_weights  # Only fine-tuning needs torch this early.
 
@@ -211,7 +209,7 @@ def designed(
         cell = {"noise_batch_ratios": levels[-1:], "batch_sizes": [1]}
         probed = [each for each in shapes if each.name == middle.shape.name]
         left = allowed - _flops(own, shapes)
-        larger = min(math.floor(left / _flops(own.model_copy(update=cell), probed)), largest)
+        larger = min(math.floor(left / _flops(own.changed(**cell), probed)), largest)
         if larger >= 2 * own.batch_size:
             probe = Probe(models=[middle.shape.name], noise_batch_ratios=levels[-1:], batch_sizes=[larger])
             own = filled(own, probes=[probe])
@@ -309,7 +307,7 @@ def sweep_seconds(spec: SweepSpec, shapes: list[ModelSpec], special: Special) ->
     if cluster.joins():
         return None
     # Compiling would take longer than a dry run should, so a GPU's estimate is on the slow side.
-    placement = Placement.of(execution.model_copy(update={"compile": False, "cuda_graphs": False}))
+    placement = Placement.of(execution.changed(compile=False, cuda_graphs=False))
 
     def seconds_per_flop(run: RunSpec) -> float:
         """From a few steps on one microbatch of made-up rows."""

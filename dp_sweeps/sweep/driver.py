@@ -11,7 +11,7 @@ from dp_sweeps.data.sketch import sketch_of
 from dp_sweeps.ledger.ledger import Ledger
 from dp_sweeps.ledger.overlap import ledgers_to_tell, overlaps, refuse_as_public
 from dp_sweeps.ledger.pointer import ledger_of, ledger_of_files
-from dp_sweeps.spec.errors import InputError, RunError, flag
+from dp_sweeps.spec import InputError, RunError, flag
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.spec.sweep import Aim, SweepSpec
 from dp_sweeps.store.curves import Provenance, write_curves

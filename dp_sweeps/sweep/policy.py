@@ -7,7 +7,7 @@ import numpy as np
 from dp_sweeps.law.numerics import Curve, Floats, Mask
 from dp_sweeps.law.pooling import MAX_RUNS, Grid, Surface, log_curve, not_diverged
 from dp_sweeps.law.tidy import FindingList, usable_rows
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError
 from dp_sweeps.spec.sweep import Adaptive
 from dp_sweeps.sweep.acquisition import Candidates, Posterior, focus_of
 

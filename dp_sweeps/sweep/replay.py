@@ -15,7 +15,7 @@ from dp_sweeps.law.table import Curves
 from dp_sweeps.law.tidy import RUN_COLUMNS, FindingList, tidy, warmup_end
 from dp_sweeps.planning.analyses import BudgetGrid, Unavailable
 from dp_sweeps.planning.search import Ranking
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError
 from dp_sweeps.spec.sweep import Adaptive
 from dp_sweeps.store.curves import example_flops
 from dp_sweeps.sweep.acquisition import Candidates

@@ -16,7 +16,7 @@ from typing import Any
 from ray import tune
 
 from dp_sweeps.cluster import RETRIES, ray_storage, run_together, worker_resources
-from dp_sweeps.spec.errors import InputError, RunError
+from dp_sweeps.spec import InputError, RunError
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.files import Location, names_in
 from dp_sweeps.store.outages import is_outage, waiting_out_outages

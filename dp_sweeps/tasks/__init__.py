@@ -10,7 +10,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from dp_sweeps.data.split import Draws, Layout, ModelFraming, Rows, Split
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.tasks.base import Head, Task
 from dp_sweeps.tasks.text import CAUSAL, MASKED

@@ -18,7 +18,7 @@ from dp_sweeps.data.cells import Example, Row, as_text
 from dp_sweeps.data.dataset import Manifest
 from dp_sweeps.data.split import Draws, Rows, Split
 from dp_sweeps.data.tokenizer import TextTokenizer
-from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec import InputError, flag
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.tasks.encoding import Encoder, TruncatingEncoder
 

@@ -12,7 +12,7 @@ from dp_sweeps.data.chats import Chat, Rendered, Span, Template, TemplateError, 
 from dp_sweeps.data.dataset import Manifest
 from dp_sweeps.data.split import NO_LABEL, Draws, Rows, Split
 from dp_sweeps.data.tokenizer import TextTokenizer
-from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec import InputError, flag
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.tasks.base import Task
 from dp_sweeps.tasks.encoding import Encoded, Encoder
@@ -96,7 +96,7 @@ class ChatEncoder(Encoder):
         except TemplateError as error:
             raise InputError(f"The template of {tokenizer.name} fails on a simple chat: {error}") from None
         ends = dict.fromkeys([*(ids[token] for token in self._template.ends), tokenizer.special.sep])
-        self.framing = self.framing.model_copy(update={"end": tuple(ends), "templated": True})
+        self.framing = self.framing.changed(end=tuple(ends), templated=True)
 
     def encode(self, contents: list[Chat]) -> Encoded:
         for chat in contents:

@@ -13,7 +13,7 @@ from dp_sweeps.data.cells import as_label, class_numbers
 from dp_sweeps.data.dataset import Manifest
 from dp_sweeps.data.split import NO_LABEL, Framing, Layout, Rows, Split, framed
 from dp_sweeps.data.tokenizer import TextTokenizer
-from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec import InputError, flag
 
 CONTEXT = -101  # in a row of targets, where the model reads the token and predicts nothing
 

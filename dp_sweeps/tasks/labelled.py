@@ -79,7 +79,7 @@ class LabelledEncoder(TruncatingEncoder):
         prompts = [self._ids(f"{label}:\n") for label in labels]
         if len(set(prompts)) < len(prompts):  # The tokenizer cannot tell some of the names apart.
             prompts = [self._ids(f"{number} {label}:\n") for number, label in enumerate(labels)]
-        self.framing = self.framing.model_copy(update={"label_prompts": tuple(prompts)})
+        self.framing = self.framing.changed(label_prompts=tuple(prompts))
 
     def _ids(self, text: str) -> tuple[int, ...]:
         return tuple(self.tokenizer.encode([text])[0].tolist())

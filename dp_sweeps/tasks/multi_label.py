@@ -11,7 +11,7 @@ from dp_sweeps.data.cells import Example, Row, as_label, as_text
 from dp_sweeps.data.dataset import Manifest
 from dp_sweeps.data.split import NO_LABEL, Rows, Split, framed
 from dp_sweeps.data.tokenizer import TextTokenizer
-from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec import InputError, flag
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.tasks.base import LABELS_PER_WORD, MULTI_LABEL, Task
 from dp_sweeps.tasks.encoding import CONTEXT, Encoded, TruncatingEncoder

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dp_sweeps.clipping.per_example import at_least_fp32
 from dp_sweeps.data.split import NO_LABEL, Special
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.tasks import head_of
 from dp_sweeps.tasks.base import LABELS_PER_WORD, MULTI_LABEL, Head

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from dp_sweeps.data.cells import plain_text
 from dp_sweeps.data.dataset import Manifest
 from dp_sweeps.data.split import FRAMING_FILE, NO_LABEL, Draws, Layout, Rows, Split, Stored, framed
-from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec import InputError, flag
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.tasks.base import Head, Task
 from dp_sweeps.tasks.encoding import Encoder

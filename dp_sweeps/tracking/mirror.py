@@ -10,8 +10,7 @@ from typing import Any
 import pandas as pd
 
 from dp_sweeps.law.table import Curves, curves_from, read_curves
-from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.numbers import show_power
+from dp_sweeps.spec import InputError, show_power
 from dp_sweeps.spec.sweep import SweepSpec
 from dp_sweeps.store.curves import REQUIRED_COLUMNS
 from dp_sweeps.store.files import local_copy

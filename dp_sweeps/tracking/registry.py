@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from dp_sweeps.law.law import Law
-from dp_sweeps.spec.errors import InputError, RunError, flag
+from dp_sweeps.spec import InputError, RunError, flag
 from dp_sweeps.store.files import Location, StrPath, local_copy, locate
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.tracking import client as connection
@@ -173,13 +173,13 @@ def read_law(address: StrPath, workspace: StrPath | None) -> Law:
     """The law, with its `address` in a form that holds from any folder. No registered code is run."""
     if str(address).startswith("models:"):
         with fetched_model(Workspace.at(workspace), str(address), "law") as (file, exact):
-            law = Law.load(file).model_copy(update={"version": exact})
+            law = Law.load(file).changed(version=exact)
     elif address in SHIPPED and not Path(address).is_file():
         law = Law.load(SHIPPED[str(address)])
     else:
         address = locate(address)
         law = Law.load(address)
-    return law.model_copy(update={"address": str(address)})
+    return law.changed(address=str(address))
 
 
 def law_arguments(law: Law, workspace: StrPath | None) -> list[str]:

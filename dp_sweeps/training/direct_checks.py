@@ -134,7 +134,7 @@ def _check_sensitivity(trainer: BaseTrainer, job: TrainingJob) -> tuple[float, l
         trainer.accumulate(np.arange(1), lambda _: hostile, 0, clip_norm)
         lengths.append(_norm(trainer.total))
 
-    clipped = recipe.model_copy(update={"clip_norm": _TINY_CLIP_NORM})
+    clipped = recipe.changed(clip_norm=_TINY_CLIP_NORM)
     quiet = replace(_noiseless(job), recipe=clipped, key=Key.seeded(0))
     rows = np.concatenate([trainer.made_up_rows(recipe.sequences_per_step), hostile])
 
@@ -159,7 +159,7 @@ def _check_sensitivity(trainer: BaseTrainer, job: TrainingJob) -> tuple[float, l
 
 
 def _noiseless(job: TrainingJob) -> TrainingJob:
-    return replace(job, mechanism=job.mechanism.model_copy(update={"noise_multiplier": 0}))
+    return replace(job, mechanism=job.mechanism.changed(noise_multiplier=0))
 
 
 def _norm(values: Tensor) -> float:

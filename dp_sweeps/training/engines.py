@@ -13,7 +13,7 @@ from dp_sweeps.clipping.summing import Gradients, add_clipped, clipping_scale, f
 from dp_sweeps.data.split import NO_LABEL
 from dp_sweeps.models import FlatModel
 from dp_sweeps.models.transformer import Transformer
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.tasks.objectives import Batch
 from dp_sweeps.training.placement import is_out_of_memory
@@ -129,7 +129,7 @@ def model_of(
 
 def check_model(shape: ModelSpec) -> None:
     """Refuse a model that cannot be clipped exactly. From scratch, two of its blocks stand for all."""
-    model = model_of(shape if shape.pretrained else shape.model_copy(update={"layers": min(shape.layers, 2)}))
+    model = model_of(shape if shape.pretrained else shape.changed(layers=min(shape.layers, 2)))
     _checked("one-pass", model, torch.zeros_like(model.values))
 
 

@@ -15,8 +15,7 @@ from dp_sweeps.privacy.accountant import certify, delta_warnings, guarantee_warn
 from dp_sweeps.privacy.calibration import calibrate
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.randomness import Key
-from dp_sweeps.spec.errors import InputError
-from dp_sweeps.spec.settings import as_input_error
+from dp_sweeps.spec import InputError, as_input_error
 from dp_sweeps.training.noise import NoisyMean, WorkerGroup
 from dp_sweeps.training.placement import ATTENTION
 
@@ -136,7 +135,7 @@ class PrivateLoop:
         """An upper bound, at `delta`, for the steps taken so far."""
         if not self.steps_taken:
             return 0.0
-        return certify(self.mechanism.model_copy(update={"steps": self.steps_taken}), self.delta).epsilon
+        return certify(self.mechanism.changed(steps=self.steps_taken), self.delta).epsilon
 
     def _add(self, members: Tensor, losses_of: Callable[[Tensor], Tensor], rows_per_example: int) -> None:
         guard = self.clipper.guard()

@@ -11,7 +11,7 @@ import torch
 from torch.nn.attention import SDPBackend
 
 from dp_sweeps.clipping.sliced_logits import MOST_LOGITS
-from dp_sweeps.spec.errors import InputError, RunError
+from dp_sweeps.spec import InputError, RunError
 from dp_sweeps.spec.run import Execution, Recipe, state_bytes
 from dp_sweeps.spec.shape import ModelSpec
 

@@ -14,7 +14,7 @@ from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.privacy.bands import optimised
 from dp_sweeps.privacy.mechanism import BandedNoise, Mechanism
 from dp_sweeps.privacy.randomness import Key
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError
 from dp_sweeps.spec.run import RunSpec
 from dp_sweeps.store.files import remove_folder
 from dp_sweeps.store.workspace import Assignment, CurvePoint, RunRecord, Status, Workspace

@@ -6,7 +6,7 @@ rests, are done here for all of them.
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from time import perf_counter
@@ -41,7 +41,7 @@ class StepSettings(Protocol):
     @property
     def sequences_per_step(self) -> int: ...
     def learning_rate_at(self, update: int) -> float: ...
-    def model_copy(self, *, update: Mapping[str, Any]) -> Self: ...
+    def changed(self, **values: Any) -> Self: ...
 
 
 @dataclass(frozen=True)

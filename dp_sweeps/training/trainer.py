@@ -19,7 +19,7 @@ from dp_sweeps.data.dataset import Dataset, Manifest
 from dp_sweeps.data.split import NO_LABEL, Special, Split
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.privacy.score import Accuracy, Loss, Measure
-from dp_sweeps.spec.errors import RunError, setting
+from dp_sweeps.spec import RunError, setting
 from dp_sweeps.spec.run import Recipe
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.tasks import head_of, sequences_for

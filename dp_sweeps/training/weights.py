@@ -4,7 +4,7 @@ from pathlib import Path
 
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.tokenizer import load_tokenizer
-from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec import InputError, flag
 from dp_sweeps.spec.shape import ModelSpec, ResolvedWeights, WeightsRef
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json")
@@ -24,7 +24,7 @@ def resolve_weights(
     from dp_sweeps.models.pretrained import check_adapter, describe
     from dp_sweeps.training.engines import check_model
 
-    start = start.model_copy(update={"pretrained": _address(start.pretrained)})
+    start = start.changed(pretrained=_address(start.pretrained))
     shape = describe(start, dataset.manifest if dataset else None, labels)
     if dataset:
         warnings += _check_tokenizer(shape, dataset)

@@ -7,7 +7,7 @@ import torch
 from dp_sweeps import api
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.split import NO_LABEL
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError
 from dp_sweeps.spec.files import read_sweep
 from dp_sweeps.store.workspace import Workspace
 from dp_sweeps.sweep.search import GridSearch

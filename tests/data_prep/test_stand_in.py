@@ -3,7 +3,7 @@ import json
 import pytest
 
 from dp_sweeps.data.stand_in import set_aside
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError
 
 
 def test_no_record_is_both_public_and_set_aside(tmp_path):

@@ -7,7 +7,7 @@ import yaml
 
 from dp_sweeps import api
 from dp_sweeps.kubeflow.jobs import check
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError
 from dp_sweeps.spec.files import EXAMPLES
 from tests.command import cli_json
 

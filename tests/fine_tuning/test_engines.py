@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dp_sweeps.clipping import rules
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError
 from dp_sweeps.tasks.objectives import Batch
 from dp_sweeps.training.engines import model_of
 from tests import tiny

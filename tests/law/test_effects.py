@@ -8,7 +8,7 @@ import pytest
 
 from dp_sweeps import api
 from dp_sweeps.privacy.bands import best_error_factor
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError
 from dp_sweeps.spec.run import OptimizerSpec
 from tests.law import known
 

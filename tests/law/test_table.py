@@ -5,7 +5,7 @@ import pytest
 
 from dp_sweeps.law import table as reader
 from dp_sweeps.law.table import read_curves
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError
 from dp_sweeps.store.curves import REQUIRED_COLUMNS
 from tests.law import known, real
 

@@ -8,7 +8,7 @@ from dp_sweeps.law import diagnostics
 from dp_sweeps.law.fitting import all_warnings
 from dp_sweeps.law.law import Law
 from dp_sweeps.law.tidy import tidy
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError
 from tests.command import DATA
 from tests.law import known, real
 

@@ -10,7 +10,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from dp_sweeps.privacy.randomness import Key
-from dp_sweeps.spec.errors import RunError
+from dp_sweeps.spec import RunError
 from dp_sweeps.spec.shape import shape_named
 from dp_sweeps.training.noise import Normals
 from tests.null_gpu import card, roofline

@@ -12,7 +12,7 @@ from scipy import linalg, optimize
 from dp_sweeps.privacy.bands import best_error_factor, error_factor, optimised
 from dp_sweeps.privacy.mechanism import BandedNoise, CyclicPoisson, Mechanism
 from dp_sweeps.privacy.randomness import Key
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError
 from dp_sweeps.spec.run import MAX_BANDS
 from dp_sweeps.training.noise import NoisyMean, Normals, WorkerGroup, add_noise
 from tests.privacy.runs import DELTA, banded, ledger, matrix, mechanism

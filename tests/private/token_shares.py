@@ -8,8 +8,8 @@ from safetensors.torch import save_file
 
 from dp_sweeps.learners.learner import Export, Learner
 from dp_sweeps.privacy.statement import Trained
+from dp_sweeps.spec import Count, Positive
 from dp_sweeps.spec.run import PrivateSpec
-from dp_sweeps.spec.settings import Count, Positive
 from dp_sweeps.training.steps import BaseTrainer
 
 

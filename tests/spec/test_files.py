@@ -1,8 +1,8 @@
 import pytest
 
 from dp_sweeps.api import InputError, sweep
+from dp_sweeps.spec import parse_count, parse_number
 from dp_sweeps.spec.files import EXAMPLES, read_sweep
-from dp_sweeps.spec.numbers import parse_count, parse_number
 from dp_sweeps.spec.shape import shape_named
 from tests.command import cli_error, cli_json
 from tests.tiny import runs_at

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError
 from dp_sweeps.store.text import MAX_RECORD_CHARS, read_lines, read_table
 
 CELL = st.text(st.sampled_from('ab é,;|\t"\n')).map(lambda text: f"x{text}")

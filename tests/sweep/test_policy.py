@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dp_sweeps.law.pooling import Grid, Surface
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError
 from dp_sweeps.spec.sweep import Adaptive
 from dp_sweeps.sweep.acquisition import focus_of
 from dp_sweeps.sweep.policy import Policy

@@ -3,7 +3,7 @@
 import pytest
 
 from dp_sweeps.data.dataset import Dataset
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError
 from dp_sweeps.spec.files import read_sweep
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.workspace import Assignment, CurvePoint, Workspace

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dp_sweeps.cluster import place
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError
 from dp_sweeps.spec.files import read_sweep
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.workspace import CurvePoint, RunRecord, Workspace

@@ -5,10 +5,9 @@ from typing import get_args
 import pytest
 import torch
 
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError, as_input_error
 from dp_sweeps.spec.files import overridden
 from dp_sweeps.spec.run import OptimizerName, OptimizerSpec
-from dp_sweeps.spec.settings import as_input_error
 from dp_sweeps.training.optimizers import optimizer_for
 
 GRADIENTS = torch.randn(200, 50, generator=torch.Generator().manual_seed(0)) + 3

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch._dynamo import config
 from torch._dynamo.exc import BackendCompilerFailed
 
-from dp_sweeps.spec.errors import InputError, RunError
+from dp_sweeps.spec import InputError, RunError
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.training.placement import Placement
 from tests import tiny

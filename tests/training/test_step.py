@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 
 from dp_sweeps.clipping.clipper import Clipper
 from dp_sweeps.privacy.randomness import Key, PoissonSampler
-from dp_sweeps.spec.errors import RunError
+from dp_sweeps.spec import RunError
 from dp_sweeps.spec.run import Schedule
 from dp_sweeps.training import noise as release
 from dp_sweeps.training.public_run import next_point

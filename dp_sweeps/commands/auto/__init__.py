@@ -13,7 +13,7 @@ from dp_sweeps.commands.train import RunOptions, TrainDryRun, TrainResult
 from dp_sweeps.options import EPSILON_HELP, DataPaths, Name, Overrides, Switch, argument, callback, option
 from dp_sweeps.planning.request import PlanningHints
 from dp_sweeps.preparation.options import TextOptions, TokenizerName
-from dp_sweeps.spec.settings import Count, Positive
+from dp_sweeps.spec import Count, Positive
 
 
 class AutoResult(TrainResult):

@@ -18,7 +18,7 @@ from dp_sweeps.commands.train import TrainDryRun
 from dp_sweeps.privacy.budget import odometer
 from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.privacy.summary import Headline, Reservation, Summary, summarise
-from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec import InputError
 from dp_sweeps.spec.shape import WeightsRef
 
 _RANK = 8
@@ -102,7 +102,7 @@ def _for_the_adapter(calls: Calls, start: str) -> Calls:
 
 
 def _asking(calls: Calls, **changes: Any) -> Calls:
-    return replace(calls, question=calls.question.model_copy(update=changes))
+    return replace(calls, question=calls.question.changed(**changes))
 
 
 def _mechanism(result: Any) -> Mechanism:

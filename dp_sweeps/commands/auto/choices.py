@@ -8,7 +8,7 @@ import math
 from dp_sweeps.commands.plan import PlanResult
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.calibration import gaussian_multiplier
-from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec import InputError, flag
 from dp_sweeps.spec.shape import ModelSpec, training_flops
 
 # The default models, with their parameters. They are under the Apache 2.0 licence.

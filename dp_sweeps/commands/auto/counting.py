@@ -17,7 +17,7 @@ from dp_sweeps.ledger.overlap import refuse_overlap
 from dp_sweeps.ledger.pointer import TextLedger
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.counts import Counts, counts_epsilon
-from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec import InputError, flag
 from dp_sweeps.store.workspace import machine_lock
 
 LENGTHS, RECORDS = "lengths of records", "records for each person"

@@ -28,11 +28,9 @@ from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.counts import Counts, with_counts
 from dp_sweeps.privacy.summary import Headline, Summary
 from dp_sweeps.private_run.stopwatch import Stopwatch
-from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec import InputError, flag, show_duration
 from dp_sweeps.spec.files import overridden
-from dp_sweeps.spec.numbers import show_duration
 from dp_sweeps.spec.run import Execution, Optimization
-from dp_sweeps.spec.settings import as_input_error
 from dp_sweeps.spec.shape import ModelSpec, WeightsRef
 from dp_sweeps.store.files import Location, write_bytes
 
@@ -84,8 +82,7 @@ class Calls:
 
     @property
     def execution(self) -> Execution:
-        with as_input_error("execution"):
-            return Execution.model_validate(overridden({}, self.asked.overrides).get("execution", {}))
+        return Execution.checked(overridden({}, self.asked.overrides).get("execution", {}), "execution")
 
     @property
     def hints(self) -> dict[str, Any]:
@@ -204,7 +201,7 @@ def _within_hours(calls: Calls, job: Job) -> AutoDesign:
 def with_plan(calls: Calls, job: Job, planned: PlanResult) -> AutoDesign:
     """The design of the private run alone, once its plan is known."""
     results = job.results | {"plan": dict(planned)}
-    return _at(calls, job.model_copy(update={"results": results}), planned["budget"]["flops"])
+    return _at(calls, job.changed(results=results), planned["budget"]["flops"])
 
 
 def law_plan(calls: Calls, job: Job, agreed: AutoDesign, law: Location, out: Location) -> PlanResult:

@@ -12,9 +12,8 @@ from dp_sweeps.commands.auto import AutoCommand
 from dp_sweeps.learners.head import ENCODER, takes_a_head
 from dp_sweeps.planning.plan import parse_plan
 from dp_sweeps.privacy import limits
-from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec import Count, InputError, Positive, Settings, as_input_error, flag
 from dp_sweeps.spec.files import overridden
-from dp_sweeps.spec.settings import Count, Positive, Settings, as_input_error
 from dp_sweeps.spec.shape import NameOrWeights, Variant, WeightsRef
 from dp_sweeps.store.files import Format, Location
 
@@ -115,8 +114,7 @@ class Job(Settings):
     def read(cls, folder: Location) -> Self | None:
         if not (path := folder / _FILE).is_file():
             return None
-        with as_input_error(f"{path} is damaged"):
-            job = cls.model_validate(AUTO.read(path))
+        job = cls.checked(AUTO.read(path), f"{path} is damaged")
         if planned := job.results.get("plan"):  # An older plan leaves out the keys that have their defaults.
             planned |= parse_plan(planned, str(path)).as_json()
         return job
@@ -129,7 +127,7 @@ class Job(Settings):
         """The question with what has been decided so far, as the other commands are to be asked it."""
         models = (self.default_model,) if self.default_model else self.question.models
         epsilon = self.run_epsilon or self.question.epsilon
-        return self.question.model_copy(update={"models": models, "epsilon": epsilon})
+        return self.question.changed(models=models, epsilon=epsilon)
 
     def differences(self, other: "Job") -> list[str]:
         """In words, where the two were asked for different things."""

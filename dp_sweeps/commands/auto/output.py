@@ -12,7 +12,7 @@ from dp_sweeps.commands.sweep import SweepCommand
 from dp_sweeps.commands.sweep_output import watching
 from dp_sweeps.commands.terminal import narrate, say, show_rows, show_warnings
 from dp_sweeps.commands.train import TrainCommand, show_future_ledger, watcher
-from dp_sweeps.spec.numbers import show_count, show_duration, show_power
+from dp_sweeps.spec import show_count, show_duration, show_power
 
 if TYPE_CHECKING:
     from dp_sweeps.commands.auto import AutoDesign, AutoProgress

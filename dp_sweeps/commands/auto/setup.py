@@ -23,7 +23,7 @@ from dp_sweeps.commands.auto.texts import (
 from dp_sweeps.commands.prepare import name_of
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.private_run.stopwatch import Stopwatch
-from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec import InputError, flag
 from dp_sweeps.spec.run import Optimization
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.store.files import Location, refuse_job_tempdir
@@ -55,7 +55,7 @@ class Setup:
     def begin(self) -> tuple[Job, Calls]:
         """The stored job, if it had the same question and texts. Once ε is spent, another needs `again`."""
         earlier = Job.read(self.folder)
-        if earlier and earlier.question == self.question.model_copy(update={"wants_head": False}):
+        if earlier and earlier.question == self.question.changed(wants_head=False):
             self.question = earlier.question  # A job that was stored with a plan goes on with that plan.
         if earlier and earlier.question == self.question:
             with suppress(InputError):  # Other texts may not suit its choices. A real fault comes up again.
@@ -102,7 +102,7 @@ class Setup:
         if agreed["train"]["device"] == "cpu" and not (calls.execution.compile or job.pack):
             # There a step skips the padding, so short records leave time for more of them.
             flops = job.flops / found.fill if self.question.hours and job.flops else job.flops
-            job = job.model_copy(update={"fill": found.fill, "flops": flops})
+            job = job.changed(fill=found.fill, flops=flops)
         warnings = []
         if found.share_longer >= _NOTABLY_CUT and not is_plain:
             warnings.append(
@@ -147,7 +147,7 @@ class Setup:
             memory = 1e9 * (calls.hints["memory"] or math.inf)
             params = affordable_params(calls.signal, flops or flops_in(_PATIENT_HOURS), job.seq_len, memory)
             if (model := tuned_default(self.asked, params)) != job.default_model:
-                return self._prepared(job.model_copy(update={"default_model": model}))
+                return self._prepared(job.changed(default_model=model))
         return job, calls
 
     def _prepared(self, job: Job) -> tuple[Job, Calls]:
@@ -165,12 +165,12 @@ class Setup:
         fingerprints = {kind: dataset.manifest.fingerprint for kind, dataset in datasets.items() if dataset}
         chosen = job.model_dump(include={"sequences_per_step", "fill"})
         calls = Calls(self.asked, job.decided, self.folder, sensitive, public, self.stopwatch, **chosen)
-        return job.model_copy(update={"fingerprints": fingerprints}), calls
+        return job.changed(fingerprints=fingerprints), calls
 
     def _with_budget(self, job: Job, calls: Calls) -> tuple[Job, Calls]:
         individuals = calls.sensitive.manifest.train.individuals
         counts, left = counting.split_budget(self.question.epsilon, job.histograms, individuals, calls.ledger)
-        job = job.model_copy(update={"run_epsilon": left, "histograms": counts.histograms if counts else ()})
+        job = job.changed(run_epsilon=left, histograms=counts.histograms if counts else ())
         return job, replace(calls, question=job.decided, counts=counts)
 
 

@@ -14,7 +14,7 @@ from dp_sweeps.commands.auto.setup import Setup
 from dp_sweeps.commands.auto.texts import CHANGED, COUNTED, adopt
 from dp_sweeps.ledger.ledger import Ledger, Past
 from dp_sweeps.privacy.counts import Counts, counts_epsilon
-from dp_sweeps.spec.errors import InputError, RunError, flag
+from dp_sweeps.spec import InputError, RunError, flag
 from dp_sweeps.store.files import remove_folder
 from dp_sweeps.store.workspace import exclusive_lock
 
@@ -43,7 +43,7 @@ def run_auto(asked: AutoCommand) -> AutoResult | AutoDesign:
             _agree(asked, job, designed)
 
         calls = replace(calls, sensitive=adopt(calls.sensitive, folder))
-        job = job.model_copy(update={"flops": designed["flops"]})
+        job = job.changed(flops=designed["flops"])
         job.write(folder)
         if calls.counts:
             asked.progress({"stage": "counts"})

@@ -16,7 +16,7 @@ from dp_sweeps.data.sketch import share_text
 from dp_sweeps.data.tokenizer import BYTES
 from dp_sweeps.learners.head import BYTES_PER_TOKEN
 from dp_sweeps.preparation.options import TextOptions
-from dp_sweeps.spec.errors import InputError, flag
+from dp_sweeps.spec import InputError, flag
 from dp_sweeps.spec.shape import BERT_VOCAB_SIZE, WeightsRef
 from dp_sweeps.store.files import Location, local_copy, locate, names_under, remove_folder
 from dp_sweeps.tasks import task_of, task_with
