@@ -1,6 +1,5 @@
 """A trained transformer as a Hugging Face folder: its weights, its tokenizer and its model card."""
 
-import json
 import shutil
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,8 @@ from transformers.utils import logging as transformers_logging
 from dp_sweeps.data.dataset import Dataset, Manifest
 from dp_sweeps.data.split import Special
 from dp_sweeps.learners.learner import Export, PublicPoint, WrongExport
-from dp_sweeps.privacy.statement import PRIVATE_MARK, TEXT_FILE, Statement
-from dp_sweeps.privacy.statement_text import code_span, protected
+from dp_sweeps.privacy.statement import PRIVATE_MARK, Statement
+from dp_sweeps.privacy.statement_text import markdown
 from dp_sweeps.privacy.verification import ADAPTER_FILE, WEIGHTS_FILE
 from dp_sweeps.spec import show_count
 from dp_sweeps.spec.run import Recipe
@@ -31,7 +30,6 @@ _FAMILIES = {
     "shares, and has nothing to do with proteins",
     "decoder": "pre-norm decoder with rotary positions. It loads as `GPTNeoXForCausalLM`",
 }
-_DIVERGED = "**This run diverged, so its model is of no use.** Its guarantee holds all the same.\n\n"
 
 
 class TransformerExport(Export):
@@ -138,51 +136,5 @@ def model_card(
     shape: ModelSpec, statement: Statement, last: PublicPoint, manifest: Manifest, facts: dict[str, str]
 ) -> str:
     """The README of a Hugging Face folder. `facts` are rows for its table."""
-    start = shape.pretrained
-    head = head_of(shape)
-    adapter = ADAPTER_FILE in statement.files
-    loading = head.loading_code(shape, adapter, start.public_name if start else "")
-    base = f"base_model: {json.dumps(start.address)}\n" if start and start.revision else ""
-    origin = "trained from scratch"
-    notes = statement.sentences
-    if start:
-        origin = f"fine-tuned from {code_span(start.address if start.revision else start.name)}"
-        notes.append("The guarantee does not cover what the starting weights were trained on.")
-    loss = "not measured" if last.eval_loss is None else f"{last.eval_loss:.3f} {head.loss_unit}"
-    facts = facts | {
-        "This run alone": f"ε = {statement.epsilon:g}, δ = {statement.delta:g}",
-        "Longest input in training": f"{shape.positions} tokens",
-        "Loss on public text": loss,
-    }
-    table = "".join(f"| {name} | {fact} |\n" for name, fact in facts.items())
-    remarks = "".join(f"{note}\n" for note in notes)
-    quality = "It has not been evaluated on any task, nor on the text that it was trained on."
-    if last.score:
-        quality = f"{last.score.sentence} The guarantee covers these figures."
-    return f"""\
----
-library_name: {"peft" if adapter else "transformers"}
-pipeline_tag: {head.pipeline}
-{base}tags: [differential-privacy]
----
-
-# {statement.run}
-
-{_DIVERGED if last.diverged else ""}\
-A {shape.task}, {origin} with differential privacy at
-**{statement.headline.figures}** for each of {statement.mechanism.individuals:,} {protected(statement.unit)}.
-{statement.headline.basis}
-{remarks}\
-The privacy statement, `{TEXT_FILE}` beside this card, says what that covers and what it leaves out.
-To recompute it and check these files, run `dp-sweeps account --statement` on this folder.
-
-{quality}
-
-With `folder` as the path of this folder:
-
-```python
-{loading}{head.usage_code(manifest, adapter)}```
-
-| | |
-|---|---|
-{table}"""
+    model = {"shape": shape, "head": head_of(shape), "adapter": ADAPTER_FILE in statement.files}
+    return markdown(statement, "learners/card.md.jinja", last=last, manifest=manifest, facts=facts, **model)
