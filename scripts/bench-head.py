@@ -80,7 +80,7 @@ class Bench:
     def auto(self, table: pd.DataFrame, models: list[str], epsilon: float, folder: str, **more) -> dict:
         """A run with a workspace and a state folder of its own."""
         from dp_sweeps import api
-        from dp_sweeps.learners.features import Features
+        from dp_sweeps.learners.head_trainer import Features
 
         def once(features, split, indices, real=Features.rows):
             key = features._shape.name, len(split)

@@ -4,10 +4,9 @@ from typing import TYPE_CHECKING, Annotated, cast
 
 from pydantic import PlainValidator
 
-from dp_sweeps.commands.command import Command, MechanismKeys, Row
+from dp_sweeps.commands.command import Command, MechanismKeys, Row, say, show_rows
 from dp_sweeps.commands.ledger import headline_of, ledger_rows
 from dp_sweeps.commands.prepare import show_unit
-from dp_sweeps.commands.terminal import say, show_rows
 from dp_sweeps.options import BANDS_HELP, DELTA_HELP, INDIVIDUALS_HELP, Form, option, path_or_result
 from dp_sweeps.spec import (
     AnyCase,

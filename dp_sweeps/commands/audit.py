@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from dp_sweeps.checks import AuditOptions
-from dp_sweeps.commands.command import Command, MechanismKeys
+from dp_sweeps.commands.command import Command, MechanismKeys, say
 from dp_sweeps.commands.plan import PlanOrPath, plan_or_location
 from dp_sweeps.commands.prepare import PrepareCommand
-from dp_sweeps.commands.terminal import say
 from dp_sweeps.options import DatasetPath, option
 from dp_sweeps.spec import InputError, flag
 from dp_sweeps.spec.run import Execution

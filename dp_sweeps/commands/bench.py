@@ -6,8 +6,7 @@ from typing import Annotated, Any, TypedDict
 
 from pydantic import Field
 
-from dp_sweeps.commands.command import Command, Row
-from dp_sweeps.commands.terminal import narrate, say, show_table
+from dp_sweeps.commands.command import Command, Row, narrate, say, show_table
 from dp_sweeps.options import AnyPaths, Device, Form, Switch, argument, callback, option, several
 from dp_sweeps.spec import Count, InputError, suggestion
 from dp_sweeps.spec.run import Bands, Execution

@@ -8,11 +8,9 @@ from tempfile import TemporaryDirectory
 from typing import Any, cast
 from unittest.mock import patch
 
-from dp_sweeps.commands.auto import AutoCommand, AutoProgress, AutoResult
-from dp_sweeps.commands.auto.output import narrating
-from dp_sweeps.commands.command import InWorkspace, Row, Warned
+from dp_sweeps.commands.auto import AutoCommand, AutoProgress, AutoResult, narrating
+from dp_sweeps.commands.command import InWorkspace, Row, Warned, say
 from dp_sweeps.commands.plan import PlanResult
-from dp_sweeps.commands.terminal import say
 from dp_sweeps.commands.train import TrainResult
 from dp_sweeps.options import AnyPaths, Name, argument, callback, option
 from dp_sweeps.store.s3 import S3Path

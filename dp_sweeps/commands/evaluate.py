@@ -4,9 +4,8 @@ import time
 from typing import Any, cast
 
 from dp_sweeps.checks import EvaluateOptions
-from dp_sweeps.commands.command import InWorkspace, Row, Warned
+from dp_sweeps.commands.command import InWorkspace, Row, Warned, console, say, show_rows
 from dp_sweeps.commands.prepare import PrepareCommand, name_of
-from dp_sweeps.commands.terminal import console, say, show_rows
 from dp_sweeps.options import DataPaths, Device, ModelPath, argument, option
 from dp_sweeps.preparation.options import Columns, Owners
 from dp_sweeps.spec import InputError, RunError, flag, show_count

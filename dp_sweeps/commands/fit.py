@@ -6,19 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any, NotRequired
 
 from pydantic import PlainValidator
 
-from dp_sweeps.commands.command import InWorkspace, Row, Warned
-from dp_sweeps.commands.terminal import say, show_table
+from dp_sweeps.commands.command import InWorkspace, Row, Warned, say, show_table
 from dp_sweeps.options import AnyPath, Form, Switch, argument, option, path_or_result
-from dp_sweeps.spec import (
-    InputError,
-    Number,
-    RunError,
-    parse_count,
-    show_count,
-    show_list,
-    show_power,
-    suggestion,
-)
+from dp_sweeps.spec import InputError, RunError, parse_count, show_count, show_list, show_power, suggestion
 from dp_sweeps.store.files import Location, StrPath, job_tempdir_warnings, locate
 from dp_sweeps.store.workspace import Workspace
 
@@ -181,7 +171,7 @@ class FitCommand(InWorkspace):
             say(f"Registered as {result['model_uri']} (version {result['model_version']})")
 
 
-def load_law(address: Any, workspace: StrPath | None = None, seq_len: Number | None = None) -> "Law":
+def load_law(address: Any, workspace: StrPath | None = None, seq_len: int | str | None = None) -> "Law":
     """The law in a file, at models:/NAME@ALIAS, or shipped; at one of its lengths, if that is given."""
     from dp_sweeps.law.law import Law
     from dp_sweeps.tracking.registry import read_law

@@ -6,9 +6,8 @@ from typing import cast
 
 from rich.progress import MofNCompleteColumn, Progress
 
-from dp_sweeps.commands.command import InWorkspace, Row, Warned
+from dp_sweeps.commands.command import InWorkspace, Row, Warned, console, say, show_rows
 from dp_sweeps.commands.ledger import headline_of
-from dp_sweeps.commands.terminal import console, say, show_rows
 from dp_sweeps.generation import GenerateOptions
 from dp_sweeps.options import AnyPath, AnyPaths, Device, ModelPath, argument, callback, option
 from dp_sweeps.spec import InputError, flag

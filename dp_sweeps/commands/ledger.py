@@ -4,9 +4,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
-from dp_sweeps.commands.command import InWorkspace, Row, Warned
+from dp_sweeps.commands.command import InWorkspace, Row, Warned, ask, has_terminal, say, show_rows, show_table
 from dp_sweeps.commands.prepare import show_unit
-from dp_sweeps.commands.terminal import ask, has_terminal, say, show_rows, show_table
 from dp_sweeps.options import DatasetPath, Switch, argument, callback, option
 from dp_sweeps.spec import InputError, Real, flag
 from dp_sweeps.store.files import Location, locate

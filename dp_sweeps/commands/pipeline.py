@@ -2,8 +2,7 @@
 
 from importlib.metadata import version
 
-from dp_sweeps.commands.command import Command, Warned
-from dp_sweeps.commands.terminal import say
+from dp_sweeps.commands.command import Command, Warned, say
 from dp_sweeps.options import AnyPath, Switch, option
 from dp_sweeps.spec import InputError, flag
 from dp_sweeps.store.files import locate, replacing

@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 from pydantic import PlainValidator
 
 from dp_sweeps.commands.account import CertifiedKeys, privacy_rows, training_rows
-from dp_sweeps.commands.command import InWorkspace, Row
+from dp_sweeps.commands.command import InWorkspace, Row, say, show_rows, show_table
 from dp_sweeps.commands.fit import LAW_HELP, AnyLaw, load_law
 from dp_sweeps.commands.models import MODEL_HELP, AnyModel, Tuning, shape_of
-from dp_sweeps.commands.terminal import say, show_rows, show_table
 from dp_sweeps.options import AnyPath, DatasetPath, Form, argument, option, path_or_result
 from dp_sweeps.planning.request import PlanOptions, Request
 from dp_sweeps.preparation.options import Labels

@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any, NotRequired, cast
 
 from pydantic import PlainValidator
 
-from dp_sweeps.commands.command import InWorkspace, Row, Warned
+from dp_sweeps.commands.command import InWorkspace, Row, Warned, say
 from dp_sweeps.commands.fit import LAW_HELP, AnyLaw, load_law
-from dp_sweeps.commands.terminal import say
 from dp_sweeps.options import BANDS_HELP, Form, argument, option
 from dp_sweeps.planning.request import Optimizer
 from dp_sweeps.spec import Count, InputError, flag, parse_count, parse_number, show_count, show_power

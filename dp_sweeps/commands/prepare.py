@@ -4,8 +4,7 @@ import re
 from collections.abc import Callable
 from typing import NotRequired, cast
 
-from dp_sweeps.commands.command import Command, Warned
-from dp_sweeps.commands.terminal import console, say, show_rows
+from dp_sweeps.commands.command import Command, Warned, console, say, show_rows
 from dp_sweeps.options import AnyPath, AnyPaths, argument, callback, option
 from dp_sweeps.preparation.options import Options
 from dp_sweeps.spec import InputError, flag, show_count

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import ClassVar, cast
 
-from dp_sweeps.commands.command import InWorkspace, Row, Warned
+from dp_sweeps.commands.command import InWorkspace, Row, Warned, narrate, say, show_table
 from dp_sweeps.commands.fit import CurvesPath, load_curves
-from dp_sweeps.commands.terminal import narrate, say, show_table
 from dp_sweeps.options import Seeds, callback, option
 from dp_sweeps.spec import Count, Real, Settings
 from dp_sweeps.spec.sweep import Adaptive

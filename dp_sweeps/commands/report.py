@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
-from dp_sweeps.commands.command import InWorkspace, Warned
+from dp_sweeps.commands.command import InWorkspace, Warned, say
 from dp_sweeps.commands.fit import LAW_HELP, AnyLaw, FitResult, load_law, version_of
 from dp_sweeps.commands.plan import PlanResult
-from dp_sweeps.commands.terminal import say
 from dp_sweeps.options import AnyPath, Form, argument, option, several
 from dp_sweeps.spec import Count, InputError, Real, parse_number
 from dp_sweeps.spec.sweep import Aim

@@ -5,8 +5,7 @@ from typing import Annotated, TypedDict
 
 from pydantic import PlainValidator
 
-from dp_sweeps.commands.command import InWorkspace, Row
-from dp_sweeps.commands.terminal import say, show_table
+from dp_sweeps.commands.command import InWorkspace, Row, say, show_table
 from dp_sweeps.options import Form, argument, path_or_result
 from dp_sweeps.spec import InputError, show_duration, suggestion
 from dp_sweeps.store.files import names_in

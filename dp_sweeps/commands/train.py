@@ -3,10 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
-from dp_sweeps.commands.command import InWorkspace, MechanismKeys, Row
+from dp_sweeps.commands.command import InWorkspace, MechanismKeys, Row, narrate, say, show_rows, show_warnings
 from dp_sweeps.commands.ledger import headline_of, ledger_rows
 from dp_sweeps.commands.plan import PlanOrPath, plan_or_location
-from dp_sweeps.commands.terminal import narrate, say, show_rows, show_warnings
 from dp_sweeps.options import AnyPath, DatasetPath, Overrides, Switch, argument, callback, option
 from dp_sweeps.preparation.options import Vouched
 from dp_sweeps.spec import Count, show_duration
@@ -15,7 +14,7 @@ from dp_sweeps.spec.run import Declarations
 from dp_sweeps.store.files import locate
 
 if TYPE_CHECKING:
-    from dp_sweeps.private_run.stopwatch import Stopwatch
+    from dp_sweeps.private_run.driver import Stopwatch
 
 
 class TrainResult(MechanismKeys):

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 from dp_sweeps.commands.audit import open_public
-from dp_sweeps.commands.command import InWorkspace, Row, Warned
+from dp_sweeps.commands.command import InWorkspace, Row, Warned, narrate, say, show_table
 from dp_sweeps.commands.fit import AnyLaw, load_law
 from dp_sweeps.commands.plan import plan_or_path
-from dp_sweeps.commands.terminal import narrate, say, show_table
 from dp_sweeps.options import DatasetPath, Device, Form, Seeds, argument, callback, option, several
 from dp_sweeps.spec import InputError, flag, show_count
 from dp_sweeps.spec.run import Execution

@@ -17,9 +17,8 @@ from transformers.utils import logging as transformers_logging
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.tokenizer import load_tokenizer
 from dp_sweeps.learners import export
-from dp_sweeps.learners.features import encoded
 from dp_sweeps.learners.head import HeadLearner
-from dp_sweeps.learners.head_trainer import CONSTANT, head_inputs
+from dp_sweeps.learners.head_trainer import CONSTANT, encoded, head_inputs
 from dp_sweeps.learners.learner import Export, PublicPoint
 from dp_sweeps.models.pretrained import POOLING_MARK, blocks_of, reload
 from dp_sweeps.privacy.statement import Statement

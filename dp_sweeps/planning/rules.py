@@ -1,7 +1,7 @@
 """A plan with no law: the accounting, and rules of thumb for what a law would have measured.
 
 `scripts/bench-rules.py` measures their regret. The constants for training from scratch follow the optima of
-the shipped laws and of Table 2 in arXiv 2501.18914. Those for fine-tuning follow two recipes that worked.
+the shipped laws and of Table 2 in arXiv 2501.18914. Those for fine-tuning follow the law `pythia`.
 """
 
 import math
@@ -27,6 +27,8 @@ _BANDS = (1, 2, 4, 8, 16, 32)
 _MOST_NOISE = 4  # the noise multiplier past which a larger batch lowers σ/B by only a few percent
 _FEWEST_STEPS = 10
 _SHORT_RUN = 100  # steps
+_USUAL_RANK = 8  # An adapter's learning rate is for this rank, and falls as the square root of the rank.
+_MOST_TUNING_RATE = 1.4e-3  # More would move small pretrained models too far from their start.
 _RATES = {"adamw": 3.5, "adam": 1.4}  # The learning rate is this, divided by parameters^0.4.
 
 
@@ -77,9 +79,6 @@ def plan_by_rule(
             f"Each individual is reused: the run draws about {show_count(passes)} sequences from each. "
             "The guarantee is not affected."
         )
-    schedule = Schedule.for_run_of(setting.steps)
-    if not shape.pretrained:
-        schedule = schedule.changed(decay_steps=2 * setting.steps)
     return build_plan(
         setting,
         request,
@@ -90,7 +89,7 @@ def plan_by_rule(
         seq_len=shape.seq_len,
         tokenizer=tokenizer,
         learning_rate=learning_rate(shape, optimizer, setting.mechanism),
-        schedule=schedule,
+        schedule=schedule_for(shape, setting.steps),
         clip_norm=1.0,
         rules=_stated(_kind_of(shape), optimizer),
         measured_on=None,
@@ -150,14 +149,19 @@ def setting_by_rule(model: Model, budget: PlanBudget, cost: float, request: Requ
     return Setting(model, min(choices, key=running_error), batch_size, steps), saturated
 
 
+def schedule_for(shape: ModelSpec, steps: int) -> Schedule:
+    return Schedule.for_run_of(steps).changed(decay_steps=steps if shape.pretrained else 2 * steps)
+
+
 def learning_rate(shape: ModelSpec, optimizer: OptimizerSpec, mechanism: Mechanism) -> float:
     """Adam divides by each step's whole noise, which bands do not lower, so the rate rises with them."""
     kind = _kind_of(shape)
     shorter = math.sqrt(_SHORT_RUN / mechanism.steps)
+    rate = _RATES[optimizer.name] * shape.params**-0.4
     if kind.rate:
-        rate = kind.rate * shorter
-    else:
-        rate = _RATES[optimizer.name] * shape.params**-0.4 * (min(shorter, 1) if shape.pretrained else 1)
+        rate = kind.rate * shorter * math.sqrt(_USUAL_RANK / (shape.rank or _USUAL_RANK))
+    elif shape.pretrained:
+        rate = min(rate, _MOST_TUNING_RATE) * min(shorter, 1)
     # This is the squared norm of the added noise, divided by that of the sampling noise (at most 1/B).
     energy = mechanism.noise_batch_ratio**2 * shape.trained_params * mechanism.batch_size
     rate /= float(best_error_factor(mechanism.bands, mechanism.steps)) ** (energy / (1 + energy))
@@ -177,7 +181,9 @@ def _stated(kind: _Kind, optimizer: OptimizerSpec) -> tuple[str, ...]:
     by_size = f"{_RATES[optimizer.name]:g} / parameters^0.4"
     rate = f"{kind.rate:g} × √({_SHORT_RUN} / steps)" if kind.rate else by_size
     if kind is _FULL:
-        rate += f" × √({_SHORT_RUN} / steps) past {_SHORT_RUN} steps"
+        rate += f" or at most {_MOST_TUNING_RATE:g}, × √({_SHORT_RUN} / steps) past {_SHORT_RUN} steps"
+    if kind is _ADAPTER:
+        rate += f" × √({_USUAL_RANK} / rank)"
     return (
         f"Steps: {kind.steps:g} × ∛examples, for {kind.title}. The batch takes the rest of the compute, "
         f"until one band's noise multiplier would be about {_MOST_NOISE}.",

@@ -12,7 +12,6 @@ import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -39,7 +38,6 @@ from dp_sweeps.training.steps import BaseTrainer, Members, Rows, TrainingJob, sc
 _SECRET_BYTES = 32
 _MADE_UP_ROWS = 64  # A larger batch repeats them.
 _TIMED_SECONDS = 1.0
-_MOST_TIMED_STEPS = 20
 
 
 @waiting_out_outages()
@@ -221,18 +219,10 @@ def measure(
     trainer = preflight(learner, mechanism, dataset, execution, rehearse)
     trainer.reset(0)
     placement = trainer.placement
-    rows = trainer.made_up_rows(_MADE_UP_ROWS)
-
-    def seconds_at(size: int, budget: float) -> float:
-        """The first step allocates memory, and may compile. It counts only if it is slow, and on a CPU."""
-        job = scripted(throwaway_job(learner, mechanism), rows, [size])
-        least = 2 if placement.compiled or placement.device.type == "cuda" else 1
-        seconds = trainer.timings(partial(trainer.step, job), budget, _MOST_TIMED_STEPS, least)
-        return median(seconds[1:] or seconds)
-
+    job = throwaway_job(learner, mechanism)
     size = _at_most(mechanism.batch_size, trainer, microbatches=1)
-    part = seconds_at(size, _TIMED_SECONDS)
-    empty = min(seconds_at(0, _TIMED_SECONDS / 10), part)
+    part = trainer.step_seconds(job, size, _TIMED_SECONDS)
+    empty = min(trainer.step_seconds(job, 0, _TIMED_SECONDS / 10), part)
     return {
         "device": placement.device_name,
         "workers": trainer.workers.size,

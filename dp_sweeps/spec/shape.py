@@ -7,18 +7,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from dp_sweeps.spec import (
-    AnyCase,
-    Count,
-    InputError,
-    NonNegative,
-    Positive,
-    Settings,
-    Whole,
-    as_input_error,
-    flag,
-    suggestion,
-)
+from dp_sweeps.spec import AnyCase, Count, InputError, Positive, Real, Settings, Whole, flag, suggestion
 
 Text = Annotated[str, Field(pattern=r"\S", max_length=1000)]
 _BLOCKS = re.compile(r"(?:blocks?|layers?)(?:[ .]?(\d{1,4})(?: ?[-–] ?(\d{1,4}))?)?")
@@ -44,7 +33,7 @@ class Lora(Settings):
 
     rank: Annotated[Count, Field(le=1024)]
     alpha: Positive | None = None  # An update is scaled by alpha / rank. By default it is twice the rank.
-    dropout: Annotated[NonNegative, Field(lt=1)] = 0.0
+    dropout: Annotated[Real, Field(ge=0, lt=1)] = 0.0
     target_modules: tuple[Text, ...] | Text = "all-linear"
     modules_to_save: tuple[Text, ...] = ()  # trained whole
     use_rslora: bool = False
@@ -346,9 +335,8 @@ def shape_named(
             "DecoderTiny to DecoderMega, or layers x width, such as 2x96. To fine-tune, write "
             "{pretrained: NAME_OR_FOLDER}."
         )
-    with as_input_error(f"Model {name}"):
-        sizes = {"layers": layers, "heads": heads, "width": width, "vocab_size": vocab_size}
-        return ModelSpec.model_validate({"variant": variant, **sizes, "seq_len": seq_len, "tied": tied})
+    sizes = {"layers": layers, "heads": heads, "width": width, "vocab_size": vocab_size}
+    return ModelSpec.checked({"variant": variant, **sizes, "seq_len": seq_len, "tied": tied}, f"Model {name}")
 
 
 def training_flops(params: int, tokens: int, frozen_params: int) -> float:

@@ -10,7 +10,6 @@ import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, Self
 
@@ -27,7 +26,6 @@ from dp_sweeps.planning.search import PlanBudget
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.calibration import Floats, event_multiplier
 from dp_sweeps.privacy.mechanism import Mechanism, scheme_type
-from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.spec import InputError, Positive, Settings, as_input_error, setting, show_power
 from dp_sweeps.spec.run import OptimizerSpec, RunSpec, Schedule
 from dp_sweeps.spec.shape import BERT_SEQ_LEN, BERT_VOCAB_SIZE, ModelSpec, shape_named
@@ -296,7 +294,7 @@ def sweep_seconds(spec: SweepSpec, shapes: list[ModelSpec], special: Special) ->
     import torch
 
     from dp_sweeps.training.placement import Placement
-    from dp_sweeps.training.steps import TrainingJob, scripted
+    from dp_sweeps.training.steps import throwaway_job
     from dp_sweeps.training.trainer import Trainer
 
     here = {"CPU": float(os.cpu_count() or 1), "GPU": float(torch.cuda.device_count())}
@@ -315,10 +313,8 @@ def sweep_seconds(spec: SweepSpec, shapes: list[ModelSpec], special: Special) ->
         trainer.reset(0)
         size = trainer.microbatch
         mechanism = Mechanism(individuals=size, batch_size=size, steps=1, noise_multiplier=1)
-        rows = trainer.made_up_rows(size)
-        job = TrainingJob(run.recipe, mechanism, Key.seeded(0), lambda _, members: rows)
-        step = partial(trainer.step, scripted(job, rows, [size]))
-        return min(trainer.timings(step, _TIMED_SECONDS, most=8, least=2)) / run.recipe.flops(size, 1)
+        seconds = trainer.step_seconds(throwaway_job(run.recipe, mechanism), size, _TIMED_SECONDS)
+        return seconds / run.recipe.flops(size, 1)
 
     threads = torch.get_num_threads()
     deadline = perf_counter() + _PATIENCE_SECONDS

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -137,36 +137,4 @@ class TruncatingEncoder(Encoder):
         targets_BS = np.full_like(ids_BS, NO_LABEL)
         with_text = np.flatnonzero(texts.lengths_B)  # A record without text teaches nothing.
         targets_BS[with_text, texts.lengths_B[with_text] + added - 1] = texts.targets_B[with_text]
-        return np.stack([ids_BS, targets_BS], 1)
-
-
-class TokenTargetsEncoder(TruncatingEncoder):
-    """For records that have a class for each token. It stores each id with its target after it."""
-
-    marked = True
-    values_per_token = 2
-
-    def ids_and_targets(self, content: Any) -> tuple[Sequence[int], Sequence[int]]:
-        """One record's ids, without start or end tokens, and for each a class's number or `CONTEXT`."""
-        raise NotImplementedError
-
-    def encode(self, contents: list[Any]) -> Encoded:
-        pairs = (self.ids_and_targets(content) if content else ([], []) for content in contents)
-        records = [np.array(pair, np.int32).T.flatten() for pair in pairs]
-        return Encoded(np.concatenate(records), np.array([len(record) for record in records], np.int64))
-
-    def learned_ids(self, tokens: NDArray) -> NDArray:
-        return tokens[::2]
-
-    @staticmethod
-    def rows(split: Split, indices: ArrayLike, seq_len: int) -> Rows:
-        before, after = split.layout.framing.added_before, split.layout.framing.added_after
-        room = seq_len - len(before) - len(after)
-        stored = split.stored(indices, 2 * room)
-        lengths_B = stored.lengths_B // 2
-        ids_BS = framed(stored.ids_BW[:, ::2], lengths_B, before, after, split.layout.special.pad)
-        targets_BW = np.where(np.arange(room) < lengths_B[:, None], stored.ids_BW[:, 1::2], NO_LABEL)
-        targets_BS = framed(
-            targets_BW, lengths_B, (CONTEXT,) * len(before), (CONTEXT,) * len(after), NO_LABEL
-        )
         return np.stack([ids_BS, targets_BS], 1)

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from statistics import median
 from time import perf_counter
 from types import SimpleNamespace
 from typing import Any, Protocol, Self
@@ -28,6 +29,8 @@ from dp_sweeps.training.noise import NoisyMean, WorkerGroup
 from dp_sweeps.training.optimizers import optimizer_for
 from dp_sweeps.training.placement import Placement
 
+_MADE_UP_ROWS = 64  # A larger batch repeats them.
+_MOST_TIMED_STEPS = 20
 Members = NDArray[np.int64]  # the numbers of some individuals
 Rows = Callable[[Members], NDArray]  # gives each member's rows, one member after another
 StepRows = Callable[[int, Members], NDArray]  # the same for a given step
@@ -152,6 +155,16 @@ class BaseTrainer(ABC):
         update = update or step
         rate = job.recipe.learning_rate_at(update)
         self.gradient(job, step, partial(self.optimizer.step, self.total, rate, update))
+
+    def step_seconds(self, job: TrainingJob, size: int, budget: float) -> float:
+        """The time of a step on `size` made-up individuals.
+
+        The first step allocates memory, and may compile. It counts only if it is slow, and on a CPU.
+        """
+        made_up = scripted(job, self.made_up_rows(_MADE_UP_ROWS), [size])
+        least = 2 if self.placement.compiled or self.placement.device.type == "cuda" else 1
+        seconds = self.timings(partial(self.step, made_up), budget, _MOST_TIMED_STEPS, least)
+        return median(seconds[1:] or seconds)
 
     def timings(self, work: Callable[[int], object], budget: float, most: int, least: int = 1) -> list[float]:
         """The seconds that `work(1)`, `work(2)` and so on take, until they add up to `budget` seconds."""

@@ -71,6 +71,7 @@ def test_a_decoders_loss_is_hugging_faces_own(exported, tmp_path):
     assert (result["objective"], result["tokens"], result["accuracy"]) == ("causal", count, None)
     assert result["loss"] == pytest.approx(total / count, rel=1e-5)
     assert result["perplexity"] == pytest.approx(math.exp(total / count), rel=1e-4)
+    assert result["bits_per_byte"] == pytest.approx(total / math.log(2) / len("".join(lines)), rel=1e-4)
 
 
 @pytest.mark.parametrize("variant", ["rotary", "decoder"])

@@ -104,6 +104,28 @@ def test_logits_and_norms_are_hugging_faces(public, name):
     torch.testing.assert_close(norms, wanted_norms, rtol=1e-9, atol=0)
 
 
+@pytest.mark.parametrize("name", ["EleutherAI/pythia-14m", "EleutherAI/pythia-31m"])
+def test_pythias_gradient_in_float32_is_close_to_that_in_float64(public, name):
+    shape, dataset = starts.shape_of(name, LENGTH), Dataset.open(public(name))
+    objective = objective_for(shape, dataset.manifest.special, 0.3, torch.device("cpu"))
+    batch = objective(torch.from_numpy(dataset.train.gather(np.arange(3))), torch.arange(3))
+    rounded, exact = (
+        tiny.clipped_sum(model_of(shape), batch, dtype=each)[0] for each in (None, torch.float64)
+    )
+    assert (rounded - exact).norm() < 0.02 * exact.norm()
+
+
+def test_auto_with_no_model_designs_an_adapter_of_the_default(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Good day"}]
+    rows = (json.dumps({"who": f"person-{n}", "messages": chat}) for n in range(1000))
+    Path("chats.jsonl").write_text("\n".join(rows))
+    design = api.auto(
+        "chats.jsonl", messages_column="messages", user_column="who", epsilon=8, hours=1, dry_run=True
+    )
+    assert design["model"].startswith("HuggingFaceTB/SmolLM2-135M-Instruct lora=")
+
+
 def test_another_models_tokenizer_is_refused(public, tmp_path):
     (tmp_path / "tune.yaml").write_text(SPEC.format(data=public(BERT), names=GPT2))
     assert "not the tokenizer of" in " ".join(

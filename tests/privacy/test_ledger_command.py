@@ -57,7 +57,7 @@ def test_a_budget_is_set_only_once_it_is_confirmed(data, tmp_path, monkeypatch):
     home = tmp_path / "workspace"
     command = ["ledger", dataset, "--epsilon", 8, "--delta", "1e-6", "--workspace", home]
     assert invoke(*command, input="y\n").exit_code == 2  # There is no terminal to ask at.
-    monkeypatch.setattr("dp_sweeps.commands.terminal.has_terminal", lambda: True)
+    monkeypatch.setattr("dp_sweeps.commands.command.has_terminal", lambda: True)
     for answer in ("n\n", "\n"):
         assert invoke(*command, input=answer).exit_code == 2
     with pytest.raises(api.InputError):

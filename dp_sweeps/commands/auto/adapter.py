@@ -11,13 +11,13 @@ from typing import Any
 
 from dp_sweeps.cluster import joins
 from dp_sweeps.commands.auto import AutoDesign
-from dp_sweeps.commands.auto.design import Calls, design, with_plan
+from dp_sweeps.commands.auto.design import Calls, design, summary_in, with_plan, with_summary
 from dp_sweeps.commands.auto.job import Job
 from dp_sweeps.commands.plan import PlanResult
 from dp_sweeps.commands.train import TrainDryRun
 from dp_sweeps.privacy.budget import odometer
 from dp_sweeps.privacy.mechanism import Mechanism
-from dp_sweeps.privacy.summary import Headline, Reservation, Summary, summarise
+from dp_sweeps.privacy.summary import Reservation, summarise
 from dp_sweeps.spec import InputError
 from dp_sweeps.spec.shape import WeightsRef
 
@@ -62,12 +62,11 @@ def _after(head: TrainDryRun, calls: Calls, job: Job) -> AutoDesign:
     flops = job.flops or calls.question.flops or design(_with_half(stand_in), job)["flops"]
     planned = plan_of_adapter(calls, head, encoder, flops)
     found = with_plan(stand_in, job, planned)
-    ledger = Summary.model_validate(head["ledger"] | {"notices": ()})
+    ledger = summary_in(head)
     adapter = Reservation(run="the adapter", mechanism=_mechanism(planned), delta=head["delta"])
     runs = [*((each, each.recorded) for each in ledger.runs), (adapter, 0)]
     both = summarise(ledger.unit, runs, ledger.counts, ledger.sweeps, ledger.budgets, head["delta"], {})
-    found["train"]["ledger"] = both.model_dump(mode="json", exclude={"notices"})
-    found["train"]["headline"] = Headline.of(both).model_dump()
+    found["train"] = with_summary(found["train"], both)
     return found | {"head": head, "provisional": True, "warnings": head["warnings"]}
 
 

@@ -27,7 +27,7 @@ from dp_sweeps.preparation.options import Vouched
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.counts import Counts, with_counts
 from dp_sweeps.privacy.summary import Headline, Summary
-from dp_sweeps.private_run.stopwatch import Stopwatch
+from dp_sweeps.private_run.driver import Stopwatch
 from dp_sweeps.spec import InputError, flag, show_duration
 from dp_sweeps.spec.files import overridden
 from dp_sweeps.spec.run import Execution, Optimization
@@ -287,7 +287,7 @@ def _at(calls: Calls, job: Job, flops: float) -> AutoDesign:
 
 def past_in(run: TrainDryRun, ledger: TextLedger) -> Past:
     """What a dry run found to have been spent before it, and the ledger still lacks."""
-    summary = Summary.model_validate(run["ledger"] | {"notices": ()})
+    summary = summary_in(run)
     past = Past()
     past.add(summary, known=[*ledger.run_names(), summary.runs[-1].run])
     # The summary also shows this run's own counts, and the Rényi order that it would fix for a budget.
@@ -300,12 +300,18 @@ def past_in(run: TrainDryRun, ledger: TextLedger) -> Past:
 def _after_counts(calls: Calls, counts: Counts, run: TrainDryRun) -> TrainDryRun:
     """The dry run with the counts in its ledger. A lifetime budget may refuse the two together."""
     ledger = calls.ledger
-    summary = Summary.model_validate(run["ledger"] | {"notices": ()})
-    history = ledger.preview(past_in(run, ledger), summary.runs[-1], counts)
-    both = ledger.summary(preview=history, keep=False)
-    run["ledger"] = both.model_dump(mode="json", exclude={"notices"})
-    epsilon = with_counts(summary.runs[-1].epsilon, both.counts_for(summary.runs[-1].run))
-    return run | {"epsilon": epsilon, "headline": Headline.of(both).model_dump()}
+    own = summary_in(run).runs[-1]
+    both = ledger.summary(preview=ledger.preview(past_in(run, ledger), own, counts), keep=False)
+    return with_summary(run, both) | {"epsilon": with_counts(own.epsilon, both.counts_for(own.run))}
+
+
+def summary_in(run: TrainDryRun) -> Summary:
+    return Summary.model_validate(run["ledger"] | {"notices": ()})
+
+
+def with_summary(run: TrainDryRun, summary: Summary) -> TrainDryRun:
+    ledger = summary.model_dump(mode="json", exclude={"notices"})
+    return run | {"ledger": ledger, "headline": Headline.of(summary).model_dump()}
 
 
 def _as_written(model: str | WeightsRef) -> Any:

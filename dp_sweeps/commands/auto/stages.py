@@ -10,8 +10,7 @@ from dp_sweeps.commands.auto.adapter import design_of_both, plan_of_adapter, tra
 from dp_sweeps.commands.auto.choices import refuse_hopeless
 from dp_sweeps.commands.auto.design import Calls, design, exceeds, law_plan, with_plan
 from dp_sweeps.commands.auto.job import Job
-from dp_sweeps.commands.auto.setup import Setup
-from dp_sweeps.commands.auto.texts import CHANGED, COUNTED, adopt
+from dp_sweeps.commands.auto.texts import CHANGED, COUNTED, Setup, adopt
 from dp_sweeps.ledger.ledger import Ledger, Past
 from dp_sweeps.privacy.counts import Counts, counts_epsilon
 from dp_sweeps.spec import InputError, RunError, flag
