@@ -19,7 +19,7 @@ from urllib.request import Request, urlopen
 import yaml
 
 from dp_sweeps.preparation.prepare import encode_here
-from dp_sweeps.spec import COMMAND_LINE_VARIABLE, InputError, RunError
+from dp_sweeps.spec.errors import COMMAND_LINE_VARIABLE, InputError, RunError
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.outages import PATIENCE_VARIABLE, is_outage
 from dp_sweeps.tasks.encoding import Encoded, Encoder

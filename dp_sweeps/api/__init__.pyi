@@ -9,9 +9,9 @@ from dp_sweeps.api import results as results
 from dp_sweeps.api.results import *  # noqa: F403
 from dp_sweeps.commands.fit import load_law as load_law
 from dp_sweeps.law.law import Law as Law
-from dp_sweeps.spec import InputError as InputError
-from dp_sweeps.spec import Number
-from dp_sweeps.spec import RunError as RunError
+from dp_sweeps.spec.errors import InputError as InputError
+from dp_sweeps.spec.errors import RunError as RunError
+from dp_sweeps.spec.numbers import Number
 from dp_sweeps.store.files import StrPath
 
 # ruff: noqa: F405

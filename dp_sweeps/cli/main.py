@@ -17,7 +17,7 @@ from typer.core import TyperCommand, TyperGroup
 from dp_sweeps.commands import COMMANDS
 from dp_sweeps.commands.command import Command, narrate, show_warnings, shown_warnings
 from dp_sweeps.options import Form, declared_of
-from dp_sweeps.spec import COMMAND_LINE_VARIABLE, InputError, RunError
+from dp_sweeps.spec.errors import COMMAND_LINE_VARIABLE, InputError, RunError
 from dp_sweeps.store.outages import is_outage
 
 

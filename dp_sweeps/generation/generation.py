@@ -30,7 +30,8 @@ from dp_sweeps.models.pretrained import Fetched, classes_of, is_causal, load_exp
 from dp_sweeps.privacy.statement import JSON_FILE, TEXT_FILE, Statement
 from dp_sweeps.privacy.statement_text import write_statement
 from dp_sweeps.privacy.verification import compare_files, listing, read_statement, verify_statement
-from dp_sweeps.spec import InputError, Number, RunError, flag, parse_number, suggestion
+from dp_sweeps.spec import InputError, RunError, flag, parse_number, suggestion
+from dp_sweeps.spec.numbers import Number
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.store.files import Location, StrPath, replacing
 from dp_sweeps.store.s3 import S3Path

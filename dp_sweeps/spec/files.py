@@ -7,7 +7,8 @@ from typing import Any, Protocol
 
 import yaml
 
-from dp_sweeps.spec import InputError, refuse_decimal_commas, setting, suggestion
+from dp_sweeps.spec import InputError, setting, suggestion
+from dp_sweeps.spec.numbers import refuse_decimal_commas
 from dp_sweeps.spec.run import PAPER_OPTIMIZER
 from dp_sweeps.spec.sweep import SweepSpec
 

@@ -8,7 +8,8 @@ from mlflow.models import set_model
 from mlflow.pyfunc import PythonModel
 
 from dp_sweeps.law.law import Law
-from dp_sweeps.spec import InputError, parse_count
+from dp_sweeps.spec.errors import InputError
+from dp_sweeps.spec.numbers import parse_count
 
 INPUTS = ("params", "steps", "noise_batch_ratio")
 OPTIONAL = ("batch_size", "bands", "layers")

@@ -58,7 +58,7 @@ def made(tmp_path, vocabulary, monkeypatch):
 def stop(tmp_path, monkeypatch):
     """Why `train` would not start on a dataset, or `None`. The dry run checks all, but times no step."""
     spec = write(tmp_path / "spec.yaml", SPEC)
-    monkeypatch.setattr("dp_sweeps.private_run.driver._measure", lambda *_: {})
+    monkeypatch.setattr("dp_sweeps.private_run.driver._measure", lambda *_, **__: {})
 
     def stop(dataset, **options):
         try:

@@ -21,7 +21,7 @@ from dp_sweeps.commands.train import (
 from dp_sweeps.options import EPSILON_HELP, DataPaths, Name, Overrides, Switch, argument, callback, option
 from dp_sweeps.planning.request import PlanningHints
 from dp_sweeps.preparation.options import TextOptions, TokenizerName
-from dp_sweeps.spec import Count, Positive, show_count, show_duration, show_power
+from dp_sweeps.spec import Count, Positive, flag, show_count, show_duration, show_power
 
 
 class AutoResult(TrainResult):
@@ -192,7 +192,7 @@ def _show_design(design: AutoDesign) -> None:
         where = f"{run['workers']} × {run['device']}"
         rows.append(("Time", f"one pass of each encoder over the text, on {where}{resumed}"))
     if quicker := design["quicker"]:
-        choice = f"--flops {quicker['flops']:g}, in about {show_duration(quicker['seconds'])}"
+        choice = f"{flag('flops', quicker['flops'])}, in about {show_duration(quicker['seconds'])}"
         rows += [
             ("Compute", "More than this would gain little."),
             ("Quicker", f"{choice}, for a poorer model"),

@@ -23,11 +23,8 @@ _EXAMPLES_PER_SIGNAL = 10
 _FEWEST_PROPOSED = 1000
 _LEAST_SIGNAL = 30
 _MOST_NOISE_FROM_SCRATCH = 2  # the noise's norm, over that of the largest possible sum of gradients
-_LEAST_SHARE_SEEN = 0.05  # of the individuals
 _LEAST_EXAMPLES = 200  # for pretrained weights
 _LEAST_TOKENS_PER_PARAM = 20  # from scratch
-_SHORT_RECORD = 32  # tokens
-_MOST_SHORTENING = 4
 
 
 def signal(individuals: int, epsilon: float, delta: float) -> float:
@@ -52,11 +49,8 @@ def affordable_params(signal: float, flops: float, seq_len: int, memory_bytes: f
     return min(flops / flops_per_param, memory_bytes / _BYTES_PER_PARAM)
 
 
-def refuse_hopeless(plan: PlanResult, may_shorten: bool = False) -> None:
-    """Refuse a plan that is drowned by its noise, or sees too little.
-
-    Noisy counts that `may_shorten` the sequences would leave compute for more examples.
-    """
+def refuse_hopeless(plan: PlanResult) -> None:
+    """Refuse a plan that is drowned by its noise, or that sees too little of the data."""
     shape = ModelSpec.model_validate(plan["shape"])
     individuals = plan["individuals"]
     epsilon, delta = plan["budget"]["epsilon"], plan["delta"]
@@ -76,10 +70,10 @@ def refuse_hopeless(plan: PlanResult, may_shorten: bool = False) -> None:
             f"could learn. No privacy was spent. The least that could work is {enough}.{otherwise}"
         )
     examples = plan["batch_size"] * plan["steps"]
-    by_size = _LEAST_TOKENS_PER_PARAM * shape.params / shape.seq_len
-    least = min(_LEAST_SHARE_SEEN * individuals, _LEAST_EXAMPLES if shape.pretrained else by_size)
-    hope = min(max(shape.seq_len / _SHORT_RECORD, 1), _MOST_SHORTENING) if may_shorten else 1
-    if hope * examples < least:
+    least = min(0.05 * individuals, _LEAST_TOKENS_PER_PARAM * shape.params / shape.seq_len)
+    if shape.pretrained:
+        least = min(0.01 * individuals, _LEAST_EXAMPLES)
+    if examples < least:
         flops = limits.round_up(1.2 * plan["flops"] * least / examples, 2)
         raise InputError(
             f"This compute shows {shape.name} only {examples:,} examples, {examples / individuals:.2%} of "

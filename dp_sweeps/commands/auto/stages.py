@@ -33,7 +33,7 @@ def run_auto(asked: AutoCommand) -> AutoResult | AutoDesign:
         designed = design_of_both(calls, job) or design(calls, job)
         is_new = designed["provisional"] or designed["train"]["status"] == "new"
         if is_new and designed["plan"] and not designed["head"] and not job.flops:
-            refuse_hopeless(designed["plan"], may_shorten=bool(calls.counts))
+            refuse_hopeless(designed["plan"])
         designed["warnings"] = setup.warnings + designed["warnings"]
         asked.progress({"stage": "design", "result": designed})
         if asked.dry_run:
