@@ -56,7 +56,10 @@ def run_of(given: argparse.Namespace, change: dict[str, float]) -> RunSpec:
     sizes: dict[str, Any] = {"individuals": individuals, "batch_size": batch_size, "steps": steps}
     sizes |= {"bands": bands, "sampling": "cyclic-poisson" if bands > 1 else "poisson"}
     mechanism, _ = calibrate(Mechanism.with_defaults(DELTA, **sizes), given.epsilon, DELTA)
-    rate = change.get("rate", 1) * rules.learning_rate(plan.recipe.shape, plan.optimizer, mechanism)
+    own, planned = (
+        rules.learning_rate(plan.recipe.shape, plan.optimizer, each) for each in (mechanism, plan)
+    )
+    rate = change.get("rate", 1) * plan.learning_rate * own / planned
     schedule = rules.schedule_for(plan.recipe.shape, steps)
     return RunSpec(
         fingerprint=manifest.fingerprint,

@@ -8,17 +8,8 @@ from dp_sweeps.commands.command import Command, MechanismKeys, Row, say, show_ro
 from dp_sweeps.commands.ledger import headline_of, ledger_rows
 from dp_sweeps.commands.prepare import show_unit
 from dp_sweeps.options import BANDS_HELP, DELTA_HELP, INDIVIDUALS_HELP, Form, option, path_or_result
-from dp_sweeps.spec import (
-    AnyCase,
-    Count,
-    InputError,
-    NonNegative,
-    Real,
-    RunError,
-    as_input_error,
-    flag,
-    show_count,
-)
+from dp_sweeps.spec import AnyCase, Count, InputError, NonNegative, Real, RunError, as_input_error, flag
+from dp_sweeps.spec.numbers import show_count
 from dp_sweeps.spec.run import Bands, Declarations, Sampling
 from dp_sweeps.store.files import Location, locate
 

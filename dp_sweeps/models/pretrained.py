@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
 
 import torch
@@ -233,6 +234,7 @@ def describe(start: WeightsRef, manifest: Manifest | None, labels: tuple[str, ..
         longest=longest_input(model),
         lora=start.lora,
         task=start.task,
+        spread=median(float(each.detach()[:256].std()) for each in model.parameters() if each.dim() > 1),
         pad_token=(manifest.special.pad if manifest else 0) if labels else None,
         **settings,
     )

@@ -29,6 +29,7 @@ _FEWEST_STEPS = 10
 _SHORT_RUN = 100  # steps
 _USUAL_RANK = 8  # An adapter's learning rate is for this rank, and falls as the square root of the rank.
 _MOST_TUNING_RATE = 1.4e-3  # More would move small pretrained models too far from their start.
+_USUAL_SPREAD = 0.03  # Pythia's. SmolLM2's weights are six times as large.
 _RATES = {"adamw": 3.5, "adam": 1.4}  # The learning rate is this, divided by parameters^0.4.
 
 
@@ -91,7 +92,7 @@ def plan_by_rule(
         learning_rate=learning_rate(shape, optimizer, setting.mechanism),
         schedule=schedule_for(shape, setting.steps),
         clip_norm=1.0,
-        rules=_stated(_kind_of(shape), optimizer),
+        rules=_stated(shape, optimizer),
         measured_on=None,
         smallest_near_optimal=shape.name,
         warnings=warnings,
@@ -161,11 +162,18 @@ def learning_rate(shape: ModelSpec, optimizer: OptimizerSpec, mechanism: Mechani
     if kind.rate:
         rate = kind.rate * shorter * math.sqrt(_USUAL_RANK / (shape.rank or _USUAL_RANK))
     elif shape.pretrained:
-        rate = min(rate, _MOST_TUNING_RATE) * min(shorter, 1)
+        rate = min(rate, math.inf if shape.labels else _MOST_TUNING_RATE) * min(shorter, 1)
+    rate *= _by_spread(shape)
     # This is the squared norm of the added noise, divided by that of the sampling noise (at most 1/B).
     energy = mechanism.noise_batch_ratio**2 * shape.trained_params * mechanism.batch_size
     rate /= float(best_error_factor(mechanism.bands, mechanism.steps)) ** (energy / (1 + energy))
     return float(f"{rate:.3g}")
+
+
+def _by_spread(shape: ModelSpec) -> float:
+    """Adam's steps ignore the weights' size, so a language model with larger ones needs a higher rate."""
+    spread = shape.pretrained.spread if shape.pretrained and not shape.labels else None
+    return math.sqrt(min(spread / _USUAL_SPREAD, 10)) if spread else 1
 
 
 def _kind_of(shape: ModelSpec) -> _Kind:
@@ -177,13 +185,17 @@ def _kind_of(shape: ModelSpec) -> _Kind:
     return _HEAD if body <= set(start.frozen) else _FULL
 
 
-def _stated(kind: _Kind, optimizer: OptimizerSpec) -> tuple[str, ...]:
+def _stated(shape: ModelSpec, optimizer: OptimizerSpec) -> tuple[str, ...]:
+    kind = _kind_of(shape)
     by_size = f"{_RATES[optimizer.name]:g} / parameters^0.4"
     rate = f"{kind.rate:g} × √({_SHORT_RUN} / steps)" if kind.rate else by_size
     if kind is _FULL:
-        rate += f" or at most {_MOST_TUNING_RATE:g}, × √({_SHORT_RUN} / steps) past {_SHORT_RUN} steps"
+        rate += "" if shape.labels else f" or at most {_MOST_TUNING_RATE:g},"
+        rate += f" × √({_SHORT_RUN} / steps) past {_SHORT_RUN} steps"
     if kind is _ADAPTER:
         rate += f" × √({_USUAL_RANK} / rank)"
+    if (factor := _by_spread(shape)) != 1:
+        rate += f" × {factor:.2g} for the size of its weights"
     return (
         f"Steps: {kind.steps:g} × ∛examples, for {kind.title}. The batch takes the rest of the compute, "
         f"until one band's noise multiplier would be about {_MOST_NOISE}.",

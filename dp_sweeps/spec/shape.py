@@ -116,6 +116,7 @@ class WeightsInfo(Settings):
     lora: Lora | None = None
     task: Literal["classify", "generate"] = "classify"
     pad_token: Whole | None = None  # a classifier's
+    spread: float | None = Field(default=None, exclude=True)  # a typical matrix's standard deviation
 
     @property
     def start(self) -> WeightsRef:

@@ -30,6 +30,10 @@ probes:
   - models: EleutherAI/pythia-70m lora=8
     noise_batch_ratios: [2^-10, 2^-8, 2^-6]
     learning_rates: {low: 2^-9.5, high: 2^-3.5, trials: 2}
+  - {models: EleutherAI/pythia-14m lora=2, noise_batch_ratios: 2^-8, learning_rates: [2^-6.5, 2^-5.5]}
+  - {models: EleutherAI/pythia-14m lora=32, noise_batch_ratios: 2^-8, learning_rates: [2^-8.5, 2^-7.5]}
+  - {noise_batch_ratios: 2^-5, learning_rates: [2^-7.5, 2^-6.5]}
+  - {models: EleutherAI/pythia-31m lora=8, noise_batch_ratios: 2^-5, learning_rates: 2^-6.5}
   - {batch_size: 128, steps: 64, noise_batch_ratios: [2^-10, 2^-8], learning_rates: [2^-7, 2^-6]}
-  - {bands: 1, noise_batch_ratios: [2^-8, 2^-6], learning_rates: [2^-8, 2^-7]}
+  - {bands: 1, noise_batch_ratios: [2^-8, 2^-6], learning_rates: [2^-10, 2^-9, 2^-8]}
   - {bands: 32, noise_batch_ratios: 2^-7, learning_rates: [2^-6.5, 2^-5.5]}
