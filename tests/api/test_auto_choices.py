@@ -49,7 +49,7 @@ def family(weights, tmp_path, mlflow_uri, monkeypatch):
     """Two tiny models stand for the default family. Reports have tests of their own."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_uri)
-    monkeypatch.setattr(choices, "_FAMILY", {weights("llama"): 1e3, weights("gpt-neox"): 1e12})
+    monkeypatch.setattr(choices, "_FAMILY", {weights("llama"): 1e3, weights("gpt-neox"): 1e9})
     monkeypatch.setattr(Calls, "report", lambda *_: {"warnings": []})
     set_pace(monkeypatch, 0.01)
 
@@ -95,13 +95,13 @@ def test_a_size_is_said_to_be_from_scratch(weights):
     assert "from scratch" in " ".join(done.stdout.split())
 
 
-def test_a_larger_default_needs_the_compute_and_the_memory():
+def test_a_larger_default_needs_the_people_the_compute_and_the_memory():
     small, large = choices._FAMILY
 
-    def chosen(flops, memory):
-        return choices.default_model(False, choices.affordable_params(1e4, flops, 128, memory))
+    def chosen(signal=1e5, flops=1e30, memory=1e30):
+        return choices.default_model(False, choices.affordable_params(signal, flops, 128, memory))
 
-    assert [chosen(1e30, 1e30), chosen(1e15, 1e30), chosen(1e30, 1e9)] == [large, small, small]
+    assert [chosen(), chosen(signal=100), chosen(flops=1e15), chosen(memory=1e9)] == [large, *[small] * 3]
 
 
 def test_counts_choose_the_length_and_every_epsilon_covers_them():

@@ -152,10 +152,10 @@ def _show_design(design: AutoDesign) -> None:
         ("Sequences", f"up to {design['seq_len']:,} tokens, from the tokenizer {design['tokenizer']}"),
     ]
     if epsilon := design["counts_epsilon"]:
-        counted = f"Noisy counts come first, for {epsilon:g} of that ε, and choose the real length."
+        counted = f"Noisy counts come first, take ε = {epsilon:g} of that, and choose the real length."
         rows.append(("", f"{counted} With shorter records, the same number of passes takes less time."))
     else:
-        rows.append(("", "Longer records are cut. `dp-sweeps prepare` shows how many, to you alone."))
+        rows.append(("", "Longer plain text is split, and other records are cut. `prepare` counts them."))
     if swept := design["sweep"]:
         cost = f"{swept['flops']:.2g} FLOPs, about {show_duration(swept['seconds'] or 0)}"
         models = ", ".join(row["model"] for row in swept["models"])

@@ -19,11 +19,12 @@ _FAMILY = {
 }
 DEFAULT_RANK = 8
 _BYTES_PER_PARAM = 16  # of memory, which leaves room for activations and an export
+_PARAMS_PER_SIGNAL = 1e5  # With fewer people, every model is poor, and a larger one is not worth its time.
 _EXAMPLES_PER_SIGNAL = 10
 _FEWEST_PROPOSED = 1000
 _LEAST_SIGNAL = 30
 _MOST_NOISE_FROM_SCRATCH = 2  # the noise's norm, over that of the largest possible sum of gradients
-_LEAST_EXAMPLES = 200  # for pretrained weights
+_LEAST_EXAMPLES = 100  # for pretrained weights
 _LEAST_TOKENS_PER_PARAM = 20  # from scratch
 
 
@@ -46,7 +47,7 @@ def default_model(for_chats: bool, affordable_params: float = 0) -> str:
 def affordable_params(signal: float, flops: float, seq_len: int, memory_bytes: float) -> float:
     """A larger model is worth its cost only while the compute still pays for enough examples."""
     flops_per_param = enough_examples(signal) * training_flops(1, seq_len, frozen_params=1)
-    return min(flops / flops_per_param, memory_bytes / _BYTES_PER_PARAM)
+    return min(flops / flops_per_param, memory_bytes / _BYTES_PER_PARAM, _PARAMS_PER_SIGNAL * signal)
 
 
 def refuse_hopeless(plan: PlanResult) -> None:
@@ -67,7 +68,7 @@ def refuse_hopeless(plan: PlanResult) -> None:
                 break
         raise InputError(
             f"With {individuals:,} individuals at ε = {epsilon:g}, the noise would drown what {shape.name} "
-            f"could learn. No privacy was spent. The least that could work is {enough}.{otherwise}"
+            f"could learn. No privacy was spent. Even a poor model needs {enough}.{otherwise}"
         )
     examples = plan["batch_size"] * plan["steps"]
     least = min(0.05 * individuals, _LEAST_TOKENS_PER_PARAM * shape.params / shape.seq_len)

@@ -128,8 +128,9 @@ def _stages(calls: Calls, job: Job, agreed: AutoDesign) -> AutoResult:
     is_new = real["train"]["status"] == "new"
     if is_new and planned and "counts" in job.results:
         refuse_hopeless(planned)
-    if is_new and exceeds(real, agreed):
+    if is_new and (agreed["counts_epsilon"] or exceeds(real, agreed)):
         progress({"stage": "design", "result": real})
+    if is_new and exceeds(real, agreed):
         _agree(calls.asked, job, real)
     # The operator has agreed to the runs that the design showed, and to no run that came since.
     again = is_new and len(agreed["train"]["ledger"]["runs"]) == len(real["train"]["ledger"]["runs"]) > 1
