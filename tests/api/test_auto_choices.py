@@ -191,6 +191,12 @@ def test_hours_time_the_model_once():
     assert sum(update["stage"] == "design" and "update" in update for update in updates) == 1
 
 
+def test_hours_are_filled_again_at_the_real_length():
+    design = planned(write(3000), hours=0.01)["design"]
+    assert design["seq_len"] <= 12
+    assert 25 <= design["seconds"] <= 38
+
+
 def test_the_noise_is_discrete_laplace_at_the_stated_epsilon():
     counts = Counts(name="c", epsilon=1, within=9, histograms=("one", "other"))
     noise = counts.noisy(np.full(1_000_000, 7)) - 7

@@ -30,11 +30,6 @@ class AutoResult(TrainResult):
     report: str | None
 
 
-class Quicker(TypedDict):
-    flops: float
-    seconds: float
-
-
 class AutoDesign(Warned):
     dry_run: bool
     name: str
@@ -42,7 +37,7 @@ class AutoDesign(Warned):
     delta: float
     individuals: int
     flops: float  # the private run's budget
-    quicker: Quicker | None  # a smaller budget, if `auto` proposed that one
+    quicker: Row | None  # `flops` and `seconds` of a smaller budget, if `auto` proposed the compute
     counts_epsilon: float | None  # the part of `epsilon` that noisy counts will take
     unit: str
     task: str

@@ -44,13 +44,11 @@ _QUICKER = 0.1  # of the compute that is proposed
 
 def first_flops(question: Question) -> float:
     """The private run's compute. For a budget in hours, it is a guess from before anything is timed."""
-    return flops_in(question.hours) if question.hours else question.flops or 0.0
-
-
-def flops_in(hours: float) -> float:
+    if not question.hours:
+        return question.flops or 0.0
     import torch
 
-    return 3600 * hours * (1e13 if joins() or torch.cuda.is_available() else 1e10)
+    return 3600 * question.hours * (1e13 if joins() or torch.cuda.is_available() else 1e10)
 
 
 @dataclass(frozen=True)

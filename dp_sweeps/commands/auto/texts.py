@@ -10,7 +10,7 @@ from typing import Any, Self
 from dp_sweeps.commands.auto import AutoCommand, AutoDesign, counting
 from dp_sweeps.commands.auto.choices import DEFAULT_RANK, affordable_params, default_model, enough_examples
 from dp_sweeps.commands.auto.counting import LENGTHS, RECORDS
-from dp_sweeps.commands.auto.design import Calls, first_flops, flops_in, past_in
+from dp_sweeps.commands.auto.design import Calls, design, first_flops, past_in
 from dp_sweeps.commands.auto.job import Job, Question
 from dp_sweeps.commands.prepare import PrepareCommand, PrepareResult, name_of
 from dp_sweeps.data.dataset import Dataset, described, is_dataset, replacing_folder
@@ -252,9 +252,7 @@ class Setup:
             job, found, enough_examples(calls.signal) * Optimization().example_flops(shape), is_plain
         )
         if agreed["train"]["device"] == "cpu" and not (calls.execution.compile or job.pack):
-            # There a step skips the padding, so short records leave time for more of them.
-            flops = job.flops / found.fill if self.question.hours and job.flops else job.flops
-            job = job.changed(fill=found.fill, flops=flops)
+            job = job.changed(fill=found.fill)  # There a step skips the padding.
         warnings = []
         if found.share_longer >= _NOTABLY_CUT and not is_plain:
             warnings.append(
@@ -267,6 +265,9 @@ class Setup:
         job, calls = self._prepared(job)
         _check_unchanged(calls.sensitive, dataset)
         calls = replace(calls, sensitive=adopt(calls.sensitive, self.folder))
+        if self.question.hours:  # The pace depends on the length, which was only a guess when it was timed.
+            self.stopwatch.forget()
+            job = job.changed(flops=design(calls, job.changed(flops=None))["flops"])
         job.write(self.folder)
         return job, calls
 
@@ -297,7 +298,8 @@ class Setup:
         job, calls = self._prepared(new_job(self.asked, self.question, self.sensitive, self.public, flops))
         if job.default_model:
             memory = 1e9 * (calls.hints["memory"] or math.inf)
-            params = affordable_params(calls.signal, flops or flops_in(_PATIENT_HOURS), job.seq_len, memory)
+            flops = flops or first_flops(self.question.changed(hours=_PATIENT_HOURS))
+            params = affordable_params(calls.signal, flops, job.seq_len, memory)
             if (model := tuned_default(self.asked, params)) != job.default_model:
                 return self._prepared(job.changed(default_model=model))
         return job, calls
