@@ -155,7 +155,7 @@ def build_auto(image: str) -> Any:
             sensitive: The text to protect, such as s3://BUCKET/messages/, or a prepared dataset.
             epsilon: The privacy budget.
             options: More options of `dp-sweeps auto`, such as --hours 8 --user-column author.
-            public_text: Similar public text to sweep on. If empty, give a --model among the options.
+            public_text: Similar public text to sweep on. If empty, rules of thumb plan the run.
             yes: Whether to spend privacy. If not, the step only shows the design and its cost.
             ray_address: Ray's job server.
         """

@@ -2,8 +2,10 @@
 
 import json
 import math
+import random
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -46,11 +48,14 @@ def write(people, records=1, words=5):
 
 @pytest.fixture(autouse=True)
 def family(weights, tmp_path, mlflow_uri, monkeypatch):
-    """Two tiny models stand for the default family. Reports have tests of their own."""
+    """Two tiny models stand for the default family. The noise of the counts is seeded."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_uri)
     monkeypatch.setattr(choices, "_FAMILY", {weights("llama"): 1e3, weights("gpt-neox"): 1e9})
     monkeypatch.setattr(Calls, "report", lambda *_: {"warnings": []})
+    monkeypatch.setattr(
+        "dp_sweeps.privacy.counts.secrets", SimpleNamespace(token_bytes=random.Random(0).randbytes)
+    )
     set_pace(monkeypatch, 0.01)
 
 
