@@ -8,7 +8,8 @@ from tempfile import TemporaryDirectory
 from typing import Any, cast
 from unittest.mock import patch
 
-from dp_sweeps.commands.auto import AutoCommand, AutoProgress, AutoResult, narrating
+from dp_sweeps.commands.auto import AutoCommand, AutoProgress, AutoResult
+from dp_sweeps.commands.auto.output import narrating
 from dp_sweeps.commands.command import InWorkspace, Row, Warned, say
 from dp_sweeps.commands.plan import PlanResult
 from dp_sweeps.commands.train import TrainResult

@@ -24,24 +24,8 @@ LENGTHS, RECORDS = "lengths of records", "records for each person"
 LONGEST = 2048
 _SHARE = 0.01  # of ε
 _LEAST_ROOM = 10  # N over the noise's scale. With less, no bin would stand out.
-_LENGTH_BINS = (
-    8,
-    12,
-    16,
-    24,
-    32,
-    48,
-    64,
-    96,
-    128,
-    192,
-    256,
-    384,
-    512,
-    768,
-    1024,
-    1536,
-)  # the longest in each
+# The longest length in each bin.
+_LENGTH_BINS = (8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536)
 _RECORD_BINS = (1, 2, 4, 8, 16)  # the fewest in each
 _WHOLE = 0.97  # the share of the records that the chosen length should hold
 # In units of the noise's scale: a bin above the first is real, and so are its neighbours above the second.
