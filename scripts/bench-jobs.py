@@ -193,7 +193,7 @@ def with_pytorch(load: Callable[[Any], Any], given: Namespace, folder: Path, pri
         )
         model = get_peft_model(model, lora)
     figures = fit(model, examples, tokenizer.pad_token_id, given, private)
-    if given.rank and task == "SEQ_CLS":  # An adapter's own files do not name the labels.
+    if given.rank and given.job is not chat:  # An adapter's own files name no labels, and it decodes slowly.
         model = model.merge_and_unload()
     model.save_pretrained(folder / "model")
     tokenizer.save_pretrained(folder / "model")
@@ -453,7 +453,7 @@ def arguments() -> Namespace:
     own.add_argument("--classifier-steps", type=int, default=80, help="in batches of 64, without privacy")
     own = add(
         e2e, ["dp-sweeps", "opacus"], model=COMPLETER, rank=8, epsilon=3, delta=8e-6, seq_len=96,
-        learning_rate=4e-3, physical_batch=8, pad_to_longest=True,
+        learning_rate=8e-3, physical_batch=8, pad_to_longest=True,
     )  # fmt: skip
     own.add_argument("--hours", type=float, default=1.0, help="of training, for each side")
     own.add_argument("--passes", type=float, default=0, help="over the data, in place of the hours")
