@@ -86,7 +86,7 @@ class TransformerLearner(Recipe, Learner):
 
         placement.check_fits(self, mechanism.bands)
         # A trainer checks Hugging Face's code by itself, but only loosely in bf16.
-        if WorkerGroup().rank == 0 and (placement.bf16 or not self.shape.runs_their_code):
+        if WorkerGroup().rank == 0 and (placement.suiting(self.shape).bf16 or not self.shape.runs_their_code):
             check_model(self.shape)
 
     def check_public(self, public: Dataset) -> None:

@@ -149,7 +149,8 @@ def _check_sensitivity(trainer: BaseTrainer, job: TrainingJob) -> tuple[float, l
     lengths.append(_norm(ordinary))
     faults = [] if lengths[-1] else ["Made-up examples add nothing: their gradients are zero or not finite."]
     moves = [_norm(ordinary.mul_(others).sub_(joined))]
-    if not trainer.placement.bf16:  # float32 is precise enough to compare batches of two sizes as well.
+    # Two sizes of batch can be compared too: float32 is precise enough, and a CPU rounds bf16 alike in both.
+    if not (trainer.placement.bf16 and trainer.total.is_cuda):
         moves.append(_norm(joined.sub_(clipped_sum(others))))
 
     most = float(np.max([*lengths, *moves]))

@@ -21,6 +21,8 @@ ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 USE_LESS_MEMORY = "Choose a smaller model or fewer bands, or train an adapter."
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED")
 _CPU_MICROBATCH_BYTES = 200e6
+_LEAST_BF16_WIDTH = 512  # On a CPU, a narrower model loses as much to conversions as its products gain.
+_MOST_PLAIN_ATTENTION = 256  # tokens. Up to there, a CPU's fused attention is the slower one in bf16.
 _GPU_MICROBATCH_TOKENS = 131_072  # enough to fill a large GPU even at BertTiny's width
 
 
@@ -33,6 +35,7 @@ class Placement:
     cuda_graphs: bool
     microbatch: int | None
     gpu_share: float
+    bf16_if_large: bool = False  # whether this is a CPU with bf16 instructions, and the precision is open
 
     @classmethod
     def of(cls, execution: Execution) -> Self:
@@ -51,13 +54,23 @@ class Placement:
             cuda_graphs=ours and cuda and execution.cuda_graphs,
             microbatch=execution.microbatch,
             gpu_share=execution.gpus_per_worker,
+            bf16_if_large=not (cuda or execution.precision) and torch.cpu._is_avx512_bf16_supported(),
         )
 
     def suiting(self, shape: ModelSpec) -> Self:
-        """Turn off compiling and CUDA graphs for Hugging Face's own code, unless it is a compiled Llama."""
-        if shape.runs_their_code and not (shape.compiles and self.compiled):
-            return replace(self, compiled=False, cuda_graphs=False)
-        return self
+        """Turn off compiling and CUDA graphs for Hugging Face's own code, unless it is a compiled Llama.
+
+        A large Llama with an adapter gets bf16 on a CPU that has it, since its frozen products take the time.
+        """
+        if not shape.runs_their_code or (shape.compiles and self.compiled):
+            return self
+        is_large = shape.compiles and bool(shape.rank) and shape.width >= _LEAST_BF16_WIDTH
+        bf16 = self.bf16 or (self.bf16_if_large and is_large)
+        return replace(self, compiled=False, cuda_graphs=False, bf16=bf16)
+
+    def attention(self, seq_len: int) -> list[SDPBackend]:
+        is_slow = self.bf16 and self.device.type == "cpu" and seq_len <= _MOST_PLAIN_ATTENTION
+        return [SDPBackend.MATH] if is_slow else ATTENTION
 
     @property
     def device_name(self) -> str:
@@ -105,7 +118,7 @@ class Placement:
             most = min(spare / each, _GPU_MICROBATCH_TOKENS / (shape.seq_len * recipe.sequences_per_step))
         else:
             # Small microbatches stay in the cache; but each one also walks through all the parameters.
-            most = max(_CPU_MICROBATCH_BYTES, 16 * shape.trained_params) / each
+            most = max(_CPU_MICROBATCH_BYTES, 16 * shape.trained_params, 8 * shape.params) / each
         if shape.compiles:  # More logits would be computed several times. The margin is for their padding.
             logits = (
                 recipe.sequences_per_step * (recipe.mask_rate * shape.seq_len + 4) * (shape.vocab_size + 8)

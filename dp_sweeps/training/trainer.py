@@ -26,7 +26,7 @@ from dp_sweeps.tasks import head_of, sequences_for
 from dp_sweeps.tasks.labelled import Classifier
 from dp_sweeps.tasks.objectives import Batch, in_windows, objective_for
 from dp_sweeps.training.engines import engine_for, model_of
-from dp_sweeps.training.placement import ATTENTION, Placement, is_out_of_memory, keep_freed_memory
+from dp_sweeps.training.placement import Placement, is_out_of_memory, keep_freed_memory
 from dp_sweeps.training.steps import BaseTrainer, Members, Rows, StepRows
 
 _MOST_EVAL_SEQUENCES = 2048
@@ -34,7 +34,7 @@ _MOST_MADE_UP_LOSS = 50.0  # in nats. Above it, each label is less likely than 1
 _MADE_UP_ROWS = 4
 _ROWS_AT_ONCE = 8192  # read from the dataset
 _BUCKET_WIDTHS = 8  # how many widths a bucket may have
-_NARROWEST = 16
+_NARROWEST = 8
 _SLACK = 1.1  # in a graph's memory, for the gaps between tensors
 _TALLIES = 4  # after the gradient in the buffer: summed loss, labels, clipped examples, examples with labels
 
@@ -266,7 +266,7 @@ class Trainer(BaseTrainer):
     def _precision(self) -> Iterator[None]:
         device = self._buffer.device.type
         autocast = torch.autocast(device, torch.bfloat16, self.placement.bf16, cache_enabled=False)
-        with autocast, sdpa_kernel(ATTENTION):
+        with autocast, sdpa_kernel(self.placement.attention(self.model.shape.seq_len)):
             yield
 
     def _losses(self, batch: Batch) -> Tensor:

@@ -265,8 +265,7 @@ class Setup:
         job, calls = self._prepared(job)
         _check_unchanged(calls.sensitive, dataset)
         calls = replace(calls, sensitive=adopt(calls.sensitive, self.folder))
-        if self.question.hours:  # The pace depends on the length, which was only a guess when it was timed.
-            self.stopwatch.forget()
+        if self.question.hours:  # Shorter records leave time for more of them.
             job = job.changed(flops=design(calls, job.changed(flops=None))["flops"])
         job.write(self.folder)
         return job, calls
