@@ -124,8 +124,8 @@ class Learner(Settings, ABC):
     def check_before_paying(self) -> None:
         """Refuse a new run for a reason that must not stop one that is already paid for."""
 
-    def check_worker(self, mechanism: Mechanism, placement: "Placement") -> None:
-        """Refuse a worker on which the model cannot be trained. The trainer has not been built yet."""
+    def check_worker(self, mechanism: Mechanism, placement: "Placement", thorough: bool) -> None:
+        """Refuse a worker on which the model cannot be trained. A quick dry run is not `thorough`."""
 
     def check_public(self, public: Dataset) -> None:
         """Refuse public text on which the model's loss cannot be measured."""

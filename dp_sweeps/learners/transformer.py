@@ -80,13 +80,14 @@ class TransformerLearner(Recipe, Learner):
 
             check_adapter(self.shape)
 
-    def check_worker(self, mechanism: Mechanism, placement: "Placement") -> None:
+    def check_worker(self, mechanism: Mechanism, placement: "Placement", thorough: bool) -> None:
         from dp_sweeps.training.engines import check_model
         from dp_sweeps.training.noise import WorkerGroup
 
         placement.check_fits(self, mechanism.bands)
         # A trainer checks Hugging Face's code by itself, but only loosely in bf16.
-        if WorkerGroup().rank == 0 and (placement.suiting(self.shape).bf16 or not self.shape.runs_their_code):
+        is_checked = self.shape.runs_their_code and not placement.suiting(self.shape).bf16
+        if thorough and WorkerGroup().rank == 0 and not is_checked:
             check_model(self.shape)
 
     def check_public(self, public: Dataset) -> None:

@@ -172,7 +172,7 @@ def preflight(
     dataset.verify()
     placement = Placement.of(execution.changed(engine="one-pass"))
     try:
-        learner.check_worker(mechanism, placement)
+        learner.check_worker(mechanism, placement, thorough=rehearse)
         trainer = learner.trainer(dataset.manifest, mechanism, placement)
         if rehearse:
             _rehearse(trainer, throwaway_job(learner, mechanism))

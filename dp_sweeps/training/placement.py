@@ -45,6 +45,7 @@ class Placement:
         native_bf16 = cuda and torch.cuda.is_bf16_supported(including_emulation=False)
         if cuda and execution.precision == "bf16" and not native_bf16:
             raise InputError(f"{torch.cuda.get_device_name()} has no bf16. Set precision to float32.")
+        cpu_bf16 = not cuda and torch.cpu.get_capabilities().get("avx512_bf16", False)
         ours = execution.engine != "opacus"  # Opacus's hooks neither compile nor replay
         return cls(
             device=torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu"),
@@ -54,7 +55,7 @@ class Placement:
             cuda_graphs=ours and cuda and execution.cuda_graphs,
             microbatch=execution.microbatch,
             gpu_share=execution.gpus_per_worker,
-            bf16_if_large=not (cuda or execution.precision) and torch.cpu._is_avx512_bf16_supported(),
+            bf16_if_large=cpu_bf16 and not execution.precision,
         )
 
     def suiting(self, shape: ModelSpec) -> Self:

@@ -159,12 +159,10 @@ class BaseTrainer(ABC):
     def step_seconds(self, job: TrainingJob, size: int, budget: float) -> float:
         """The time of a step on `size` made-up individuals.
 
-        The first step allocates memory, and may compile. It counts only if it is slow, and on a CPU.
+        The first step allocates memory, and may compile, so it does not count.
         """
         made_up = scripted(job, self.made_up_rows(_MADE_UP_ROWS), [size])
-        least = 2 if self.placement.compiled or self.placement.device.type == "cuda" else 1
-        seconds = self.timings(partial(self.step, made_up), budget, _MOST_TIMED_STEPS, least)
-        return median(seconds[1:] or seconds)
+        return median(self.timings(partial(self.step, made_up), budget, _MOST_TIMED_STEPS, least=2)[1:])
 
     def timings(self, work: Callable[[int], object], budget: float, most: int, least: int = 1) -> list[float]:
         """The seconds that `work(1)`, `work(2)` and so on take, until they add up to `budget` seconds."""

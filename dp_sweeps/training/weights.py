@@ -8,6 +8,7 @@ from dp_sweeps.spec import InputError, flag
 from dp_sweeps.spec.shape import ModelSpec, ResolvedWeights, WeightsRef
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json")
+_from_the_hub: dict[tuple, ModelSpec] = {}  # `auto` asks for one shape many times, and each takes seconds.
 
 
 def resolve_weights(
@@ -25,9 +26,12 @@ def resolve_weights(
     from dp_sweeps.training.engines import check_model
 
     start = start.changed(pretrained=_address(start.pretrained))
-    shape = describe(start, dataset.manifest if dataset else None, labels)
-    if dataset:
+    key = (start.model_dump_json(), dataset and dataset.manifest.fingerprint, labels)
+    shape = _from_the_hub.get(key) or describe(start, dataset.manifest if dataset else None, labels)
+    if dataset and key not in _from_the_hub:
         warnings += _check_tokenizer(shape, dataset)
+    if shape.pretrained and shape.pretrained.revision:
+        _from_the_hub[key] = shape
     if check:
         check_adapter(shape)
         check_model(shape.at_length(min(9, (shape.pretrained and shape.pretrained.longest) or 9)))
