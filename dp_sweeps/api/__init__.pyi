@@ -47,11 +47,12 @@ def auto(sensitive: Data | Sequence[Data], *, epsilon: Number, flops: Number | N
     text_column: str | None = None, messages_column: str | None = None, prompt_column: str | None = None,
     completion_column: str | None = None, label_column: str | None = None, multi_label: bool = False,
     format: str | None = None, user_column: str | None = None, accept_doubts: bool = False,
-    one_record_each: bool = False, public_tokenizer: bool = False, lora: Number | None = None,
-    freeze: str | Sequence[str] | None = None, variant: str | None = None, memory: Number | None = None,
-    sequences_per_individual: Number = 1.0, workers: Number | None = None, eval_data: Data | None = None,
-    out: StrPath | None = None, merge: bool = False, register: str | None = None, again: bool = False,
-    other_people: bool = False, dry_run: bool = False,
+    one_record_each: bool = False, public_tokenizer: bool = False, synthetic: Number | None = None,
+    keep: Mapping[str, StrPath | Sequence[str | int]] = {}, judge: StrPath | TrainResult | None = None,
+    lora: Number | None = None, freeze: str | Sequence[str] | None = None, variant: str | None = None,
+    memory: Number | None = None, sequences_per_individual: Number = 1.0, workers: Number | None = None,
+    eval_data: Data | None = None, out: StrPath | None = None, merge: bool = False,
+    register: str | None = None, again: bool = False, other_people: bool = False, dry_run: bool = False,
     workspace: StrPath | None = None) -> AutoResult | AutoDesign:
     """Go from sensitive text and a budget to a private model. It asks first. Repeat it to resume."""
 
@@ -85,9 +86,9 @@ def generate(model: StrPath | TrainResult, count: Number, out: StrPath, *,
     prompts: StrPath | Sequence[StrPath] | None = None, device: str = 'auto',
     progress: Callable[[int], None] = ..., public: bool = False, prompt_column: str | None = None,
     label_shares: str | Mapping[str, Number] | None = None, temperature: Number = 1.0, top_p: Number = 1.0,
-    max_tokens: Number | None = None, seed: Number | None = None, batch_size: Number = 64,
+    max_tokens: Number | None = None, seed: Number | None = None, batch_size: Number | None = None,
     format: str | None = None, workspace: StrPath | None = None) -> GenerateResult:
-    """Sample synthetic records from a private model, at no further cost in privacy."""
+    """Sample synthetic records from a private model, at no further cost in privacy. Repeat it to resume."""
 
 def ledger(data: Data, *, epsilon: Number | None = None, delta: Number | None = None,
     order: Number | None = None, join: Data | None = None, yes: bool = False,

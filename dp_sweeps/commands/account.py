@@ -148,6 +148,8 @@ class AccountCommand(Command):
         rows = [*training_rows(result), *rows, ("True positives", f"at most {rates} false positives")]
         if cap := result["max_batch_size"]:
             rows.insert(1, ("Largest batch", f"{cap:,}"))
+        for each in result.get("side_releases", ()):
+            rows.append(("Side release", f"{each['name']}, with noise multiplier {each['noise_multiplier']}"))
         if "statement" not in result:
             show_rows(rows)
             return

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable, Sequence
 from inspect import get_annotations
-from typing import Any, ClassVar, Literal, NamedTuple, Self, TypedDict
+from typing import Any, ClassVar, Literal, NamedTuple, NotRequired, Self, TypedDict
 
 import typer
 from pydantic import ConfigDict, ValidationError
@@ -35,6 +35,7 @@ class MechanismKeys(Warned):
     max_batch_size: int | None
     bands: int
     coefficients: list[float]  # one for each band
+    side_releases: NotRequired[list[Row]]  # for synthetic data: each one's `name` and `noise_multiplier`
 
 
 class Offered(NamedTuple):

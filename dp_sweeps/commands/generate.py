@@ -10,9 +10,7 @@ from dp_sweeps.commands.command import InWorkspace, Row, Warned, console, say, s
 from dp_sweeps.commands.ledger import headline_of
 from dp_sweeps.generation import GenerateOptions
 from dp_sweeps.options import AnyPath, AnyPaths, Device, ModelPath, argument, callback, option
-from dp_sweeps.spec import InputError, flag
 from dp_sweeps.spec.run import Execution
-from dp_sweeps.store.files import locate, refuse_job_tempdir
 
 _QUIET_SECONDS = 10  # between the lines of a log
 
@@ -35,7 +33,7 @@ class GenerateResult(Warned):
 
 
 class GenerateCommand(GenerateOptions, InWorkspace):
-    """Sample synthetic records from a private model, at no further cost in privacy.
+    """Sample synthetic records from a private model, at no further cost in privacy. Repeat it to resume.
 
     The model must be a decoder. `prompts` and `label_shares`, as in `{"refund": 3, "other": 1}`, must be
     public, since the records repeat them.
@@ -44,17 +42,17 @@ class GenerateCommand(GenerateOptions, InWorkspace):
     positional = ("model", "count", "out")
 
     model: ModelPath = argument("MODEL", "From `train`: a folder, s3:// address or models:/NAME@ALIAS.")
-    out: AnyPath = option("The records' file. The privacy statement goes beside it.", metavar="FILE.jsonl")
+    out: AnyPath = option(
+        "A .jsonl, .csv or .parquet file. The privacy statement goes beside it.", metavar="FILE"
+    )
     prompts: AnyPaths | None = option("Public prompts, used in turn: a file, folder or glob.", None)
     device: Device = option("Where to run the model.", "auto")
     progress: Callable[[int], None] = callback("Called with the number of records so far.")
 
     def run(self) -> GenerateResult:
-        path = refuse_job_tempdir(locate(self.out), "The text")
-        if not path.name.endswith(".jsonl"):
-            raise InputError(
-                f"{flag('out')} must be a file whose name ends in .jsonl, and {path} is not.", "out"
-            )
+        from dp_sweeps.generation.output import file_of_records
+
+        path = file_of_records(self.out)
         from dp_sweeps.commands.fetching import fetched
         from dp_sweeps.generation.generation import generate_records
 

@@ -55,7 +55,7 @@ class PrepareCommand(Options, Command):
     out: AnyPath = option("The dataset's folder.", metavar="DIR")
     progress: Callable[[int], None] = callback("Called with the number of tokens written so far.")
 
-    def run(self) -> PrepareResult:
+    def run(self, adapt: Callable[[Options], Options] | None = None) -> PrepareResult:
         from dp_sweeps.cluster import encode_on_cluster, joins
         from dp_sweeps.data.dataset import Dataset
         from dp_sweeps.data.sketch import sketch_of
@@ -66,6 +66,7 @@ class PrepareCommand(Options, Command):
 
         path = refuse_job_tempdir(locate(self.out).resolve(), "The dataset")
         options = Options.checked({"name": path.name} | self.given(Options), "prepare")
+        options = adapt(options) if adapt else options
         if not options.public and (learned_from := origin_of(options).learned_from):
             what = f"The text that the vocabulary in {options.tokenizer} was learned from"
             refuse_as_public(learned_from, Workspace.at(None), what, "Use another tokenizer.")

@@ -14,7 +14,7 @@ from dp_sweeps.spec.run import Declarations
 from dp_sweeps.store.files import locate
 
 if TYPE_CHECKING:
-    from dp_sweeps.private_run.driver import Stopwatch
+    from dp_sweeps.private_run.stopwatch import Stopwatch
 
 
 class TrainResult(MechanismKeys):

@@ -27,4 +27,4 @@ class GenerateOptions(FileFormat):
         "The most new tokens in a record. Default: the length in training.", None
     )
     seed: Whole | None = option("Repeats an earlier sample. Default: a new one.", None)
-    batch_size: Count = option("Records sampled at once.", 64)
+    batch_size: Count | None = option("Records sampled at once. Default: up to 512, by their length.", None)

@@ -114,7 +114,8 @@ class Ledger(LedgerStore):
         for decide in self._entering(past):
             self._append(decide)
         for each in past.runs.values():
-            self.record(each.run, after=self.recorded(each.run), upto=each.mechanism.steps)
+            reserved = each.mechanism.steps + len(each.mechanism.side_releases)
+            self.record(each.run, after=self.recorded(each.run), upto=reserved)
 
     def preview(
         self, past: Past, run: Reservation | None = None, counts: Counts | None = None
@@ -160,7 +161,8 @@ class Ledger(LedgerStore):
         budgets = budgets_in(history)
         if delta is None:
             delta = min([budget.delta for budget in budgets] or [run.delta for run in runs] or [1e-8])
-        released = [(run, self.recorded(run.run) if run.run in entered else 0) for run in runs]
+        recorded = {run.run: self.recorded(run.run) for run in runs if run.run in entered}
+        released = [(run, min(recorded.get(run.run, 0), run.mechanism.steps)) for run in runs]
         with kept_figures(self.folder, keep) as known:
             return summarise(
                 self.unit, released, counts_in(history), sweeps_in(history), budgets, delta, known

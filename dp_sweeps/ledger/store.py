@@ -18,7 +18,7 @@ from dp_sweeps.spec import Count, InputError, RunError, Settings, Whole, as_inpu
 from dp_sweeps.store.files import Format, Location, checksum, create_if_absent, names_in
 from dp_sweeps.store.workspace import Workspace
 
-ENTRY = Format("ledger-entry", 4)
+ENTRY = Format("ledger-entry", 5)
 STEPS = Format("ledger-steps", 1)
 FIGURES = Format("ledger-figures", 1)
 # A link only says that a name and a hash belong together.
@@ -186,7 +186,8 @@ class LedgerStore:
             for number, entry in enumerate(self._entries, 1):
                 if entry.kind == "run" and id(entry) in ours:
                     log = Log(self.folder / "steps" / f"{number:08d}", STEPS)
-                    reserved = entry.details["mechanism"]["steps"]
+                    mechanism = entry.details["mechanism"]  # Its side releases are numbered after its steps.
+                    reserved = mechanism["steps"] + len(mechanism.get("side_releases", ()))
                     self._step_logs.setdefault(entry.details["run"], (log, reserved))
         if run not in self._step_logs:
             raise InputError(f"The ledger in {self.folder} has no run {run!r} on {self.name!r}.")

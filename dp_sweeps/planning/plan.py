@@ -119,7 +119,7 @@ class Plan(Guarantee, Optimization, Mechanism):
 
     @property
     def mechanism(self) -> Mechanism:
-        return Mechanism(**self.fields_of(Mechanism))
+        return Mechanism(**self.model_dump(include=set(Mechanism.model_fields)))
 
     @property
     def recipe(self) -> Recipe:

@@ -91,6 +91,7 @@ def certify_together(runs: Mechanisms, delta: float) -> Guarantee:
     This holds only if all the runs were fixed in advance. Otherwise use `budget.odometer`.
     """
     limits.check_delta(delta)
+    runs = _parts(runs)
     for run in runs:
         run.check_sizes()
         if run.noise_multiplier == 0:
@@ -116,6 +117,10 @@ def certify_together(runs: Mechanisms, delta: float) -> Guarantee:
     return best
 
 
+def _parts(runs: Sequence[Mechanism]) -> Mechanisms:
+    return tuple(part for run in runs for part in run.parts)
+
+
 def beyond_pld(runs: Mechanisms, epsilon: float, delta: float) -> bool:
     """Whether a PLD cannot be computed for runs of about this ε, so that only the Rényi bound is left."""
     too_large = sum(run.steps for run in runs) > _MAX_PLD_STEPS or epsilon > _MAX_PLD_EPSILON
@@ -132,12 +137,12 @@ def replace_one_epsilon(run: Mechanism, guarantee: Guarantee) -> float | None:
     which dp-accounting has no such bound.
     """
     if guarantee.method == "gaussian":
-        halved = run.changed(noise_multiplier=run.noise_multiplier / 2)
-        return _gaussian((halved,), guarantee.delta).epsilon
+        halved = tuple(part.changed(noise_multiplier=part.noise_multiplier / 2) for part in run.parts)
+        return _gaussian(halved, guarantee.delta).epsilon
     if guarantee.discretization is None:
         return None
     accountant = pld.PLDAccountant(dp_accounting.NeighboringRelation.REPLACE_ONE, guarantee.discretization)
-    epsilon = accountant.compose(dp_event(run)).get_epsilon(guarantee.delta - _round_off((run,)))
+    epsilon = accountant.compose(dp_event(run)).get_epsilon(guarantee.delta - _round_off(run.parts))
     # Replacing a text with nothing is one possible replacement, so the result is at least the zero-out ε.
     return max(limits.round_up(epsilon), guarantee.epsilon) if epsilon <= _MAX_PLD_EPSILON else None
 
@@ -160,7 +165,7 @@ def true_positive_rates(run: Mechanism, guarantee: Guarantee) -> tuple[AttackRat
             profile = np.array(deltas) + truncation_chance(run)
         else:
             accountant = pld.PLDAccountant(ADJACENCY, guarantee.discretization).compose(dp_event(run))
-            profile = accountant.get_delta(epsilons) + _round_off((run,))
+            profile = accountant.get_delta(epsilons) + _round_off(run.parts)
         true = (np.outer(false, np.exp(epsilons)) + profile).min(1)
     return tuple(
         AttackRate(false_positive_rate=rate, true_positive_rate=min(1.0, limits.round_up(bound, 3)))
@@ -260,12 +265,13 @@ def is_amplified(mechanism: Mechanism) -> bool:
 
 def gaussian_scale(runs: Sequence[Mechanism]) -> float:
     """The noise multiplier of a single Gaussian release that is equivalent to all of one person's steps."""
-    events = [run.scheme.event for run in runs]
+    events = [run.scheme.event for run in _parts(runs)]
     return 1 / math.hypot(*(math.sqrt(event.count) / event.noise_multiplier for event in events))
 
 
 def dp_event(*runs: Mechanism) -> dp_accounting.DpEvent:
     """Describe `runs` to dp-accounting. Equal steps are grouped, which makes composing them faster."""
+    runs = _parts(runs)
     steps: Counter[dp_accounting.DpEvent] = Counter()
     for run in filter(is_amplified, runs):
         event = run.scheme.event
@@ -282,6 +288,8 @@ def renyi_divergences(run: Mechanism, orders: Sequence[float]) -> NDArray[np.flo
 
     dp-accounting has no Rényi bound for truncation, so the caller must add `truncation_chance` to δ.
     """
+    if run.side_releases:
+        return np.sum([renyi_divergences(part, orders) for part in run.parts], axis=0)
     event = dp_accounting.SelfComposedDpEvent(_sampled_step(run.scheme.event), run.scheme.event.count)
     log = logging.getLogger("absl")  # dp-accounting warns of each order that it skips. Skipping is safe.
     level = log.level

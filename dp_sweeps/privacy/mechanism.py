@@ -12,13 +12,13 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, ClassVar, Self
 
-from pydantic import FiniteFloat, model_validator
+from pydantic import FiniteFloat, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.bands import optimised
 from dp_sweeps.privacy.randomness import CyclicSampler, GroupSampler, Key, PoissonSampler, Sampler
 from dp_sweeps.spec import Count, InputError, NonNegative, setting
-from dp_sweeps.spec.run import SamplerSettings, Sampling
+from dp_sweeps.spec.run import SamplerSettings, Sampling, SideRelease
 
 _CAP_RULE = "truncated-poisson sampling needs a max_batch_size, and no other takes one."
 _DEFAULT_SHARE = 1e-6  # The default cap on a batch may use up this share of δ.
@@ -43,6 +43,12 @@ class Mechanism(SamplerSettings):
     steps: Count
     noise_multiplier: NonNegative
     coefficients: tuple[FiniteFloat, ...] = (1.0,)  # one for each band, as in `BandedNoise`
+    side_releases: tuple[SideRelease, ...] = ()  # They follow the steps, in this order.
+
+    @model_serializer(mode="wrap")
+    def _dumped(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Few runs have side releases, and the others do not mention them."""
+        return {name: value for name, value in dump(self).items() if name != "side_releases" or value}
 
     @classmethod
     def with_defaults(cls, delta: float, **given: Any) -> Self:
@@ -84,6 +90,13 @@ class Mechanism(SamplerSettings):
     @property
     def scheme(self) -> "Scheme":
         return scheme_type(self.sampling)(self)
+
+    @property
+    def parts(self) -> tuple["Mechanism", ...]:
+        """The steps alone, and each side release as one step of everyone. ε is their composition."""
+        once: Any = {"individuals": self.individuals, "batch_size": self.individuals, "steps": 1}
+        sides = (Mechanism(**once, noise_multiplier=each.noise_multiplier) for each in self.side_releases)
+        return (self.changed(side_releases=()), *sides)
 
     @property
     def identity(self) -> dict[str, Any]:

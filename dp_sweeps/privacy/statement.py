@@ -23,7 +23,7 @@ from dp_sweeps.spec.run import Declarations, GeneratorName, Recipe
 from dp_sweeps.spec.shape import Lora, WeightsInfo, show_frozen
 from dp_sweeps.store.files import Format
 
-STATEMENT = Format("privacy-statement", 4)
+STATEMENT = Format("privacy-statement", 5)
 JSON_FILE = "privacy-statement.json"
 TEXT_FILE = "privacy-statement.md"
 PRIVATE_MARK = "has_privacy_statement"  # a key of config.json, which is copied wherever the weights are

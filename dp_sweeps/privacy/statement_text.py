@@ -7,6 +7,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.counts import counts_epsilon
 from dp_sweeps.privacy.score import summed_noise
 from dp_sweeps.privacy.statement import STATEMENT, Statement
@@ -30,10 +31,19 @@ def _templates() -> Environment:
     layout: dict[str, Any] = dict.fromkeys(["trim_blocks", "lstrip_blocks", "keep_trailing_newline"], True)
     templates = Environment(loader=PackageLoader("dp_sweeps", ""), undefined=StrictUndefined, **layout)
     templates.globals |= {"norm": math.hypot, "summed_noise": summed_noise, "counts_epsilon": counts_epsilon}
+    templates.globals["identified"] = _identified
     templates.filters |= {"code": code_span, "prose": _prose, "protected": protected}
     templates.filters |= {"whole": "{:,}".format, "short": "{:g}".format}
     templates.filters["percent"] = lambda share: f"{100 * share:g}%"
     return templates
+
+
+def _identified(statement: Statement) -> float:
+    """The highest true-positive rate at 1% false positives. The run's own bound leaves out any other run."""
+    headline = statement.headline
+    if len(statement.ledger.runs) == 1 and len(statement.counts) == len(statement.ledger.counts):
+        return statement.true_positive_rates[-1].true_positive_rate
+    return min(limits.round_up(0.01 * math.exp(min(headline.epsilon or 0, 5)) + headline.delta, 3), 1)
 
 
 def protected(unit: str) -> str:

@@ -28,7 +28,7 @@ _WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|gguf|h5|msgpack|onnx|np
 _LOADED = re.compile(rf"(?!\.git/|\.cache/)({_WEIGHTS.pattern}|.*\.index\.json|adapter_config\.json)")
 _MOST_NAMED = 8
 _MAX_BYTES = 10**7
-_PRESENT_WORDING = 3  # Version 4 differs from this one only where the ledger holds noisy counts.
+_PRESENT_FIGURES = 3  # Later versions only add noisy counts and side releases, and reword the text.
 # The fields that each older version lacks or words differently. Its checksum still protects their wording.
 _SINCE_VERSION_3 = ("notices", "not_covered", "headline.basis", "ledger.notices", "ledger.odometer")
 _SINCE_VERSION_2 = ("headline", "composed_epsilon", "replace_one_epsilon", "true_positive_rates")
@@ -72,7 +72,7 @@ def verify_statement(path: Location) -> Verified:
 def read_statement(path: Location) -> Statement:
     """Read a statement without verifying it. One of an older version is upgraded by recomputing it."""
     stated, version, _ = _read(path)
-    return stated if version >= _PRESENT_WORDING else _recompute(stated, path)
+    return stated if version >= _PRESENT_FIGURES else _recompute(stated, path)
 
 
 def _as_version_2(statement: Statement) -> tuple[Statement, list[str]]:
@@ -136,7 +136,7 @@ def _is_text_of(text: str, stated: Statement, version: int) -> bool:
     Older versions are worded differently. Their text must open with the headline, and hold no ε or δ that is
     not the statement's.
     """
-    if version >= _PRESENT_WORDING:
+    if version == STATEMENT.version:
         return text.replace("\r\n", "\n") == markdown(stated)
     found = [float(figure) for figure in _FIGURE.findall(text)]
     own = [float(figure) for figure in _FIGURE.findall(markdown(stated))]

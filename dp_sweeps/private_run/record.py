@@ -15,7 +15,7 @@ from dp_sweeps.spec.run import Declarations, Execution, GeneratorName
 from dp_sweeps.store.files import Address, Format
 from dp_sweeps.store.workspace import Workspace
 
-PRIVATE_RUN = Format("private-run", 3)
+PRIVATE_RUN = Format("private-run", 4)
 
 
 class PrivateRun(Settings):

@@ -372,9 +372,9 @@ def _mechanism(spec: PrivateSpec, plan: Plan | None, individuals: int, warnings:
     sizes = {"individuals": individuals, "batch_size": spec.batch_size or individuals, "steps": spec.steps}
     with as_input_error("Cannot train on this data"):
         multiplier = plan.noise_multiplier if plan else 0
-        sampler = spec.fields_of(SamplerSettings)
+        sampler = spec.fields_of(SamplerSettings) | {"side_releases": spec.side_releases}
         asked = Mechanism.with_defaults(spec.delta, **sizes, **sampler, noise_multiplier=multiplier)
-    if plan is None:
+    if plan is None or spec.side_releases:  # A plan knows nothing of those.
         return calibrate(asked, spec.epsilon, spec.delta)[0]
     same_target = (spec.epsilon, spec.delta) == (plan.budget.epsilon, plan.delta)
     if individuals != plan.individuals:

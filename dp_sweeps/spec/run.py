@@ -245,6 +245,13 @@ class Execution(Settings):
     checkpoint_seconds: NonNegative = 120.0
 
 
+class SideRelease(Settings):
+    """A noisy sum that a run pays for beside its steps. Each individual gives a vector of norm at most 1."""
+
+    name: str
+    noise_multiplier: Positive  # the standard deviation of each coordinate's Gaussian noise
+
+
 class PrivateSpec(SamplerSettings):
     """The settings that a user asks of any private run. Each learner's spec adds its own."""
 
@@ -255,6 +262,7 @@ class PrivateSpec(SamplerSettings):
     steps: Count
     log_every: Count | None = None
     score: bool = False  # whether a new run holds out a few people, and releases a noisy score on them
+    side_releases: tuple[SideRelease, ...] = ()  # for synthetic data. They take their part of `epsilon`.
     merge: bool = False  # whether an adapter is exported inside its base model
     generator: Annotated[Literal["cryptographic"], AnyCase] = "cryptographic"  # There is no other.
     execution: Execution = Execution()

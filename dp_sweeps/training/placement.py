@@ -65,9 +65,12 @@ class Placement:
         """
         if not shape.runs_their_code or (shape.compiles and self.compiled):
             return self
-        is_large = shape.compiles and bool(shape.rank) and shape.width >= _LEAST_BF16_WIDTH
-        bf16 = self.bf16 or (self.bf16_if_large and is_large)
+        bf16 = self.bf16 or (shape.compiles and bool(shape.rank) and self.rounds(shape.width))
         return replace(self, compiled=False, cuda_graphs=False, bf16=bf16)
+
+    def rounds(self, width: int) -> bool:
+        """Whether this is a CPU on which a Llama of that width is quicker in bf16."""
+        return self.bf16_if_large and width >= _LEAST_BF16_WIDTH
 
     def attention(self, seq_len: int) -> list[SDPBackend]:
         is_slow = self.bf16 and self.device.type == "cpu" and seq_len <= _MOST_PLAIN_ATTENTION

@@ -16,7 +16,7 @@ from dp_sweeps.api import results
 from dp_sweeps.cli.main import app
 from dp_sweeps.commands.auto import choices, counting
 from dp_sweeps.commands.auto.design import Calls
-from dp_sweeps.commands.auto.texts import Setup
+from dp_sweeps.commands.auto.setup import Setup
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.ledger.ledger import Past
 from dp_sweeps.ledger.pointer import ledger_of

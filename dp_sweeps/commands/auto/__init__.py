@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NotRequired, TypedDict
 
 from dp_sweeps.commands.auto.output import narrating
+from dp_sweeps.commands.auto.synthetic import SyntheticOptions
 from dp_sweeps.commands.command import Row, Warned, ask, say, show_rows
 from dp_sweeps.commands.models import MODEL_HELP, AnyModels, Tuning
 from dp_sweeps.commands.plan import PlanResult
@@ -13,12 +14,17 @@ from dp_sweeps.options import EPSILON_HELP, DataPaths, Name, Overrides, Switch, 
 from dp_sweeps.planning.request import PlanningHints
 from dp_sweeps.preparation.options import TextOptions, TokenizerName
 from dp_sweeps.spec import Count, Positive
+from dp_sweeps.spec.shape import WeightsRef
 
 
 class AutoResult(TrainResult):
     law: str | None  # its file, as are the other two
     plan: str  # For a head, this is its training spec, and there is no report.
     report: str | None
+    # These further keys come with `synthetic`. The statement is then the one beside the file.
+    path: NotRequired[str]
+    count: NotRequired[int]
+    evidence: NotRequired[Row]  # the figures of the page at its `path`
 
 
 class AutoDesign(Warned):
@@ -43,6 +49,7 @@ class AutoDesign(Warned):
     model: str
     provisional: bool  # whether another plan will replace that one, once counts, a law or a head are there
     train: TrainDryRun
+    synthetic: Row | None  # the `count` of records, the `judge`, and the `seconds` for writing them
     seconds: float
 
 
@@ -54,7 +61,7 @@ class AutoProgress(TypedDict):
     result: NotRequired[Any]
 
 
-class AutoCommand(TextOptions, Tuning, PlanningHints, RunOptions):
+class AutoCommand(TextOptions, SyntheticOptions, Tuning, PlanningHints, RunOptions):
     """Go from sensitive text and a budget to a private model. It asks first. Repeat it to resume.
 
     It prepares, sweeps, fits, plans and trains, and returns the result of `train` with the law, plan and
@@ -66,6 +73,8 @@ class AutoCommand(TextOptions, Tuning, PlanningHints, RunOptions):
 
     Labelled text gets a head on a frozen encoder, the best of `models`. With compute to spare, an adapter
     goes on from that head. Every model gets a private `score`.
+
+    With `synthetic`, `out` is a file of that many new records, with a statement and a page of evidence.
     """
 
     positional = ("sensitive",)
@@ -97,6 +106,11 @@ class AutoCommand(TextOptions, Tuning, PlanningHints, RunOptions):
     confirm: Callable[[AutoDesign], bool] | None = callback("Asked whether to go ahead with a design.", None)
     progress: Callable[[AutoProgress], None] = callback("Called as each stage begins, goes on and ends.")
 
+    def tuned(self, model: Any) -> str | WeightsRef:
+        """For synthetic data, pretrained weights learn to write each label's text and not to classify it."""
+        tuned = super().tuned(model)
+        return tuned.changed(task="generate") if self.synthetic and isinstance(tuned, WeightsRef) else tuned
+
     def run(self) -> AutoResult | AutoDesign:
         from dp_sweeps.commands.auto.stages import run_auto
 
@@ -113,13 +127,14 @@ class AutoCommand(TextOptions, Tuning, PlanningHints, RunOptions):
             return
         say("\nDone", style="bold")
         labels = {
+            "path": "Records",
             "model": "Model",
             "statement_text": "Statement",
             "report": "Report",
             "plan": "Plan",
             "law": "Law",
         }
-        show_rows(((label, result[key]) for key, label in labels.items() if result[key]), 13)
+        show_rows(((label, result[key]) for key, label in labels.items() if result.get(key)), 13)
 
 
 def _ask(design: AutoDesign) -> bool:

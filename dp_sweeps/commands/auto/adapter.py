@@ -105,4 +105,4 @@ def _asking(calls: Calls, **changes: Any) -> Calls:
 
 
 def _mechanism(result: Any) -> Mechanism:
-    return Mechanism.model_validate({name: result[name] for name in Mechanism.model_fields})
+    return Mechanism.model_validate({name: result[name] for name in Mechanism.model_fields if name in result})

@@ -75,11 +75,12 @@ def release(counts: Counts, past: Past, dataset: Dataset, ledger: TextLedger, ot
     lengths = split.lengths(chosen)
     has_text = lengths > 0  # A person without text keeps one empty sequence, and must be in no bin.
     owned = split.counts(people)
-    framing = 2 + max(map(len, split.layout.framing.label_prompts), default=0)
+    prompts = np.array([len(each) for each in split.layout.framing.label_prompts] or [0])
+    lengths = lengths + 2 + prompts.take(split.stored(chosen, 1).targets_B, mode="clip")  # with the framing
     edges = [*(edge for edge in _LENGTH_BINS if edge < split.seq_len), split.seq_len]
     tops = [*edges[:-1], split.seq_len - 1]  # One more bin is for the records that fill a whole sequence.
     places = {
-        LENGTHS: (np.searchsorted(tops, lengths[has_text] + framing), len(edges) + 1),
+        LENGTHS: (np.searchsorted(tops, lengths[has_text]), len(edges) + 1),
         RECORDS: (np.searchsorted(_RECORD_BINS, owned[has_text], "right") - 1, len(_RECORD_BINS)),
     }
     noisy = {

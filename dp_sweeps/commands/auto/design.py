@@ -27,12 +27,13 @@ from dp_sweeps.preparation.options import Vouched
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.counts import Counts, with_counts
 from dp_sweeps.privacy.summary import Headline, Summary
-from dp_sweeps.private_run.driver import Stopwatch
+from dp_sweeps.private_run.stopwatch import Stopwatch
 from dp_sweeps.spec import InputError, flag, show_duration
 from dp_sweeps.spec.files import overridden
 from dp_sweeps.spec.run import Execution, Optimization
 from dp_sweeps.spec.shape import ModelSpec, WeightsRef
 from dp_sweeps.store.files import Location, write_bytes
+from dp_sweeps.synthesis.budget import sampling_seconds, side_releases
 
 _RETIMINGS = 3
 _CLOSE = 0.7, 1.05  # the share of the hours at which the search for the compute ends
@@ -73,6 +74,9 @@ class Calls:
     def signal(self) -> float:
         budget = self.budget(0)
         return signal(budget["individuals"], budget["epsilon"], budget["delta"])
+
+    def enough_flops(self, shape: ModelSpec) -> float:
+        return enough_examples(self.signal) * Optimization().example_flops(shape)
 
     def shape(self, model: str | WeightsRef) -> ModelSpec:
         variant = self.question.variant if isinstance(model, str) else None
@@ -139,10 +143,14 @@ class Calls:
         if planned is None:
             spec = {"learner": "head", "model": self.question.pretrained, "epsilon": self.question.epsilon}
             write_bytes(self.head_spec, yaml.safe_dump(spec | {"delta": self.budget(0)["delta"]}).encode())
+        overrides = asked.overrides | {"score": True}
+        if table := self.question.synthetic:
+            overrides["side_releases"] = side_releases(table, self.question.epsilon, self.budget(0)["delta"])
+            options["out"] = None  # That is the file of records, and the generator stays in the workspace.
         command = TrainCommand.of(
             plan=planned or self.head_spec,
             data=self.sensitive.path,
-            overrides=asked.overrides | {"score": True},
+            overrides=overrides,
             register=asked.register_,
             **asked.given(Vouched),
             **asked.model_dump(include={"workers", "merge", "other_people", "eval_data", "workspace"}),
@@ -162,8 +170,7 @@ def design(calls: Calls, job: Job) -> AutoDesign:
 
 def _proposed(calls: Calls, job: Job) -> AutoDesign:
     """The compute past which little is gained, and a quicker choice."""
-    shape = calls.shape(calls.question.models[-1])
-    flops = enough_examples(calls.signal) * Optimization().example_flops(shape)
+    flops = calls.enough_flops(calls.shape(calls.question.models[-1]))
     found = _at(calls, job, float(f"{flops:.2g}"))
     less = float(f"{_QUICKER * flops:.2g}")
     return found | {"quicker": {"flops": less, "seconds": found["seconds"] * less / found["flops"]}}
@@ -256,6 +263,8 @@ def _at(calls: Calls, job: Job, flops: float) -> AutoDesign:
         swept = None
     if swept and planned and swept["seconds"] is None:  # On a cluster, assume the private run's pace.
         swept["seconds"] = run["seconds"] * swept["flops"] / planned["flops"]
+    table = calls.question.synthetic
+    sampling = sampling_seconds(table, run, bool(calls.question.hours)) if table else 0
     return {
         "dry_run": True,
         "name": calls.folder.name,
@@ -278,7 +287,8 @@ def _at(calls: Calls, job: Job, flops: float) -> AutoDesign:
         "plan": planned,
         "provisional": provisional,
         "train": run,
-        "seconds": run["seconds"] + ((swept and swept["seconds"]) or 0),
+        "synthetic": {"count": table.count, "judge": table.judge, "seconds": sampling} if table else None,
+        "seconds": run["seconds"] + sampling + ((swept and swept["seconds"]) or 0),
         "warnings": [*(swept["warnings"] if swept else ()), *run["warnings"]],
     }
 

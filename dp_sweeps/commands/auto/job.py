@@ -16,8 +16,9 @@ from dp_sweeps.spec import Count, InputError, Positive, Settings, as_input_error
 from dp_sweeps.spec.files import overridden
 from dp_sweeps.spec.shape import NameOrWeights, Variant, WeightsRef
 from dp_sweeps.store.files import Format, Location
+from dp_sweeps.synthesis.table import Table
 
-AUTO = Format("auto", 2)
+AUTO = Format("auto", 3)
 _FILE = "auto.json"
 
 
@@ -34,10 +35,11 @@ class Question(Settings):
     vocab_size: Count | None
     sweep_overrides: dict[str, str]
     tuning: dict[str, Any] = Field(default={})  # `lora` and `freeze`, for a model that `auto` chooses
+    synthetic: Table | None = None
     wants_head: bool = False  # A head on a frozen encoder takes one pass over the text, and needs no budget.
 
     @classmethod
-    def of(cls, asked: AutoCommand, is_labelled: bool, has_default: bool) -> Self:
+    def of(cls, asked: AutoCommand, is_labelled: bool, has_default: bool, table: Table | None) -> Self:
         """`has_default` says whether `auto` may choose a pretrained model, if none is given."""
         models = [asked.tuned(model) for model in asked.models]
         wants_head = is_labelled and _is_for_a_head(asked, models)
@@ -59,7 +61,7 @@ class Question(Settings):
                 f"`auto` plans the run itself, so it cannot set {others[0]}. Set only execution and "
                 "log_every, or use `dp-sweeps train` on its plan."
             )
-        given = asked.model_dump(include=set(cls.model_fields) - {"models", "sweep_overrides"})
+        given = asked.model_dump(include=set(cls.model_fields) - {"models", "sweep_overrides", "synthetic"})
         given["sweep_overrides"] = {  # How a sweep is executed does not change the plan.
             key: str(value)
             for key, value in asked.sweep_overrides.items()
@@ -68,7 +70,7 @@ class Question(Settings):
         if not models:
             given["tuning"] = asked.model_dump(mode="json", include={"lora", "freeze"}, exclude_none=True)
         with as_input_error("auto"):
-            return cls(**given, models=tuple(models), wants_head=wants_head)
+            return cls(**given, models=tuple(models), wants_head=wants_head, synthetic=table)
 
     @property
     def pretrained(self) -> list[str]:

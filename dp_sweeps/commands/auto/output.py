@@ -61,7 +61,7 @@ def _show_design(design: "AutoDesign") -> None:
             ("", f"{plan['flops']:.2g} FLOPs, about {show_duration(run['seconds'])} on {where}{resumed}"),
             (
                 "Time in all",
-                f"about {show_duration(design['seconds'])} of training, timed on made-up rows of full length",
+                f"about {show_duration(design['seconds'])}, timed on made-up rows of full length",
             ),
         ]
     else:
@@ -72,6 +72,15 @@ def _show_design(design: "AutoDesign") -> None:
         rows += [
             ("Compute", "More than this would gain little."),
             ("Quicker", f"{choice}, for a poorer model"),
+        ]
+    if wanted := design["synthetic"]:
+        rows += [
+            (
+                "Synthetic",
+                f"{wanted['count']:,} records, chosen from more by a private judge on {wanted['judge']}",
+            ),
+            ("", f"Writing them takes about {show_duration(wanted['seconds'])} of the time in all."),
+            ("", "ε covers the generator, the judge, the counts of the labels, and a page of evidence."),
         ]
     rows.append(("Score", "on a few percent of the individuals, who are held out of training"))
     show_rows(rows)
@@ -108,6 +117,20 @@ def _show_counts(counts: Row) -> None:
     )
 
 
+def _show_synthetic(result: Row) -> None:
+    evidence = result["evidence"]
+    accuracy = "{value:.1%} (90% interval {low:.1%} to {high:.1%})".format(**evidence["accuracy"])
+    closer = "It seems" if evidence["is_closer"] else "It does not seem"
+    say(f"Wrote {result['count']:,} records to {result['path']}", style="bold")
+    rows = [
+        ("Usefulness", f"A model trained on them has an accuracy of {accuracy} on held-out people."),
+        ("", f"The commonest answer has {evidence['baseline']['value']:.1%}."),
+        ("Closeness", f"{closer} closer to the people whom it learned from than to held-out people."),
+        ("Evidence", evidence["path"]),
+    ]
+    show_rows(rows, 13)
+
+
 def _show_download(update: Row) -> None:
     say(f"Using {update.get('encoder') or update['model']}, downloaded if need be.")
 
@@ -128,6 +151,7 @@ _STAGES: dict[str, tuple[str, Callable[[Any], None]]] = {
     "plan": ("Planning the private run", PlanCommand.show),
     "report": ("Writing the report", lambda result: say(f"Report: {result['report']}")),
     "train": ("Training privately on the sensitive text", TrainCommand.show),
+    "synthetic": ("Writing candidates, and choosing the best with a private judge", _show_synthetic),
 }
 
 
@@ -152,5 +176,6 @@ def narrating() -> Iterator[Callable[["AutoProgress"], None]]:
             "sweep": watch_sweep,
             "head": watcher(),
             "train": watcher(),
+            "synthetic": lambda count: narrate(f"  {count:,} candidates"),
         }
         yield watch

@@ -10,7 +10,10 @@ from dp_sweeps.commands.auto.adapter import design_of_both, plan_of_adapter, tra
 from dp_sweeps.commands.auto.choices import refuse_hopeless
 from dp_sweeps.commands.auto.design import Calls, design, exceeds, law_plan, with_plan
 from dp_sweeps.commands.auto.job import Job
-from dp_sweeps.commands.auto.texts import CHANGED, COUNTED, Setup, adopt
+from dp_sweeps.commands.auto.setup import Setup
+from dp_sweeps.commands.auto.synthesizing import judge_for, synthesized
+from dp_sweeps.commands.auto.texts import CHANGED, COUNTED, adopt
+from dp_sweeps.generation.output import check_out, file_of_records
 from dp_sweeps.ledger.ledger import Ledger, Past
 from dp_sweeps.privacy.counts import Counts, counts_epsilon
 from dp_sweeps.spec import InputError, RunError, flag
@@ -36,12 +39,15 @@ def run_auto(asked: AutoCommand) -> AutoResult | AutoDesign:
             refuse_hopeless(designed["plan"])
         designed["warnings"] = setup.warnings + designed["warnings"]
         asked.progress({"stage": "design", "result": designed})
+        if asked.synthetic:
+            check_out(file_of_records(asked.out), () if is_new else calls.ledger.runs())
         if asked.dry_run:
             return designed
         if is_new:
             _agree(asked, job, designed)
 
         calls = replace(calls, sensitive=adopt(calls.sensitive, folder))
+        judge = judge_for(calls) if asked.synthetic else None
         job = job.changed(flops=designed["flops"])
         job.write(folder)
         if calls.counts:
@@ -52,6 +58,8 @@ def run_auto(asked: AutoCommand) -> AutoResult | AutoDesign:
             calls.ledger.enter(Past(counts=[Counts.model_validate(counted["entry"])]))
             setup.warnings += counted["warnings"]
         result = _stages(calls, job, designed)
+        if judge:
+            result = synthesized(calls, judge, result)
     result["warnings"] = list(dict.fromkeys(setup.warnings + result["warnings"]))
     return result
 
@@ -62,7 +70,7 @@ def _owning_up_to_counts(ledger: Ledger) -> Iterator[None]:
     try:
         yield
     except (InputError, RunError) as error:
-        if "was spent" in str(error) and (counts := ledger.counts_for(None)):
+        if counts := ledger.counts_for(None):
             error.args = (
                 f"{error} Noisy counts came earlier, and have cost ε = {counts_epsilon(counts):g}.",
             )
@@ -91,15 +99,19 @@ def _stages(calls: Calls, job: Job, agreed: AutoDesign) -> AutoResult:
     warnings: list[str] = []
 
     def stage(name: str, work: Callable[[], Any]) -> Any:
-        progress({"stage": name})
+        # A plan's noise and guarantee leave out the side releases, so the design stands for it.
+        is_shown = name != "plan" or not calls.question.synthetic
+        if is_shown:
+            progress({"stage": name})
         result = job.results.get(name)
         if not result:
             result = work()
             if name != "train":
                 job.results[name] = result
                 job.write(calls.folder)
-        progress({"stage": name, "result": result})
-        warnings.extend(result["warnings"])
+        if is_shown:
+            progress({"stage": name, "result": result})
+            warnings.extend(result["warnings"])
         return result
 
     def updates(name: str) -> Callable[[Any], None]:
@@ -121,8 +133,10 @@ def _stages(calls: Calls, job: Job, agreed: AutoDesign) -> AutoResult:
         note = f"With the noisy counts that came before this run, the model has ε = {job.question.epsilon:g}."
         planned = planned | {"warnings": [note, *planned["warnings"]]}
     if planned:
+        files |= {"law": str(law) if fitted else None, "plan": str(plan)}
+    if planned and not calls.question.synthetic:
         stage("report", lambda: calls.report(planned, fitted, page))
-        files = {"law": str(law) if fitted else None, "plan": str(plan), "report": str(page)}
+        files["report"] = str(page)
 
     real = with_plan(calls, job, planned) if planned and agreed["provisional"] else agreed
     is_new = real["train"]["status"] == "new"
