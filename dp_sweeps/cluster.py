@@ -5,8 +5,8 @@ import logging
 import math
 import os
 import secrets
-import ssl
-from collections import deque
+import signal
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
@@ -14,14 +14,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar, cast
 from unittest.mock import patch
-from urllib.request import Request, urlopen
 
 import yaml
 
 from dp_sweeps.preparation.prepare import encode_here
 from dp_sweeps.spec.errors import COMMAND_LINE_VARIABLE, InputError, RunError
 from dp_sweeps.spec.run import Execution
-from dp_sweeps.store.outages import PATIENCE_VARIABLE, is_outage
+from dp_sweeps.store.outages import PATIENCE_VARIABLE, is_outage, waiting_out_outages
 from dp_sweeps.tasks.encoding import Encoded, Encoder
 
 RETRIES = 3  # A run is restarted this often after crashes with no new checkpoint between them.
@@ -35,10 +34,14 @@ _DRIVER_ENVIRONMENT = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # The workspace has the curves.
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # Ctrl-C must reach our own clean-up.
 }
+_EMBEDDED_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # It listens on the loopback interface alone.
+    "RAY_worker_niceness": "0",  # At Ray's 15, any other work on this machine would starve training.
+}
 # Ray trains outside a worker's main thread. There, glibc's extra arenas refault memory at every step.
 _WORKER_ENVIRONMENT = {"MALLOC_ARENA_MAX": "1"}
 _LAUNCHER_FILE = "~/ray_bootstrap_config.yaml"  # `ray up` leaves it on the head node.
-_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+_MOST_PATIENCE = 1e6  # seconds. A collective counts its timeout in 32 bits of milliseconds.
 _MOST_NODES = 1000  # A group of workers that has no limit counts as this many.
 _log = logging.getLogger(__name__)
 _loaded: dict[str, Encoder] = {}  # the encoders that this worker has fetched, by fingerprint
@@ -50,8 +53,7 @@ T = TypeVar("T")
 def connected() -> Iterator[None]:
     """Use the Ray that this process has, or that `RAY_ADDRESS` names, or else start one for the block."""
     embedded = not joins()
-    loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"} if embedded else {}
-    for name, value in (_DRIVER_ENVIRONMENT | loopback).items():
+    for name, value in (_DRIVER_ENVIRONMENT | (_EMBEDDED_ENVIRONMENT if embedded else {})).items():
         os.environ.setdefault(name, value)
     import ray
 
@@ -114,59 +116,40 @@ def possible_nodes() -> list[Node]:
 
     Ray has no public call for this, so the autoscaler's settings are read. That works only on the head node.
     """
-    spec = _ray_cluster()
-    if spec.get("enableInTreeAutoscaling"):
-        head = _pod_resources(spec["headGroupSpec"])
-        most = _MOST_NODES
-        groups = [
-            (_pod_resources(group), group["maxReplicas"] * group.get("numOfHosts", 1))
-            for group in spec.get("workerGroupSpecs", ())
-        ]
-    else:
-        file = Path(_LAUNCHER_FILE).expanduser()
-        config = yaml.safe_load(file.read_text()) if file.is_file() else {}
-        kinds = config.get("available_node_types")
-        if not kinds:
-            return []
-        head = kinds[config["head_node_type"]].get("resources", {})
-        most = min(config["max_workers"], _MOST_NODES)
-        groups = [(kind.get("resources", {}), kind.get("max_workers", most)) for kind in kinds.values()]
-    workers = [node for node, count in groups for _ in range(min(count, most))]
+    file = Path(_LAUNCHER_FILE).expanduser()
+    config = _kuberay_config() or (yaml.safe_load(file.read_text()) if file.is_file() else {})
+    kinds = config.get("available_node_types")
+    if not kinds:
+        return []
+    most = min(config["max_workers"], _MOST_NODES)
+    workers = [
+        kind.get("resources", {})
+        for kind in kinds.values()
+        for _ in range(min(kind.get("max_workers", most), most))
+    ]
     workers.sort(key=lambda node: (node.get("GPU", 0), node.get("CPU", 0)), reverse=True)
-    return [head, *workers[:most]]
+    return [kinds[config["head_node_type"]].get("resources", {}), *workers[:most]]
 
 
-def _ray_cluster() -> dict[str, Any]:
-    """The spec of this pod's RayCluster, if any. KubeRay lets the head of one that scales read it."""
+def _kuberay_config() -> dict[str, Any]:
+    """This pod's RayCluster in `ray up`'s terms. KubeRay lets the head of one that scales read it."""
     name = os.environ.get("RAY_CLUSTER_NAME")
     namespace = os.environ.get("RAY_CLUSTER_NAMESPACE")
-    if not (name and namespace and (_ACCOUNT / "token").is_file()):
+    if not (name and namespace):
         return {}
-    host = os.environ.get("KUBERNETES_SERVICE_HOST", "kubernetes.default")
-    server = f"{f'[{host}]' if ':' in host else host}:{os.environ.get('KUBERNETES_SERVICE_PORT_HTTPS', 443)}"
-    url = f"https://{server}/apis/ray.io/v1/namespaces/{namespace}/rayclusters/{name}"
     try:
-        token = (_ACCOUNT / "token").read_text().strip()
-        request = Request(url, headers={"Authorization": f"Bearer {token}"})
-        context = ssl.create_default_context(cafile=_ACCOUNT / "ca.crt")
-        with urlopen(request, timeout=60, context=context) as answer:
-            return json.load(answer)["spec"]
-    except OSError as error:
+        from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
+        from ray.autoscaler._private.kuberay.node_provider import KubernetesHttpApiClient
+
+        cluster = KubernetesHttpApiClient(namespace).get(f"rayclusters/{name}")
+    except (ImportError, OSError) as error:
         _log.warning("The autoscaler's limits cannot be read, so only the nodes present count. %s", error)
         return {}
-
-
-def _pod_resources(group: dict[str, Any]) -> Node:
-    """The CPUs and GPUs that Ray gives a pod of this group, from the first setting that names them."""
-    container = group["template"]["spec"]["containers"][0].get("resources", {})
-    sources = *map(group.get, ("resources", "rayStartParams")), *map(container.get, ("limits", "requests"))
-    node: Node = {}
-    for key, quantity in (item for source in sources if source for item in source.items()):
-        if key in ("CPU", "num-cpus", "cpu"):
-            node.setdefault("CPU", math.ceil(float(str(quantity).replace("m", "e-3"))))
-        elif key in ("GPU", "num-gpus") or (key.endswith("gpu") and float(quantity)):
-            node.setdefault("GPU", math.ceil(float(quantity)))
-    return node
+    return (
+        _derive_autoscaling_config_from_ray_cr(cluster)
+        if cluster["spec"].get("enableInTreeAutoscaling")
+        else {}
+    )
 
 
 def place(execution: Execution, cluster: list[Node]) -> Execution:
@@ -212,29 +195,64 @@ def ray_storage() -> Iterator[dict[str, str]]:
         yield {"name": os.path.basename(scratch), "storage_path": scratch}
 
 
-def run_together(work: Callable[[], T], execution: Execution, retries: int = 0) -> T:
-    """Call `work` on every worker of a placed `execution`, in one torch group. Returns the first's result."""
-    from ray import train
-    from ray.train.torch import TorchTrainer
+def run_together(
+    work: Callable[[], T], execution: Execution, checkpoints: Callable[[], int] | None = None
+) -> T:
+    """Call `work` on every worker of a placed `execution`, in one torch group. Returns the first's result.
 
-    with ray_storage() as storage:
+    Given a count of its `checkpoints`, work that crashes is started again, `RETRIES` times for each count.
+    Ray's own limit is a total, which a long run on spot machines would use up.
+    """
+    from ray.train import WorkerGroupError
+
+    crashes: Counter[int] = Counter()
+    with waiting_out_outages() as patience:
+        while True:
+            try:
+                return _run_once(work, execution, patience)
+            except WorkerGroupError as error:
+                # If one worker names a cause, report that. The others failed only because it left.
+                for cause in error.worker_failures.values():
+                    if isinstance(cause, InputError | RunError) or is_outage(cause):
+                        raise cause from None
+                reached = checkpoints() if checkpoints else 0
+                crashes[reached] += 1
+                if not checkpoints or crashes[reached] > RETRIES:
+                    raise
+
+
+def _run_once(work: Callable[[], T], execution: Execution, patience: float) -> T:
+    from ray import train
+    from ray.train.torch import TorchConfig, TorchTrainer
+
+    with ray_storage() as storage, _usual_ctrl_c():
         trainer = TorchTrainer(
             lambda: work(),
+            # While the first worker waits out an outage, the others wait for it in a collective.
+            torch_config=TorchConfig(timeout_s=TorchConfig.timeout_s + int(min(patience, _MOST_PATIENCE))),
             scaling_config=train.ScalingConfig(
                 num_workers=execution.workers,
                 use_gpu=execution.device == "cuda",  # which also chooses NCCL over gloo
                 resources_per_worker=worker_resources(execution),
             ),
-            run_config=train.RunConfig(**storage, failure_config=train.FailureConfig(max_failures=retries)),
+            run_config=train.RunConfig(**storage),
         )
-        try:
-            return cast(T, trainer.fit().return_value)
-        except train.WorkerGroupError as error:
-            # If one worker names a cause, report that. The others failed only because it left.
-            for cause in error.worker_failures.values():
-                if isinstance(cause, InputError | RunError) or is_outage(cause):
-                    raise cause from None
+        return cast(T, trainer.fit().return_value)
+
+
+@contextmanager
+def _usual_ctrl_c() -> Iterator[None]:
+    """In the main thread, Ray Train takes over Ctrl-C for good. It stops the workers, and exits with 1."""
+    own = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    except SystemExit:
+        if signal.getsignal(signal.SIGINT) is own:
             raise
+        raise KeyboardInterrupt from None
+    finally:
+        if signal.getsignal(signal.SIGINT) is not own:
+            signal.signal(signal.SIGINT, own)
 
 
 def encode_on_cluster(encoder: Encoder, batches: Iterator[list[Any]]) -> Generator[Encoded, None, None]:

@@ -7,8 +7,8 @@ from dp_sweeps.store.files import create_if_absent
 from dp_sweeps.store.workspace import machine_key, state_folder
 
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-# Two test processes share the cores: neither spins up threads, and neither starves the other's Ray workers.
-os.environ.update(OMP_NUM_THREADS="1", RAY_worker_niceness="0")
+# Two test processes share the cores, so neither spins up threads.
+os.environ["OMP_NUM_THREADS"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from dp_sweeps import cluster
-from dp_sweeps.cluster import MLFLOW_SECONDS, RETRIES, run_together
+from dp_sweeps.cluster import MLFLOW_SECONDS, run_together
 from dp_sweeps.ledger.ledger import Past
 from dp_sweeps.privacy.summary import Summary
 from dp_sweeps.private_run import exporting
@@ -94,7 +94,12 @@ def _execute(
     )
     with every(workspace.refresh_seconds, report), every(MLFLOW_SECONDS, mirror):
         failed = f"{run.name} failed. The same command resumes it."
-        _on_workers(partial(execute_private, assignment), execution, RETRIES, failed)
+        _on_workers(
+            partial(execute_private, assignment),
+            execution,
+            failed,
+            lambda: len(PrivateRun.read(workspace, run.name).points),
+        )
     with waiting_out_outages():
         ledger.update_pointers()
         report()
@@ -106,7 +111,7 @@ def _measure(job: Resolved, rehearse: bool) -> dict[str, Any]:
 
     with _placed(job.request.spec.execution) as execution:
         work = partial(measure, job.run.learner, job.run.mechanism, job.dataset, execution, rehearse)
-        return _on_workers(work, execution, 0, "The dry run failed.")
+        return _on_workers(work, execution, "The dry run failed.")
 
 
 @contextmanager
@@ -144,13 +149,15 @@ def _placed(execution: Execution) -> Iterator[Execution]:
         yield execution
 
 
-def _on_workers(work: Callable[[], Any], execution: Execution, retries: int, failed: str) -> Any:
+def _on_workers(
+    work: Callable[[], Any], execution: Execution, failed: str, checkpoints: Callable[[], int] | None = None
+) -> Any:
     if not _on_ray(execution):
         return work()
     from ray.train import TrainingFailedError
 
     try:
-        return run_together(work, execution, retries)
+        return run_together(work, execution, checkpoints)
     except TrainingFailedError as error:
         raise RunError(f"{failed} {error}") from None
 

@@ -25,7 +25,7 @@ def is_outage(error: BaseException) -> bool:
 
 
 @contextmanager
-def waiting_out_outages() -> Iterator[None]:
+def waiting_out_outages() -> Iterator[float]:
     """Enter this only after storage has answered once, so that a mistyped address still fails at once."""
     global _patience
     before = _patience
@@ -34,7 +34,7 @@ def waiting_out_outages() -> Iterator[None]:
     except InputError as error:
         raise InputError(f"{PATIENCE_VARIABLE} is a number of seconds: {error}") from None
     try:
-        yield
+        yield _patience
     finally:
         _patience = before
 
