@@ -21,7 +21,7 @@ from dp_sweeps.data.split import NO_LABEL, Split
 from dp_sweeps.ledger.joining import is_of, past_of, statement_of_weights
 from dp_sweeps.ledger.overlap import refuse_overlap
 from dp_sweeps.ledger.pointer import ledger_of
-from dp_sweeps.models.pretrained import Fetched
+from dp_sweeps.models.pretrained import Fetched, on_disk
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.calibration import calibrate
 from dp_sweeps.privacy.mechanism import Mechanism
@@ -136,4 +136,7 @@ def _untuned(scorer: Scorer, fetched: Fetched, statement: Statement | None) -> S
     """A private model's starting weights, if they are on the hub or under an adapter. Else random weights."""
     start = statement.starting_weights if statement else None
     address = (fetched.base and fetched.base.folder) or (start.name if start and start.revision else None)
-    return Scorer.load(Fetched(address, address), scorer.model.device) if address else scorer.untrained()
+    if not address:
+        return scorer.untrained()
+    with on_disk(address) as folder:
+        return Scorer.load(Fetched(folder, address), scorer.model.device)

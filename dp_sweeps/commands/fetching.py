@@ -45,12 +45,12 @@ def _base_of(folder: Path, workspace: Workspace) -> Base | None:
     named = json.loads((folder / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
     if start.revision or "/" in named:
         return Base(start.sha256, None)
-    places = [Path(named), folder.parent / named]
+    places = [locate(named), folder.parent / named]
     if (remembered := base_file(start.sha256)).is_file():
-        places.insert(0, Path(remembered.read_text(encoding="utf-8")))
+        places.insert(0, locate(remembered.read_text(encoding="utf-8")))
     with suppress(InputError):
         if recorded := PrivateRun.read(workspace, statement.run).learner.starting_weights:
-            places.insert(0, Path(recorded.address))
+            places.insert(0, locate(recorded.address))
     for place in places:
         if (place / "config.json").is_file():
             return Base(start.sha256, str(place))

@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tokenizers import Tokenizer, processors
 from torch import Tensor
 from transformers.utils import logging as transformers_logging
 
 from dp_sweeps.data.dataset import Dataset, Manifest
 from dp_sweeps.data.split import Special
 from dp_sweeps.learners.learner import Export, PublicPoint, WrongExport
+from dp_sweeps.models.pretrained import on_disk
 from dp_sweeps.privacy.statement import PRIVATE_MARK, Statement
 from dp_sweeps.privacy.statement_text import markdown
 from dp_sweeps.privacy.verification import ADAPTER_FILE, WEIGHTS_FILE
@@ -19,6 +21,7 @@ from dp_sweeps.spec.run import Recipe
 from dp_sweeps.spec.shape import ModelSpec, show_frozen
 from dp_sweeps.tasks import head_of
 from dp_sweeps.tasks.objectives import Batch, mean_losses, predictions
+from dp_sweeps.tasks.text import CAUSAL
 from dp_sweeps.training.engines import model_of
 from dp_sweeps.training.trainer import made_up_tokens
 
@@ -58,7 +61,10 @@ class TransformerExport(Export):
             stock.save_pretrained(folder, save_embedding_layers=False)
         else:
             save_whole(stock, folder)
-        copy_tokenizer(self._dataset, folder)
+        for file in filter(Path.is_file, self._dataset.tokenizer_path.iterdir()):
+            shutil.copyfile(file, folder / file.name)
+        if head is CAUSAL and not manifest.framing.templated:
+            _start_texts_with(manifest.special.cls, str(folder / "tokenizer.json"))
         if check:
             batch = single_predictions(shape, manifest.special)
             with torch.no_grad():
@@ -96,9 +102,15 @@ def save_whole(model: Any, folder: Path) -> None:
     model.save_pretrained(folder, max_shard_size="1TB")
 
 
-def copy_tokenizer(dataset: Dataset, folder: Path) -> None:
-    for file in filter(Path.is_file, dataset.tokenizer_path.iterdir()):
-        shutil.copyfile(file, folder / file.name)
+def _start_texts_with(start: int, file: str) -> None:
+    """Make a saved tokenizer frame a prompt as a decoder's training did: after `start`, and with no end."""
+    backend = Tokenizer.from_file(file)
+    backend.post_processor = processors.TemplateProcessing(
+        single="start $A",
+        pair="start $A $B",
+        special_tokens=[{"id": "start", "ids": [start], "tokens": [backend.id_to_token(start)]}],
+    )
+    backend.save(file, pretty=False)
 
 
 def single_predictions(shape: ModelSpec, special: Special) -> Batch:
@@ -113,9 +125,9 @@ def logits_as_card_says(
     shape: ModelSpec, folder: Path, is_adapter: bool, ids_BS: Tensor, attend_BS: Tensor
 ) -> Tensor:
     names: dict[str, Any] = {"folder": str(folder)}
-    base = shape.pretrained.address if shape.pretrained else ""
     try:
-        exec(head_of(shape).loading_code(shape, is_adapter, base), names)
+        with on_disk(shape.pretrained.address if shape.pretrained and is_adapter else "") as base:
+            exec(head_of(shape).loading_code(shape, is_adapter, base), names)
         loaded = names["model"]
         given = {"input_ids": ids_BS, "attention_mask": attend_BS.long()}
         return loaded(**{name: part.to(loaded.device) for name, part in given.items()}).logits.cpu()

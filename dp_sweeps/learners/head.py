@@ -21,6 +21,7 @@ from dp_sweeps.privacy.statement import Trained
 from dp_sweeps.spec import AnyCase, Count, InputError, Positive, Settings, flag
 from dp_sweeps.spec.run import ClipNorm, OptimizerSpec, PrivateSpec, Sampling
 from dp_sweeps.spec.shape import ModelSpec, WeightsInfo, WeightsRef
+from dp_sweeps.store.files import locate
 from dp_sweeps.tasks import task_of
 from dp_sweeps.tasks.labelled import Classifier
 
@@ -189,7 +190,7 @@ def _pooling(start: WeightsInfo) -> Literal["mean", "first"]:
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
-    file = Path(start.address, _POOLING_FILE)
+    file = locate(start.address) / _POOLING_FILE
     with suppress(EntryNotFoundError, FileNotFoundError):
         if start.revision:
             file = Path(hf_hub_download(start.address, _POOLING_FILE, revision=start.revision))

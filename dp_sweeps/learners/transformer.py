@@ -72,6 +72,10 @@ class TransformerLearner(Recipe, Learner):
         if not isinstance(earlier, TransformerLearner):
             return self
         shape = self.shape.changed(ends=earlier.shape.ends and manifest.ends)
+        start = shape.pretrained
+        before = earlier.shape.pretrained
+        if start and before == start and before.towers != start.towers:  # Its checkpoints adapt those too.
+            shape = shape.changed(pretrained=before.changed(address=start.address))
         return self.changed(shape=shape)
 
     def check_before_paying(self) -> None:

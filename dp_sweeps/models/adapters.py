@@ -67,7 +67,8 @@ def merged(adapted: Any) -> Any:
     for layer in adapted.modules():
         if isinstance(layer, LoraLayer):
             base = layer.get_base_layer()
-            base.weight = nn.Parameter(base.weight.detach().clone())
+            for name, weight in list(base.named_parameters(recurse=False)):
+                setattr(base, name, nn.Parameter(weight.detach().clone()))
     model = adapted.merge_and_unload()
     table = model.get_input_embeddings()
     head = model.get_output_embeddings()

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -19,6 +19,8 @@ from transformers.utils import logging as transformers_logging
 from dp_sweeps.data.dataset import Manifest
 from dp_sweeps.spec import InputError
 from dp_sweeps.spec.shape import CLASSIFIER, ModelSpec, WeightsInfo, WeightsRef
+from dp_sweeps.store.files import local_copy, locate
+from dp_sweeps.store.s3 import is_s3
 from dp_sweeps.tasks import TASKS, head_in, head_of, task_of
 from dp_sweeps.tasks.base import Head
 from dp_sweeps.tasks.text import CAUSAL, MASKED
@@ -53,15 +55,20 @@ def classes_of(config: Any) -> tuple[str, ...]:
     return tuple(config.id2label[number] for number in sorted(config.id2label)) if head_in(config) else ()
 
 
-def load(
-    address: str, revision: str | None = None, head: Head | None = None, labels: Sequence[str] = ()
-) -> tuple[Any, list[str]]:
-    """Load a model in float32, and return it with the names of its new weights.
+@contextmanager
+def on_disk(address: str) -> Iterator[str]:
+    """An address that Hugging Face can read. For a folder on S3, it is that of a temporary copy."""
+    with local_copy(locate(address)) if is_s3(address) else nullcontext(address) as place:
+        yield str(place)
 
-    It is a language model, unless a task's `head` and the `labels` of its outputs are given. Dropout is off,
-    and no code that comes with the model is run.
-    """
-    model, fresh = load_partly(address, revision, head, labels)
+
+def load(
+    address: str, revision: str | None, head: Head | None, labels: tuple[str, ...]
+) -> tuple[Any, list[str], str]:
+    """Starting weights, with the names of those that are new and the hash of the rest. `reload` has them."""
+    with on_disk(address) as folder:
+        model, fresh = load_partly(folder, revision, head, labels)
+        sha256 = content_hash(model, fresh, folder, revision)
     body = f"{model.base_model_prefix}."
     missing = [name for name in fresh if not head or (name.startswith(body) and "pooler" not in name)]
     if missing:
@@ -70,13 +77,19 @@ def load(
             "Start from a model that was saved with its language-model head."
             + ("" if head else " A classifier needs none: for one, prepare labelled data first.")
         )
-    return model, fresh
+    _last_read.clear()
+    _last_read[sha256, address, head, labels] = model, fresh
+    return model, fresh, sha256
 
 
 def load_partly(
     address: str, revision: str | None = None, head: Head | None = None, labels: Sequence[str] = ()
 ) -> tuple[Any, list[str]]:
-    """Like `load`, but any weights may be missing. Those are drawn at random, from a fixed seed."""
+    """A model in float32, with the names of its missing weights, which are drawn from a fixed seed.
+
+    It is a language model, unless a task's `head` and the `labels` of its outputs are given. Dropout is off,
+    and no code that comes with the model is run.
+    """
     transformers_logging.disable_progress_bar()
     transformers_logging.set_verbosity_error()  # It would list the weights of other heads.
     where = {"revision": revision, "trust_remote_code": False}
@@ -85,6 +98,9 @@ def load_partly(
         config = AutoConfig.from_pretrained(address, **where)
         if config.is_encoder_decoder:
             raise InputError("it is an encoder-decoder, and only masked and causal models work here.")
+        quantization = getattr(config, "quantization_config", None) or {}
+        if quantization.get("quant_method") in ("fp8", "mxfp4"):  # A recent GPU would keep them quantized.
+            quantization["dequantize"] = True
         if head:
             config.id2label = dict(enumerate(labels))
             config.label2id = {label: number for number, label in enumerate(labels)}
@@ -113,9 +129,10 @@ def load_export(address: str, base: Base | None = None) -> tuple[Any, list[str]]
 
             adapter: Any = PeftConfig.from_pretrained(address)
             start = (base and base.folder) or adapter.base_model_name_or_path
-            model, missing = load_partly(start, adapter.revision)
-            if base and content_hash(model, missing, start, adapter.revision) != base.sha256:
-                raise InputError(f"{start} no longer holds the weights that this adapter was trained on.")
+            with on_disk(start) as folder:
+                model, missing = load_partly(folder, adapter.revision)
+                if base and content_hash(model, missing, folder, adapter.revision) != base.sha256:
+                    raise InputError(f"{start} no longer holds the weights that this adapter was trained on.")
             return merged(PeftModel.from_pretrained(model, address, torch_device="cpu")), missing
     return load_partly(address, head=head_in(config), labels=classes_of(config))
 
@@ -160,10 +177,9 @@ def reload(shape: ModelSpec) -> Any:
     start = shape.pretrained
     assert start
     head = head_of(shape) if shape.labels else None
-    key = (start.sha256, start.address, (head, shape.labels))
+    key = (start.sha256, start.address, head, shape.labels)
     if key not in _last_read:
-        model, fresh = load(start.address, start.revision, head, shape.labels)
-        start.check_is(_remember(model, fresh, start.address, start.revision, (head, shape.labels)))
+        start.check_is(load(start.address, start.revision, head, shape.labels)[2])
     model = _last_read[key][0]
     return copy.deepcopy(model, {id(p): nn.Parameter(p.data) for p in model.parameters()})
 
@@ -184,7 +200,17 @@ def trainable(shape: ModelSpec) -> Any:
     fixed = [name.rpartition(".")[0] for name, part in parts_of(model).items() if part in _fixed_parts(model)]
     task_type = None if fixed else _PEFT_TASKS.get(head_of(shape).architecture)
     ((_, fresh),) = _last_read.values()  # `reload` has just put this model there.
+    fixed += [name for name, _ in model.named_modules() if name.startswith(start.towers)]
     return with_adapter(model, start.lora, task_type, fresh, fixed, start.revision)
+
+
+def _towers(model: Any) -> tuple[str, ...]:
+    """The modules beside a multimodal model's language model. Text never reaches them."""
+    body = model.base_model
+    if not hasattr(body, "language_model"):
+        return ()
+    others = set(body.children()) - {body.language_model, model.get_output_embeddings()}
+    return tuple(name for name, module in model.named_modules() if module in others)
 
 
 def _fixed_parts(model: Any) -> tuple[str, ...]:
@@ -202,16 +228,16 @@ def check_adapter(shape: ModelSpec) -> None:
 
 
 def describe(start: WeightsRef, manifest: Manifest | None, labels: tuple[str, ...] = ()) -> ModelSpec:
-    """Read the weights at `start`, whose address is a name on the hub or an absolute path."""
+    """Read the weights at `start`, whose address is a name on the hub, an absolute path or on S3."""
     labels = (manifest.labels if manifest else labels) if start.task == "classify" else ()
     # A plan may name labels without having any data.
     task = task_of(manifest) if manifest else TASKS["labelled"]
     head = task.head if labels else None
     address = start.pretrained
-    model, fresh = load(address, start.revision, head, labels)
+    model, fresh, sha256 = load(address, start.revision, head, labels)
     config = model.config.get_text_config()
     revision = None
-    if not Path(address).is_dir():  # The hub's cache keeps each commit's files in a folder of that name.
+    if not locate(address).is_dir():  # The hub's cache keeps each commit's files in a folder of that name.
         revision = Path(hf_hub_download(address, "config.json", revision=start.revision)).parent.name
     theirs: tuple[Any, dict[str, Any]] = "other-causal" if is_causal(config) else "other-masked", {}
     variant, settings = theirs if start.lora else _as_ours(model) or theirs
@@ -226,13 +252,14 @@ def describe(start: WeightsRef, manifest: Manifest | None, labels: tuple[str, ..
         name=start.name or (f"{name} lora={start.lora.rank}" if start.lora else name),
         address=address,
         revision=revision,
-        sha256=_remember(model, fresh, address, revision, (head, labels)),
+        sha256=sha256,
         architecture=type(model).__name__,
         params=1,
         frozen=() if start.lora else frozen,
         table_rows=len(table),
         longest=longest_input(model),
         lora=start.lora,
+        towers=_towers(model) if start.lora else (),
         task=start.task,
         spread=median(float(each.detach()[:256].std()) for each in model.parameters() if each.dim() > 1),
         pad_token=(manifest.special.pad if manifest else 0) if labels else None,
@@ -312,11 +339,3 @@ def _as_ours(model: Any) -> tuple[Any, dict[str, Any]] | None:
     if not usual or config.add_cross_attention or activation not in ("gelu", *_TANH_GELUS):
         return None
     return variant, {"feed_width": feed, "norm_epsilon": epsilon, "tanh_gelu": activation in _TANH_GELUS}
-
-
-def _remember(model: Any, fresh: list[str], address: str, revision: str | None, outputs: tuple) -> str:
-    """Keep this model in place of the last one, and return its hash. `outputs` are its head and labels."""
-    sha256 = content_hash(model, fresh, address, revision)
-    _last_read.clear()
-    _last_read[sha256, address, outputs] = model, fresh
-    return sha256

@@ -188,9 +188,10 @@ def _log_model(client: "MlflowClient", run_id: str, run: PrivateRun) -> None:
             # An adapter does not say where its base's folder is, so the model carries those weights.
             base = Path(scratch, registry.BASE_FOLDER)
             base.mkdir()
-            for pattern in ("*config.json", "*.safetensors*", "pytorch_model*"):
-                for file in Path(start.address).glob(pattern):
-                    shutil.copyfile(file, base / file.name)
+            with local_copy(locate(start.address)) as weights:
+                for pattern in ("*config.json", "*.safetensors*", "pytorch_model*"):
+                    for file in weights.glob(pattern):
+                        shutil.copyfile(file, base / file.name)
             artifacts["base"] = str(base)
         registry.save_pyfunc(
             Path(scratch, "model"),

@@ -114,6 +114,7 @@ class WeightsInfo(Settings):
     norm_epsilon: Positive | None = None
     tanh_gelu: bool = False
     lora: Lora | None = None
+    towers: tuple[str, ...] = ()  # modules for images or sound, on which an adapter would learn only noise
     task: Literal["classify", "generate"] = "classify"
     pad_token: Whole | None = None  # a classifier's
     spread: float | None = Field(default=None, exclude=True)  # a typical matrix's standard deviation

@@ -1,11 +1,10 @@
 """From a spec's `{pretrained: …}` to a shape, refusing whatever could not be trained on this data."""
 
-from pathlib import Path
-
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.data.tokenizer import load_tokenizer
 from dp_sweeps.spec import InputError, flag
 from dp_sweeps.spec.shape import ModelSpec, ResolvedWeights, WeightsRef
+from dp_sweeps.store.files import locate
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json")
 _from_the_hub: dict[tuple, ModelSpec] = {}  # `auto` asks for one shape many times, and each takes seconds.
@@ -40,11 +39,11 @@ def resolve_weights(
 
 def _address(typed: str) -> str:
     typed = typed.strip()
-    if (folder := Path(typed).expanduser()).is_dir():
+    if (folder := locate(typed)).is_dir():
         if not (folder / "config.json").is_file():
             raise InputError(f"{folder} is not a Hugging Face model's folder: it has no config.json.")
         return str(folder.resolve())
-    if folder.exists() or typed.startswith((".", "~")) or folder.is_absolute() or typed.count("/") > 1:
+    if folder.exists() or typed.startswith((".", "~", "/")) or typed.count("/") > 1:
         raise InputError(f"`pretrained` takes a folder or a Hugging Face name, and {typed} is neither.")
     return typed
 
@@ -52,7 +51,8 @@ def _address(typed: str) -> str:
 def _check_tokenizer(shape: ModelSpec, dataset: Dataset) -> list[str]:
     assert shape.pretrained
     start, manifest = shape.pretrained, dataset.manifest
-    bare = not start.revision and not any(Path(start.address, name).is_file() for name in _TOKENIZER_FILES)
+    files = (locate(start.address) / name for name in _TOKENIZER_FILES)
+    bare = not start.revision and not any(file.is_file() for file in files)
     if bare and manifest.vocab_size == start.table_rows:
         return [f"{start.address} holds no tokenizer, so only its size was compared with the data's."]
     if bare:

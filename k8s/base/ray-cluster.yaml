@@ -47,6 +47,7 @@ spec:
             envFrom: &settings
               - configMapRef: {name: dp-sweeps}
               - secretRef: {name: dp-sweeps-s3, optional: true}
+              - secretRef: {name: dp-sweeps-hub, optional: true}  # HF_TOKEN, for a gated or private model
             env:  # only a driver talks to MLflow
               - {name: MLFLOW_TRACKING_URI, value: "http://mlflow:5000"}
               - {name: MLFLOW_TRACKING_USERNAME, value: admin}

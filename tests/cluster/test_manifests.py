@@ -71,6 +71,19 @@ def test_mlflow_has_neither_the_keys_nor_the_account_of_ray(overlay):
 
 
 @each_overlay
+def test_a_hub_token_reaches_rays_pods_alone(overlay):
+    manifests = Manifests(overlay)
+    token = {"HF_TOKEN": "made-up"}
+    manifests.secrets.append({"kind": "Secret", "metadata": {"name": "dp-sweeps-hub"}, "stringData": token})
+    given = {
+        name
+        for name, pod in manifests.pods().items()
+        if "HF_TOKEN" in manifests.environment(pod, pod["spec"]["containers"][0])
+    }
+    assert given == {"head", "worker", "job-head", "job-worker"}
+
+
+@each_overlay
 def test_ray_scales_to_zero_with_room_for_nccl(overlay):
     (cluster,), (job,) = map(rendered(overlay).of_kind, ["RayCluster", "RayJob"])
     assert job["spec"]["rayClusterSpec"] == cluster["spec"]

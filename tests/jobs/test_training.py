@@ -51,6 +51,17 @@ def test_a_chat_model_learns_to_answer_and_stop_and_its_export_has_the_reported_
     run_the_cards_code(folder)
 
 
+def test_a_decoders_saved_tokenizer_starts_a_prompt_as_training_did(job, weights, tmp_path):
+    folder = job("llama", {}, {}, steps=1)["model"]
+    trained_on = next_token_rows(Dataset.open(tmp_path / "public").train, [0], 18)[0, 0, :2].tolist()
+    assert AutoTokenizer.from_pretrained(weights("llama")).encode("my") == trained_on[1:]
+    assert AutoTokenizer.from_pretrained(folder).encode("my") == trained_on
+    served = pipeline("text-generation", folder)("my", max_new_tokens=1, return_tensors=True)
+    assert served[0]["generated_token_ids"][:2] == trained_on
+    assert api.evaluate(folder, tmp_path / "public", workspace=tmp_path / "ws")["loss"]
+    run_the_cards_code(folder)
+
+
 @pytest.mark.parametrize(("kind", "model"), [("bert", {"lora": 2}), ("gpt2", {"freeze": "embeddings"})])
 def test_a_classifier_learns_and_a_pipeline_loads_it(job, kind, model):
     import mlflow
