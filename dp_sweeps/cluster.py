@@ -122,11 +122,8 @@ def possible_nodes() -> list[Node]:
     if not kinds:
         return []
     most = min(config["max_workers"], _MOST_NODES)
-    workers = [
-        kind.get("resources", {})
-        for kind in kinds.values()
-        for _ in range(min(kind.get("max_workers", most), most))
-    ]
+    groups = [(kind.get("resources", {}), kind.get("max_workers", most)) for kind in kinds.values()]
+    workers = [node for node, count in groups for _ in range(min(count, most))]
     workers.sort(key=lambda node: (node.get("GPU", 0), node.get("CPU", 0)), reverse=True)
     return [kinds[config["head_node_type"]].get("resources", {}), *workers[:most]]
 
@@ -145,11 +142,8 @@ def _kuberay_config() -> dict[str, Any]:
     except (ImportError, OSError) as error:
         _log.warning("The autoscaler's limits cannot be read, so only the nodes present count. %s", error)
         return {}
-    return (
-        _derive_autoscaling_config_from_ray_cr(cluster)
-        if cluster["spec"].get("enableInTreeAutoscaling")
-        else {}
-    )
+    scales = cluster["spec"].get("enableInTreeAutoscaling")
+    return _derive_autoscaling_config_from_ray_cr(cluster) if scales else {}
 
 
 def place(execution: Execution, cluster: list[Node]) -> Execution:

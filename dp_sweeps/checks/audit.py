@@ -6,8 +6,9 @@ nothing is added to a gradient, and the trainer cannot tell them from the rest.
 """
 
 from collections import deque
-from dataclasses import dataclass, replace
-from functools import reduce
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 import torch
@@ -58,14 +59,6 @@ def uncalibrated_mechanism(audit: AuditOptions) -> Mechanism:
         )
 
 
-@dataclass(frozen=True)
-class Observed:
-    included: NDArray[np.bool_]
-    scores: NDArray[np.float64]
-    norm_over_clip: float  # of a masked canary's gradient, at the step where it was least
-    device: str
-
-
 def own_recipe(audit: AuditOptions, manifest: Manifest) -> TransformerLearner:
     vocab_size = manifest.vocab_size + audit.canaries
     shape = ModelSpec(variant="rotary", layers=1, heads=2, width=64, vocab_size=vocab_size, seq_len=SEQ_LEN)
@@ -83,12 +76,16 @@ def direct_findings(
     return check_directly(trainer, throwaway_job(learner, mechanism))
 
 
-def run_with_canaries(audit: AuditOptions, mechanism: Mechanism, dataset: Dataset, key: Key) -> Observed:
+def run_with_canaries(
+    audit: AuditOptions, mechanism: Mechanism, dataset: Dataset, key: Key
+) -> dict[str, Any]:
+    """Train, guess which canaries were included, and bound ε. The keys are those of `AuditResult`."""
     manifest = dataset.manifest
     special = manifest.special
     recipe = own_recipe(audit, manifest)
     included = key.generator("canaries", 0).random(audit.canaries) < 0.5
-    tokens = np.concatenate([canary_sequences(included, manifest.vocab_size, special), _others(dataset)])
+    others = dataset.train.windows(np.arange(_OTHERS) * len(dataset.train) // _OTHERS, SEQ_LEN, None)
+    tokens = np.concatenate([canary_sequences(included, manifest.vocab_size, special), others])
     job = TrainingJob(recipe, mechanism, key, lambda _, members: tokens[members])
 
     placement = Placement.of(Execution(device=audit.device))
@@ -104,7 +101,20 @@ def run_with_canaries(audit: AuditOptions, mechanism: Mechanism, dataset: Datase
         trainer.optimizer.step(released, recipe.learning_rate_at(step), step)
     if not np.isfinite(attacker.scores).all():
         raise RunError("The audit's run released a gradient that is not finite, so nothing can be scored.")
-    return Observed(included, attacker.scores, attacker.least_norm / _CLIP_NORM, placement.device_name)
+    guesses = guesses_for(audit.canaries)
+    correct = correct_guesses(attacker.scores, included)
+    bound = partial(
+        epsilon_lower_bound, audit.canaries, guesses, delta=audit.delta, confidence=audit.confidence
+    )
+    return {
+        "epsilon_lower_bound": bound(correct),
+        "epsilon_ceiling": bound(guesses),
+        "included": int(included.sum()),
+        "guesses": guesses,
+        "correct": correct,
+        "canary_norm_over_clip": attacker.least_norm / _CLIP_NORM,  # at the step where it was least
+        "device": placement.device_name,
+    }
 
 
 def canary_sequences(included: NDArray[np.bool_], first_token: int, special: Special) -> NDArray[np.int32]:
@@ -112,16 +122,6 @@ def canary_sequences(included: NDArray[np.bool_], first_token: int, special: Spe
     tokens = np.full((len(included), SEQ_LEN), special.pad, np.int32)
     tokens[:, 0], tokens[:, 1] = special.cls, special.sep
     tokens[included, 1], tokens[included, 2] = first_token + np.flatnonzero(included), special.sep
-    return tokens
-
-
-def _others(dataset: Dataset) -> NDArray[np.int32]:
-    """Evenly spaced sequences of the dataset, cut or padded to the audit's length."""
-    special = dataset.manifest.special
-    text = dataset.train.gather(np.arange(_OTHERS) * len(dataset.train) // _OTHERS)[:, :SEQ_LEN]
-    tokens = np.full((_OTHERS, SEQ_LEN), special.pad, np.int32)
-    tokens[:, : text.shape[1]] = text
-    tokens[tokens[:, -1] != special.pad, -1] = special.sep
     return tokens
 
 

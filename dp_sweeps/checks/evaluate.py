@@ -1,9 +1,10 @@
 """`evaluate`: the metrics of a task's own head, or a language model's held-out loss and a linear probe."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,8 @@ def measure(
     warnings: list[str] = []
     data: Dataset | RecordSample | None = _prepared(inputs, options)
     names_labels = "label_column" in options.given_columns
+    if data is None and options.allow_sensitive and options.public is None:
+        options = options.changed(public=False)
     if data is None and options.task is text.TASK:
         with suppress(NoColumn):  # Plain text is read with its labels, if it has a column of that name.
             labelled = options.changed(label_column="label")
@@ -220,11 +223,7 @@ class _Evaluation:
     def _own_metrics(self, saved: Head) -> dict[str, Any]:
         task = self.options.task if isinstance(self.data, RecordSample) else task_of(self.data.manifest)
         head = head_for(task, saved)
-        if isinstance(self.data, RecordSample):
-            split = self._with_targets(self.data, head)
-            numbers = np.arange(len(split))
-        else:
-            split, numbers = self._held_out(self.data)
+        split, numbers = self._to_score(partial(self._with_targets, head))
         outputs_NC, targets_N = self.scorer.predict(head, task.rows(split, numbers, self.length))
         if not np.isfinite(outputs_NC).all():
             raise RunError("The model's output is not finite. Did its training diverge?")
@@ -234,7 +233,7 @@ class _Evaluation:
         metrics = {name: np.asarray(value).item() for name, value in metrics.items()}
         return {"objective": head.reported_as, "examples": len(targets_N), **metrics}
 
-    def _with_targets(self, sample: RecordSample, head: Head) -> Split:
+    def _with_targets(self, head: Head, sample: RecordSample) -> Split:
         classes = self.scorer.classes
         known = class_numbers(classes)
         for label, place in sample.labels.items():
@@ -251,14 +250,10 @@ class _Evaluation:
         return split_of(chosen, task, encoder)
 
     def _loss(self) -> dict[str, Any]:
-        if isinstance(self.data, RecordSample):
-            split = self._as_language(self.data)
-            numbers = _evenly(len(split), self.options.max_examples)
-            trained_on = None  # On files, every model is scored on the same tokens.
-        else:
-            split, numbers = self._held_out(self.data)
-            framing = framing_of(Path(self.fetched.address))
-            trained_on = framing.kind if framing else None
+        split, numbers = self._to_score(self._as_language)
+        # On files, every model is scored on the same tokens.
+        framing = framing_of(Path(self.fetched.address)) if isinstance(self.data, Dataset) else None
+        trained_on = framing.kind if framing else None
         rows = task_of(split.layout).scored_rows(split, numbers, self.scorer.causal, trained_on)
         return self.scorer.loss(rows, numbers, self.length, self.options.mask_rate)
 
@@ -276,16 +271,20 @@ class _Evaluation:
             )
         return split
 
-    def _held_out(self, dataset: Dataset) -> tuple[Split, NDArray]:
-        """A split, and the numbers of the sequences to score."""
-        check_tokenizer(dataset, self.scorer)
-        if dataset.eval is None:
-            flattered = "accuracy is too high" if self.scorer.head else "loss is too low"
-            self.warnings.append(
-                f"This dataset has no held-out split. If the model trained on it, the {flattered}."
-            )
-        split = dataset.eval or dataset.train
-        return split, _evenly(len(split), self.options.max_examples)
+    def _to_score(self, encode: Callable[[RecordSample], Split]) -> tuple[Split, NDArray]:
+        """A split, and the numbers of some evenly spaced sequences in it."""
+        if isinstance(self.data, RecordSample):
+            split = encode(self.data)
+        else:
+            check_tokenizer(self.data, self.scorer)
+            if self.data.eval is None:
+                flattered = "accuracy is too high" if self.scorer.head else "loss is too low"
+                self.warnings.append(
+                    f"This dataset has no held-out split. If the model trained on it, the {flattered}."
+                )
+            split = self.data.eval or self.data.train
+        count = min(len(split), self.options.max_examples)
+        return split, np.arange(count) * len(split) // count
 
 
 def head_for(task: Task, saved: Head) -> Head:
@@ -317,8 +316,3 @@ def _needs_own_data(head: Head) -> InputError:
     task = next(task for task in TASKS.values() if task.head is head)
     columns = " and ".join(map(flag, [*task.columns, *task.switches]))
     return InputError(f"A {head.reported_as} needs {task.title}. Give a file or prepare one, with {columns}.")
-
-
-def _evenly(available: int, most: int) -> NDArray:
-    count = min(available, most)
-    return np.arange(count) * available // count

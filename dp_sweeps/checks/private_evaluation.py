@@ -125,8 +125,8 @@ def _loss(models: list[Scorer], split: Split, sequences: Sequences, length: int,
         for place in range(len(people)):
             seed = np.array([secrets.randbits(63)])  # A person's number may depend on other people's records.
             for column, model in enumerate(models):
-                losses_R, labels_R = model.loss_sums(rows[[place]], seed, length, mask_rate)
-                sums_B3[place, [column, 2]] = float(losses_R.sum()), float(labels_R.sum())
+                losses_R, labels_RS = model.loss_sums(rows[[place]], seed, length, mask_rate)
+                sums_B3[place, [column, 2]] = float(losses_R.sum()), float((labels_RS != NO_LABEL).sum())
         return sums_B3
 
     return Loss(measured, most=1 + math.log(models[0].tokenizer.vocab_size))

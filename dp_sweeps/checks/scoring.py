@@ -66,16 +66,13 @@ class Scorer:
     def classes(self) -> tuple[str, ...]:
         return classes_of(self.model.config)
 
-    @property
-    def longest(self) -> int:
-        return longest_input(self.model) or SEQ_LEN
-
     def length(self, asked: int | None, of_data: int) -> int:
-        if asked and asked > self.longest:
+        longest = longest_input(self.model) or SEQ_LEN
+        if asked and asked > longest:
             raise InputError(
-                f"The model takes at most {self.longest:,} tokens. Lower {flag('seq_len')}.", field="seq_len"
+                f"The model takes at most {longest:,} tokens. Lower {flag('seq_len')}.", "seq_len"
             )
-        return asked or min(self.longest, of_data)
+        return asked or min(longest, of_data)
 
     def untrained(self) -> Self:
         """The same architecture, with the random weights that Hugging Face starts it from."""
@@ -84,12 +81,14 @@ class Scorer:
             fresh = type(self.model)(self.model.config)
         return replace(self, model=fresh.to(self.model.device).eval())
 
-    def _windows(
+    @torch.no_grad()
+    def loss_sums(
         self, tokens_BL: NDArray, numbers_B: NDArray, seq_len: int, mask_rate: float
-    ) -> objectives.Batch:
-        """A sequence's number decides its mask, as in the `eval_loss` of a sweep or a private run.
+    ) -> tuple[Tensor, Tensor]:
+        """Each window's summed loss, and its label at each position.
 
-        Sequences may also come with their labels, as from `Task.next_token_rows`.
+        A sequence's number decides its mask, as in the `eval_loss` of a sweep or a private run. Sequences may
+        also come with their labels, as from `Task.next_token_rows`.
         """
         special = self.tokenizer.special
         objective: objectives.Objective
@@ -99,34 +98,26 @@ class Scorer:
             objective = objectives.NextToken(special)
         else:
             objective = objectives.Masker(special, self.tokenizer.vocab_size, mask_rate, torch.device("cpu"))
-        return objectives.in_windows(objective, torch.tensor(tokens_BL), torch.tensor(numbers_B), seq_len)
-
-    @torch.no_grad()
-    def loss_sums(
-        self, tokens_BL: NDArray, numbers_B: NDArray, seq_len: int, mask_rate: float
-    ) -> tuple[Tensor, Tensor]:
-        """Each window's summed loss, and its number of labels."""
-        batch = self._windows(tokens_BL, numbers_B, seq_len, mask_rate)
+        batch = objectives.in_windows(objective, torch.tensor(tokens_BL), torch.tensor(numbers_B), seq_len)
         labels_RS = torch.full_like(batch.ids_BS, NO_LABEL).scatter(1, batch.where_BK, batch.labels_BK)
         sums_R = torch.zeros(len(labels_RS), dtype=torch.float64)
-        labels_R = (labels_RS != NO_LABEL).sum(1)
         most_tokens = min(_TOKENS_AT_ONCE, _LOGITS_AT_ONCE // self.tokenizer.vocab_size)
         for rows_B, inputs in self._batches(batch.ids_BS, batch.attend_BS, most_tokens):
             logits_BSV = self.model(**inputs).logits
             labels_BS = labels_RS[rows_B, : logits_BSV.shape[1]].to(logits_BSV.device)
             losses = F.cross_entropy(logits_BSV.flatten(0, 1), labels_BS.flatten(), reduction="none")
             sums_R[rows_B] = losses.view_as(labels_BS).double().sum(1).cpu()
-        return sums_R, labels_R
+        return sums_R, labels_RS
 
     def loss(self, tokens_BL: NDArray, numbers_B: NDArray, seq_len: int, mask_rate: float) -> dict[str, Any]:
-        sums_R, labels_R = self.loss_sums(tokens_BL, numbers_B, seq_len, mask_rate)
+        sums_R, labels_RS = self.loss_sums(tokens_BL, numbers_B, seq_len, mask_rate)
+        labels_R = (labels_RS != NO_LABEL).sum(1)
         mean = sums_R.sum() / labels_R.sum()
         if not mean.isfinite():
             raise RunError("The model's loss is not finite. Did its training diverge?")
         # Tokens of one window are not independent, so windows are the units.
         error = (sums_R - mean * labels_R).square().sum().sqrt() / labels_R.sum()
-        labels_RK = self._windows(tokens_BL, numbers_B, seq_len, mask_rate).labels_BK
-        size = sum(len(self.tokenizer.decode(row[row != NO_LABEL].tolist()).encode()) for row in labels_RK)
+        size = sum(len(self.tokenizer.decode(row[row != NO_LABEL].tolist()).encode()) for row in labels_RS)
         return {
             "loss": float(mean),
             "loss_error": float(error) if len(sums_R) > 1 else None,

@@ -69,29 +69,20 @@ class AuditCommand(AuditOptions, Command):
                 found = audit.direct_findings(
                     recipe, mechanism, dataset.manifest, Execution(device=self.device)
                 )
-        guesses = audit.guesses_for(self.canaries)
-        correct = audit.correct_guesses(observed.scores, observed.included)
-        bound = audit.epsilon_lower_bound(self.canaries, guesses, correct, self.delta, self.confidence)
-        ceiling = audit.epsilon_lower_bound(self.canaries, guesses, guesses, self.delta, self.confidence)
+        ceiling = observed["epsilon_ceiling"]
         inconclusive = (
             "The attack could not have failed: even with every guess right, it shows only ε ≥ "
             f"{ceiling:.2f}. Claim a smaller ε or δ, or use more canaries."
         )
         result = {
-            "passed": bound <= self.epsilon and not found.faults,
+            "passed": observed["epsilon_lower_bound"] <= self.epsilon and not found.faults,
             "noise_scale": found.noise_scale if math.isfinite(found.noise_scale) else None,
             "sensitivity": found.sensitivity if math.isfinite(found.sensitivity) else None,
             "faults": found.faults,
             **self.model_dump(include={"epsilon", "delta", "confidence", "canaries"}),
-            "epsilon_lower_bound": bound,
-            "epsilon_ceiling": ceiling,
             "certified_epsilon": guarantee.epsilon,
-            "included": int(observed.included.sum()),
-            "guesses": guesses,
-            "correct": correct,
-            "canary_norm_over_clip": observed.norm_over_clip,
+            **observed,
             **mechanism.reported,
-            "device": observed.device,
             "warnings": [inconclusive] if ceiling <= self.epsilon else [],
         }
         return cast(AuditResult, result)

@@ -66,7 +66,6 @@ class EvaluateCommand(EvaluateOptions, Owners, InWorkspace):
     def run(self) -> EvaluateResult:
         from dp_sweeps.checks.evaluate import measure
         from dp_sweeps.commands.fetching import fetched
-        from dp_sweeps.data.dataset import is_dataset
         from dp_sweeps.tracking.mirror import log_evaluation
 
         result: dict[str, Any] = dict.fromkeys(EvaluateResult.__annotations__)
@@ -74,12 +73,9 @@ class EvaluateCommand(EvaluateOptions, Owners, InWorkspace):
             return cast(EvaluateResult, result | self._private_score())
         if unused := [name for name in (*Owners.model_fields, *_WITH_EPSILON) if getattr(self, name)]:
             raise InputError(f"{flag(unused[0])} is for a private score, so it needs {flag('epsilon')}.")
-        options = self
-        if self.allow_sensitive and self.public is None and not is_dataset(locate(self.data[0])):
-            options = self.changed(public=False)
         started = time.time()
         model = fetched(self.model, self.home, hub=True)
-        result |= measure(model, self.data, options, Execution(device=self.device), self.home)
+        result |= measure(model, self.data, self, Execution(device=self.device), self.home)
         if result["public"]:
             try:
                 result["mlflow_run"] = log_evaluation(self.home, result, started)

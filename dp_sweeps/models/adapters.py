@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from dp_sweeps.spec import InputError, suggestion
+from dp_sweeps.spec import InputError
 from dp_sweeps.spec.shape import Lora
 
 # PEFT warns that an adapter unties the embedding from the output layer. `merged` takes care of that.
@@ -42,21 +42,6 @@ def with_adapter(
         if name.endswith("lora_dropout") and lora.dropout:
             layer["default"] = SharedDropout(lora.dropout)
     return adapted.eval()
-
-
-def check_modules(model: Any, lora: Lora) -> None:
-    """PEFT passes over a name that matches nothing, as long as another one matches."""
-    names = [name for name, _ in model.named_modules()]
-    targets = () if isinstance(lora.target_modules, str) else lora.target_modules
-    unknown = [
-        wanted
-        for wanted in (*targets, *lora.modules_to_save)
-        if not any(name == wanted or name.endswith(f".{wanted}") for name in names)
-    ]
-    if unknown:
-        known = sorted({name.rpartition(".")[2] for name in names} - {""})
-        hints = "".join(suggestion(wanted, known) for wanted in unknown)
-        raise InputError(f"The model has no module named {' or '.join(map(repr, unknown))}.{hints}")
 
 
 def merged(adapted: Any) -> Any:

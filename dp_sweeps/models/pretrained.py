@@ -17,7 +17,7 @@ from transformers import AutoConfig, AutoModelForMaskedLM, PretrainedConfig
 from transformers.utils import logging as transformers_logging
 
 from dp_sweeps.data.dataset import Manifest
-from dp_sweeps.spec import InputError
+from dp_sweeps.spec import InputError, suggestion
 from dp_sweeps.spec.shape import CLASSIFIER, ModelSpec, WeightsInfo, WeightsRef
 from dp_sweeps.store.files import local_copy, locate
 from dp_sweeps.store.s3 import is_s3
@@ -220,11 +220,21 @@ def _fixed_parts(model: Any) -> tuple[str, ...]:
 
 
 def check_adapter(shape: ModelSpec) -> None:
-    """Refuse an adapter that names a module which the model lacks."""
-    if shape.pretrained and shape.pretrained.lora:
-        from dp_sweeps.models.adapters import check_modules
-
-        check_modules(reload(shape), shape.pretrained.lora)
+    """Refuse a module's name that matches nothing. PEFT passes over one, as long as another one matches."""
+    lora = shape.pretrained and shape.pretrained.lora
+    if not lora:
+        return
+    names = [name for name, _ in reload(shape).named_modules()]
+    targets = () if isinstance(lora.target_modules, str) else lora.target_modules
+    unknown = [
+        wanted
+        for wanted in (*targets, *lora.modules_to_save)
+        if not any(name == wanted or name.endswith(f".{wanted}") for name in names)
+    ]
+    if unknown:
+        known = sorted({name.rpartition(".")[2] for name in names} - {""})
+        hints = "".join(suggestion(wanted, known) for wanted in unknown)
+        raise InputError(f"The model has no module named {' or '.join(map(repr, unknown))}.{hints}")
 
 
 def describe(start: WeightsRef, manifest: Manifest | None, labels: tuple[str, ...] = ()) -> ModelSpec:
