@@ -46,9 +46,7 @@ def compare(law: Law) -> tuple[list[float], list[float], int]:
                 replace(model, shape=shape), budget, model.example_flops, request
             )
             batch_size, steps, choice = setting.batch_size, setting.steps, setting.choice
-            multiplier = float(
-                ranker.noise_multiplier(budget, batch_size, steps, choice.sampling, choice.bands)
-            )
+            multiplier = float(budget.estimated_multiplier(batch_size, steps, choice.sampling, choice.bands))
             point = model.size, steps, multiplier / batch_size
             known = choice.bands <= law.recipes[law.optimizer][1]
             scored = law.given(batch_size, choice.bands, law.optimizer, model.layers) if known else None

@@ -17,8 +17,8 @@ CURVES = Path(__file__).parents[1] / "tests" / "data"
 def reach(law: Law) -> str:
     return (
         f"up to {law.steps_range[1]:,} steps, and noise-batch ratios up to "
-        f"{show_power(law.noise_batch_ratio_range[1])} with {law.bands} bands. It missed held-out runs by "
-        f"{law.backtest[law.form.name]['all'].mean_error:.1%} on average."
+        f"{show_power(law.noise_batch_ratio_range[1])} (correlated over {law.bands} steps). It missed "
+        f"held-out runs by {law.backtest[law.form.name]['all'].mean_error:.1%} on average."
     )
 
 

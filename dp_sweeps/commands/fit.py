@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from dp_sweeps.law.table import Curves
 
 LAW_HELP = "A law's file, models:/NAME@ALIAS, or a shipped law: starter, pythia or banking77."
+_KRIGED = "a power law that a Gaussian process corrects near the measurements"
 
 
 def _law_or_address(given: Any) -> Any:
@@ -69,7 +70,7 @@ class FitCommand(InWorkspace):
         "Also log the law and its report to MLflow, and register it.", None, metavar="NAME[@ALIAS]"
     )
     form: str | None = option(
-        "kriged, semi-parametric or parametric. Default: the best.", None, metavar="FORM"
+        f"parametric, semi-parametric or kriged, which is {_KRIGED}. Default: the best.", None, metavar="FORM"
     )
     eval_loss: Switch = option(
         "Fit the held-out loss, where small batches make the training loss noisy.", False
@@ -80,7 +81,7 @@ class FitCommand(InWorkspace):
         from dp_sweeps.planning.analyses import BudgetGrid
         from dp_sweeps.report.page import write_page
         from dp_sweeps.report.sections import all_sections, export, fit_sections
-        from dp_sweeps.tracking.registry import add_to_version, law_arguments, name_and_alias, register_law
+        from dp_sweeps.tracking.registry import add_report, law_arguments, name_and_alias, register_law
 
         registered_as = None if self.register_ is None else name_and_alias(self.register_)
         path = self._checked_path()
@@ -110,7 +111,7 @@ class FitCommand(InWorkspace):
         result["report"] = str(page)
         if law.version:
             try:
-                add_to_version(self.home, law.version, page)
+                add_report(self.home, law.version, page)
             except RunError as error:
                 result["warnings"].append(str(error))
         return result
@@ -140,7 +141,8 @@ class FitCommand(InWorkspace):
             f"noise-batch ratio {_span(result['noise_batch_ratio_range'], show_power)}."
         )
         if forms := result["backtest"]["forms"]:
-            say("Error on held-out runs, mean (worst):")
+            say(f"Three forms of the law were tried. The one called kriged is {_KRIGED}.")
+            say(f"The law takes the {result['form']} form. Error on held-out runs, mean (worst):")
             rows = [[form, *map(_errors, scores.values())] for form, scores in forms.items()]
             show_table(["form", *forms[result["form"]]], rows)
         if lengths:
@@ -155,16 +157,13 @@ class FitCommand(InWorkspace):
                 f"worst{share}."
             )
         if probes := result["probes"]:
-            recipes = "; ".join(
-                f"{name} with {_span(bands, str)} band(s)" for name, bands in probes["bands"].items()
-            )
-            say(f"Probes cover batches of {_span(probes['batch_sizes'], '{:,}'.format)}; {recipes}.")
+            recipes = "; ".join(f"{name} with {show_noise(bands)}" for name, bands in probes["bands"].items())
+            say(f"Further runs tried batches of {_span(probes['batch_sizes'], '{:,}'.format)}; {recipes}.")
             if score := probes["backtest"]:
-                say(
-                    f"Error on held-out probes: {score['mean_error']:.2%} ({score['worst_error']:.1%} at "
-                    "worst)."
-                )
-        say(f"Law ({result['form']} form): {result['law']}")
+                say(f"Error on those, when held out: {_errors(score)}.")
+            else:
+                say("They are too few to test the law there, so its intervals there assume ±10%.")
+        say(f"Law: {result['law']}")
         if result.get("report"):
             say(f"Report: {result['report']}")
         if result["model_uri"]:
@@ -281,6 +280,12 @@ def _length_row(length: Row) -> list[str]:
     error = length["backtest"]["mean_error"]
     shown = "-" if error is None else f"{error:.2%}"
     return [f"{length['seq_len']:,}", f"{length['runs']:,}", length["form"], shown]
+
+
+def show_noise(bands: Sequence[int]) -> str:
+    if max(bands) == 1:
+        return "independent noise"
+    return f"noise that is correlated over {_span(bands, str)} steps (its `bands`)"
 
 
 def _span(values: Sequence[float], show: Callable[[float], str]) -> str:

@@ -12,9 +12,8 @@ from dp_sweeps.commands.models import MODEL_HELP, AnyModel, Tuning, shape_of
 from dp_sweeps.options import AnyPath, DatasetPath, Form, argument, option, path_or_result
 from dp_sweeps.planning.request import PlanOptions, Request
 from dp_sweeps.preparation.options import Labels
-from dp_sweeps.spec import Count, InputError, flag, show_count, show_duration, show_power
-from dp_sweeps.spec.run import OptimizerSpec
-from dp_sweeps.spec.shape import show_frozen
+from dp_sweeps.spec import Count, InputError, flag, show_count, show_duration
+from dp_sweeps.spec.numbers import show_as_power
 from dp_sweeps.store.files import Location, job_tempdir_warnings, locate
 
 if TYPE_CHECKING:
@@ -22,6 +21,13 @@ if TYPE_CHECKING:
     from dp_sweeps.planning.plan import Plan
 
 _BUDGETS = {"compute": "compute", "epsilon": "ε", "individuals": "individuals"}
+_TERMS = (
+    "  Certified means that ε is proved to be an upper bound.\n"
+    "  A membership attack tries to tell from the model whether someone's text was trained on."
+)
+_BANDS = (
+    "\n  The bands are the number of steps over which the noise is correlated, so that it partly cancels."
+)
 _OF_A_MODEL = ("model", "lora", "freeze", "variant", "vocab_size", "labels", "sequences_per_step")
 
 plan_or_path = path_or_result(plan=None)
@@ -73,8 +79,8 @@ class PlanResult(CertifiedKeys):
 class PlanCommand(PlanOptions, Tuning, InWorkspace):
     """Choose the model, batch size, steps and recipe for a privacy, data and compute budget.
 
-    Give `epsilon`, `individuals`, and `flops` or `gpu_hours`. The plan has the least predicted loss, and a
-    certified ε. In place of a law, `model` gives a plan from rules of thumb, which predicts no loss.
+    Give `epsilon`, `individuals`, and `flops` or `gpu_hours`. The plan has the least predicted loss that
+    keeps to ε. In place of a law, `model` gives a plan from rules of thumb, which predicts no loss.
     """
 
     positional = ("law",)
@@ -159,10 +165,14 @@ class PlanCommand(PlanOptions, Tuning, InWorkspace):
 
     @staticmethod
     def show(result: PlanResult) -> None:
+        from dp_sweeps.planning.candidates import describe_model
+        from dp_sweeps.planning.plan import parse_plan
+
+        plan = parse_plan(result, "The plan")
         budget = result["budget"]
         amounts = {
             "epsilon": f"ε = {budget['epsilon']:g}",
-            "individuals": f"{budget['individuals']:,} individuals",
+            "individuals": f"{budget['individuals']:,} individuals (people in the data)",
             "flops": f"{budget['flops'] or 0:g} FLOPs",
             "gpu_hours": f"{budget['gpu_hours'] or 0:g} h on {result['device']}",
         }
@@ -176,15 +186,14 @@ class PlanCommand(PlanOptions, Tuning, InWorkspace):
         length = f"{result['seq_len']:,} tokens"
         if result["sequences_per_step"] > 1:
             length += f", {result['sequences_per_step']:,} sequences from each sampled individual"
-        show_rows([("Model", _model(result)), ("Sequence length", length)])
-        show_rows(training_rows(result))
-        optimizer = OptimizerSpec.model_validate(result["optimizer"]).title
-        show_rows(
-            [("Optimizer", optimizer), ("Learning rate", _learning_rate(result)), ("Predicted loss", loss)]
-        )
+        model = f"{plan.model}. {describe_model(plan.shape, plan.params)}"
+        show_rows([("Model", model), ("Sequence length", length), *training_rows(result)])
+        show_rows([("Optimizer", plan.optimizer.title), ("Learning rate", _learning_rate(result))])
+        show_rows([("Predicted loss", loss)])
         if result["paper_recipe"]:
             show_rows([("Expected gain", _gain(result))])
         show_rows([("Compute", _compute(result)), *privacy_rows(result)])
+        say(_TERMS + (_BANDS if plan.bands > 1 else ""), style="dim")
         if result["lengths"]:
             _show_lengths(result)
         if rules := result["rules"]:
@@ -203,23 +212,8 @@ def plan_or_location(given: Any) -> "Plan | Location":
     return locate(given) if isinstance(given, str) else parse_plan(given, "The plan")
 
 
-def _model(result: PlanResult) -> str:
-    text = f"{result['model']}, {show_count(result['params'])} parameters"
-    if (shape := result["shape"]) and (start := shape["pretrained"]):
-        trained = show_count(result["params"] - start.get("frozen_params", 0))
-        if lora := start.get("lora"):
-            text += f" (pretrained; {trained} trained, with an adapter of rank {lora['rank']})"
-        else:
-            text += f" (pretrained; frozen: {', '.join(show_frozen(start['frozen'])) or 'nothing'})"
-    elif shape:
-        text += (
-            f" ({shape['variant']}; layers {shape['layers']}, heads {shape['heads']}, width {shape['width']})"
-        )
-    return text
-
-
 def _learning_rate(result: PlanResult) -> str:
-    text = show_power(result["learning_rate"])
+    text = show_as_power(result["learning_rate"])
     if schedule := result["schedule"]:
         text += f" after {schedule['warmup_steps']:,} warm-up steps, "
         text += f"falling 10× per {schedule['decay_steps']:,} steps"

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Any, NotRequired, cast
 from pydantic import PlainValidator
 
 from dp_sweeps.commands.command import InWorkspace, Row, Warned, say
-from dp_sweeps.commands.fit import LAW_HELP, AnyLaw, load_law
+from dp_sweeps.commands.fit import LAW_HELP, AnyLaw, load_law, show_noise
 from dp_sweeps.options import BANDS_HELP, Form, argument, option
 from dp_sweeps.planning.request import Optimizer
 from dp_sweeps.spec import Count, InputError, flag, parse_count, parse_number, show_count, show_power
+from dp_sweeps.spec.numbers import show_as_power
 from dp_sweeps.spec.run import OptimizerSpec
 
 if TYPE_CHECKING:
@@ -112,8 +113,8 @@ class PredictCommand(InWorkspace):
             beyond.append("batch_size")
             warnings.append(
                 f"The law was measured at batches of {law.batch_size:,} alone, and this is its loss and "
-                "interval there. Under little noise a larger batch does better: `probes` in a sweep measure "
-                "that."
+                "interval there. Under little noise a larger batch does better. To measure that, add a few "
+                "runs at other batch sizes to the sweep, as `probes`."
             )
         warnings += self._limits(law, predicted["learning_rate_at_edge"].any())
         result = {key: values.tolist() for key, values in (point | predicted).items()}
@@ -137,17 +138,15 @@ class PredictCommand(InWorkspace):
             raise InputError(f"These shapes do not broadcast together: {shapes}.") from None
 
     def _limits(self, law: "Law", rate_at_edge: bool) -> Iterator[str]:
+        from dp_sweeps.law.rates import AT_EDGE
+
         if self.layers is not None and not law.depths:
             yield "The law knows no effect of depth, so it goes by the parameter count alone."
         if law.has_several_lengths and self.seq_len is None:
             others = " or ".join(flag("seq_len", length) for length in law.lengths if length != law.seq_len)
             yield f"This is for {law.seq_len:,} tokens. The law also takes {others}."
-        low, high = law.rates.tested
-        if rate_at_edge and low < high:
-            yield (
-                f"The best learning rate here lies at the edge of those tried ({show_power(low)} to "
-                f"{show_power(high)}), so a better one may exist."
-            )
+        if rate_at_edge and len(set(law.rates.tested)) > 1:
+            yield AT_EDGE
 
     @staticmethod
     def show(result: PredictResult) -> None:
@@ -155,10 +154,10 @@ class PredictCommand(InWorkspace):
             say(f"Model {result['model']}.")
         say(f"Loss {result['loss']:.3f}, with a 90% interval of {result['low']:.3f} to {result['high']:.3f}.")
         optimizer = OptimizerSpec.model_validate(result["optimizer"]).label
-        noise = f"noise in {result['bands']} bands" if result["bands"] > 1 else "independent noise"
+        noise = show_noise([result["bands"]])
         say(
-            f"Best learning rate {result['learning_rate']:.3g}, for {optimizer} with {noise} and batches of "
-            f"{result['batch_size']:,}."
+            f"Best learning rate {show_as_power(result['learning_rate'])}, for {optimizer} with {noise} and "
+            f"batches of {result['batch_size']:,}."
         )
 
 
@@ -173,5 +172,5 @@ def _extrapolation(law: "Law", name: str) -> str:
     holes = name in ("steps", "noise_batch_ratio") and (law.coverage.last_step < law.steps_range[1]).any()
     measured = f"{show(low)} to {show(high)}{', and less in parts of the grid' if holes else ''}"
     if name == "noise_batch_ratio" and law.bands > 1:
-        measured += f", with {law.bands} bands"
+        measured += f", with {show_noise([law.bands])}"
     return f"The prediction extrapolates in {name}: the curves cover {measured}."

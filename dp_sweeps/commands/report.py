@@ -78,7 +78,7 @@ class AnalysisCommand(_OverBudgets):
 class ReportCommand(_OverBudgets):
     """Write one offline page: the curves, the backtest, the analyses and a budget explorer.
 
-    The page opens on a certified plan: for the budget that the sweep was designed for, or the middle one.
+    The page opens on the plan for the budget that the sweep was designed for, or the middle one.
     Of a law with several sequence lengths, one section compares them, and the rest are for `seq_len`.
     """
 

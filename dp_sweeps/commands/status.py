@@ -6,6 +6,7 @@ from typing import Annotated, TypedDict
 from pydantic import PlainValidator
 
 from dp_sweeps.commands.command import InWorkspace, Row, say, show_table
+from dp_sweeps.commands.sweep_output import BANDS_NOTE
 from dp_sweeps.options import Form, argument, path_or_result
 from dp_sweeps.spec import InputError, show_duration, suggestion
 from dp_sweeps.store.files import names_in
@@ -65,6 +66,8 @@ class StatusCommand(InWorkspace):
                 show_table(
                     ["run under way", "step", "loss", "on"], [_row(each) for each in sweep["underway"]]
                 )
+            if any(" bands=" in run["run"] for run in sweep["underway"]):
+                say(BANDS_NOTE, style="dim")
             for label, cause in sweep["failures"].items():
                 say(f"  Failed: {label}: {cause.strip().splitlines()[-1]}", style="red")
             if sweep["note"]:

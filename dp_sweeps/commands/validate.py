@@ -128,7 +128,7 @@ class ValidateCommand(InWorkspace):
         for verdict in result["plans"]:
             say(
                 f"{verdict['plan']}: ε = {verdict['epsilon']:g}, δ = {verdict['delta']:g}, "
-                f"{show_count(verdict['individuals'])} individuals, {verdict['flops']:.2g} FLOPs",
+                f"{show_count(verdict['individuals'])} people, {verdict['flops']:.2g} FLOPs",
                 style="bold",
             )
             show_table(_COLUMNS, [_cells(row) for row in verdict["rows"]])

@@ -159,6 +159,14 @@ class Effects(Settings):
         ungained = self._batch_term(point) - self._batch_term(self._capped(point))
         return np.sqrt((self.spread * share) ** 2 + ndtri((1 + LEVEL) / 2) ** 2 * variance + ungained**2)
 
+    @property
+    def reason(self) -> str:
+        """Why `half_width` widens an interval."""
+        varied = "varied the batch size, bands or optimizer"
+        if self.score is None:
+            return f"It assumes ±{UNTESTED:.0%}, since too few runs {varied} to test the law there."
+        return f"It is wider because only a few runs {varied}."
+
     def _at(self, constants: Floats) -> Self:
         return self.changed(constants=constants)
 

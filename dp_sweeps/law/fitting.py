@@ -14,10 +14,10 @@ from dp_sweeps.law.effects import Effects
 from dp_sweeps.law.forms import FORMS, PerModelForms
 from dp_sweeps.law.law import Evidence, Law, RawCurve, Throughput
 from dp_sweeps.law.numerics import Curve, Samples, local_line, sample, shared_steps
-from dp_sweeps.law.pooling import Pooled, is_scattered
+from dp_sweeps.law.pooling import ENOUGH_RATES, Pooled, is_scattered, rates_compared
 from dp_sweeps.law.rates import PerModelRates, Rates
 from dp_sweeps.law.table import Curves
-from dp_sweeps.law.tidy import FindingList, Tidy, Variation, lengths_by_coverage, run_label, tidy
+from dp_sweeps.law.tidy import FindingList, Tidy, Variation, lengths_by_coverage, run_label, some_of, tidy
 from dp_sweeps.spec import InputError, flag, show_power, suggestion
 from dp_sweeps.store.curves import Provenance
 
@@ -94,7 +94,8 @@ def fit_law(curves: Curves, form: str | None = None) -> Law:
     flat = _all_flat(runs, curves.provenance.plateau if curves.provenance else None)
     findings = [found for own, pooled in pools for found in _inspect(own, tidied, pooled, curves.provenance)]
     forms = tuple(FORMS[form].fit(pooled.best_runs() if pooled else own) for own, pooled in pools)
-    rates = tuple(Rates.fit(pooled.runs() if pooled else own) for own, pooled in pools)
+    begun = [*runs, *tidied.diverged_early]
+    rates = tuple(Rates.fit(pooled.runs() if pooled else own, begun, bool(pooled)) for own, pooled in pools)
     places = [next(place for place, family in enumerate(families) if size in family) for size in sizes]
     spanning = [places.index(place) for place, family in enumerate(families) if len(family) > 1]
     grouped: dict[str, Any] = {"params": sizes, "family": spanning[0] if len(spanning) == 1 else None}
@@ -201,11 +202,13 @@ def rate_warnings(law: Law) -> Iterator[str]:
     low, high = law.rates.tested
     model, level = np.nonzero(law.coverage.last_step)
     cells = law.coverage.params[model], law.coverage.last_step[model, level], law.coverage.ratios[level]
-    at_edge = int(law.rates.at_edge(*cells).sum())
+    names = {size: name for name, size in law.sizes.items()}
+    params, _, ratios = (column[law.rates.at_edge(*cells)] for column in cells)
+    at_edge = [f"{names[size]} noise={show_power(ratio)}" for size, ratio in zip(params, ratios, strict=True)]
     if low < high and at_edge:
         yield (
-            f"In {at_edge} of {_counted(len(model), 'setting')} the best learning rate lies at the edge of "
-            f"those tried ({show_power(low)} to {show_power(high)}). A wider range might reach a lower loss."
+            f"In {len(at_edge)} of {_counted(len(model), 'setting')} the best learning rate lies at the edge "
+            f"of those tried there: {some_of(at_edge)}. A rate beyond that edge might reach a lower loss."
         )
 
 
@@ -262,7 +265,7 @@ def _measured_throughput(table: pd.DataFrame, tidied: Tidy) -> tuple[Throughput,
 
 
 def _inspect(runs: list[Curve], tidied: Tidy, pooled: Pooled | None, made: Provenance | None) -> FindingList:
-    """Find what smoothing would hide in these runs. The gaps of `pooled` runs are reported only once."""
+    """Find what smoothing would hide in these runs."""
     findings = FindingList()
     last = max(run.steps[-1] for run in runs)
     seeds = defaultdict(list)
@@ -282,9 +285,10 @@ def _inspect(runs: list[Curve], tidied: Tidy, pooled: Pooled | None, made: Prove
             findings.add("seeds disagree", label, f"{min(ends):.2f} to {max(ends):.2f}")
     completed = pooled.best_runs() if pooled else runs
     if pooled:
-        whole = len({(run.params, run.ratio) for run in runs if run.steps[-1] == last})
-        reach = f"{whole} of {len(completed)} pairs of size and noise level reach step {last:,.0f}"
-        findings.add("scattered", f"{len(runs):,} runs", reach)
+        for (params, ratio), rates in rates_compared(runs).items():
+            if len(rates) < ENOUGH_RATES:
+                label = f"{tidied.names[params]} noise={show_power(ratio)}"
+                findings.add("scattered", label, _counted(len(rates), "rate"))
     _inspect_grid(tidied, sample(completed, shared_steps(completed, 6)), findings)
     return findings
 

@@ -1,7 +1,7 @@
 """A fitted law: loss, its interval and the best learning rate, for any model size, steps and noise."""
 
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -24,6 +24,7 @@ from dp_sweeps.store.files import Format, Location, StrPath, locate
 LAW = Format("law", 3)
 _ROUNDING = 0.01  # A parameter count that is this close to a pretrained model's stands for that model.
 _DEPTH_DOUBT = 0.02  # An interval widens by this in log loss for each doubling past the measured depths.
+_OTHER_DEPTH = "It is this wide because no model of this depth was measured."
 
 
 class Throughput(Settings):
@@ -163,7 +164,7 @@ class Law(Settings):
         chosen = optimizer or self.optimizer
         if chosen not in self.recipes:
             known = " and ".join(each.label for each in self.recipes)
-            message = f"The law was measured with {known}, not {chosen.label}. Sweep with a probe of it."
+            message = f"The law was measured with {known}, not {chosen.label}. Add runs of it to the sweep."
             raise InputError(message, field="optimizer")
         for name, value in (("batch_size", batch_size), ("layers", layers)):
             if value is not None and not np.all(np.asarray(value) >= 1):
@@ -248,14 +249,25 @@ class Law(Settings):
         self, params: ArrayLike, steps: ArrayLike, noise_batch_ratio: ArrayLike
     ) -> tuple[Floats, Floats]:
         """The 90% prediction interval, calibrated on the backtest."""
-        point = self._point(params, steps, noise_batch_ratio)
-        half_width = self.spread.half_width(self.coverage.distances(*self._in_main_grid(point)))
-        if self.effects:
-            half_width = np.hypot(half_width, self.effects.half_width(point, self.form.loss))
-        half_width = np.hypot(half_width, _DEPTH_DOUBT * _past(self.conditions.layers, self.depths))
+        half_widths = self._half_widths(self._point(params, steps, noise_batch_ratio))
+        factor = np.exp(reduce(np.hypot, half_widths.values()))
         loss = self.loss(params, steps, noise_batch_ratio)
-        factor = np.exp(half_width)
         return loss / factor, loss * factor
+
+    def interval_reason(self, params: ArrayLike, steps: ArrayLike, ratio: ArrayLike) -> NDArray[np.str_]:
+        """A sentence on what widens the interval most."""
+        half_widths = self._half_widths(self._point(params, steps, ratio))
+        return np.array(list(half_widths))[np.argmax(broadcast(*half_widths.values()), axis=0)]
+
+    def _half_widths(self, point: RunPoint) -> dict[str, Floats]:
+        """The interval's independent parts, in log loss, each under a sentence that explains it."""
+        parts = {
+            self.spread.reason: self.spread.half_width(self.coverage.distances(*self._in_main_grid(point))),
+            _OTHER_DEPTH: _DEPTH_DOUBT * _past(self.conditions.layers, self.depths),
+        }
+        if self.effects:
+            parts[self.effects.reason] = self.effects.half_width(point, self.form.loss)
+        return parts
 
     def learning_rate(self, params: ArrayLike, steps: ArrayLike, noise_batch_ratio: ArrayLike) -> Floats:
         """The best peak rate, under the sweep's schedule."""

@@ -27,6 +27,7 @@ from dp_sweeps.law.forms import PRIOR, trend
 from dp_sweeps.law.numerics import Curve, Floats, Mask, from_z_scores, ratio_axis, robust_map
 
 MAX_RUNS = 4000
+ENOUGH_RATES = 3  # to find a cell's best one: it, and one on either side
 # The trend's prior, then that of the best log learning rate and of the cost of missing it.
 _PRIOR = PRIOR | {
     "best": (0.0, 1.0),
@@ -223,15 +224,20 @@ def _regress(design: Floats, target: Floats) -> tuple[float, Floats, Floats]:
     return min((solved(*scales) for scales in product(_PROCESS_SCALES, _DRIFT_SCALES)), key=itemgetter(0))[1:]
 
 
-def is_scattered(runs: Sequence[Curve]) -> bool:
-    """Whether over a quarter of the measured cells have too few rates that reached half of the last step."""
+def rates_compared(runs: Sequence[Curve]) -> dict[tuple[float, float], set[float]]:
+    """For each measured cell, the rates that reached half of the last step, or diverged before it."""
     last = max(run.steps[-1] for run in runs)
-    offered = _rates_by_size(runs)
     compared: dict[tuple[float, float], set[float]] = {(run.params, run.ratio): set() for run in runs}
     for run in runs:
         if run.diverged or run.steps[-1] >= last / 2:
             compared[run.params, run.ratio].add(run.learning_rate)
-    thin = [len(rates) < min(3, len(offered[size])) for (size, _), rates in compared.items()]
+    return compared
+
+
+def is_scattered(runs: Sequence[Curve]) -> bool:
+    """Whether over a quarter of the measured cells compared too few rates."""
+    enough = {size: min(ENOUGH_RATES, len(rates)) for size, rates in _rates_by_size(runs).items()}
+    thin = [len(rates) < enough[size] for (size, _), rates in rates_compared(runs).items()]
     return bool(np.mean(thin) > 0.25) and len(_settings(runs)) <= MAX_RUNS
 
 

@@ -4,12 +4,14 @@ from collections.abc import Iterator, Sequence
 from typing import Self
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 
 from dp_sweeps.law import numerics
 from dp_sweeps.law.numerics import Array, Curve, Floats, Mask, Mesh, Samples, by_model, ratio_axis
 from dp_sweeps.spec import Settings
 
+AT_EDGE = "The best learning rate here lies at the edge of those tried, so a better one may lie beyond."
 _BANDWIDTHS = (0.4, 0.7, 0.5)  # in log M, log σ̄ and log T
 _MARGIN = 0.05  # A log rate this close to an end of the tested range is at its edge.
 
@@ -19,15 +21,25 @@ class Rates(Settings):
     ratios: Array
     steps: Array
     log_rate: Array  # params × ratios × steps
-    edge_share: Array  # the weighted share of nearby cells whose lowest loss is at an end of the rates tried
+    edge_share: Array  # 1 where the lowest loss is at an end of the rates tried; at a hole, a mean nearby
     size_slope: float  # the slope of log rate against log M, for extrapolating past the measured sizes
     tested: tuple[float, float]
 
     @classmethod
-    def fit(cls, runs: Sequence[Curve]) -> Self:
+    def fit(cls, runs: Sequence[Curve], begun: Sequence[Curve] = (), completed: bool = False) -> Self:
+        """`begun` are all the real runs, however soon they were pruned or diverged. By default, `runs`.
+
+        If `runs` were `completed` by regression, a rate that a model tried counts at all its noise levels.
+        """
         samples = numerics.sample(runs, numerics.shared_steps(runs, 1.5))
-        *where, best, at_edge, weight = np.array(list(vertices(samples, runs))).T
+        *where, best, lowest, weight = np.array(list(vertices(samples, runs))).T
         index = tuple(place.astype(int) for place in where)
+
+        tried = pd.DataFrame([run.setting for run in begun or runs], columns=["params", "ratio", "rate"])
+        cells = pd.DataFrame({"params": samples.params[index[0]], "ratio": samples.ratios[index[1]]})
+        keys = ["params"] if completed else ["params", "ratio"]
+        ends = cells.join(np.log(tried.set_index(keys)["rate"]).groupby(keys).agg(["min", "max"]), on=keys)
+        at_edge = ((lowest < ends["min"] + _MARGIN) | (lowest > ends["max"] - _MARGIN)).to_numpy()
 
         # A ridge regression on the three logarithms, plus a Gaussian kernel smoother of its residuals.
         axes = np.log(samples.params), ratio_axis(samples.ratios, samples.ratios), np.log(samples.steps)
@@ -46,12 +58,14 @@ class Rates(Settings):
 
         tested = samples.learning_rate.min(), samples.learning_rate.max()
         log_rate = plane[0] + nodes @ plane[1:] + nearby(best - design @ plane, 0)
+        edge_share = nearby(at_edge, np.average(at_edge, weights=weight)).round(3)
+        edge_share[index] = at_edge
         return cls(
             params=samples.params,
             ratios=samples.ratios,
             steps=samples.steps,
             log_rate=np.clip(log_rate, *np.log(tested)),
-            edge_share=nearby(at_edge, np.average(at_edge, weights=weight)).round(3),
+            edge_share=edge_share,
             size_slope=np.clip(plane[1], -1, 0),
             tested=tested,
         )
@@ -61,11 +75,12 @@ class Rates(Settings):
         return np.exp(self._mesh(self.log_rate).at(params, steps, ratio) + self.size_slope * beyond)
 
     def at_edge(self, params: ArrayLike, steps: ArrayLike, ratio: ArrayLike) -> Mask:
-        """Where a rate outside the tested range might do better."""
+        """Where a rate beyond those that were tried might do better."""
         best = np.log(self.best(params, steps, ratio))
         low, high = np.log(self.tested)
         outside = (best < low + _MARGIN) | (best > high - _MARGIN)
-        return outside | (self._mesh(self.edge_share).at(params, steps, ratio) > 0.5)
+        unmeasured = np.clip(params, self.params[0], self.params[-1]) != params
+        return (outside & unmeasured) | (self._mesh(self.edge_share).at(params, steps, ratio) > 0.5)
 
     def _mesh(self, values: Floats) -> Mesh:
         return Mesh(self.params, self.ratios, self.steps, values)
@@ -91,7 +106,7 @@ class PerModelRates(Settings):
         )
 
 
-def vertices(samples: Samples, runs: Sequence[Curve]) -> Iterator[tuple[int, int, int, float, bool, float]]:
+def vertices(samples: Samples, runs: Sequence[Curve]) -> Iterator[tuple[int, int, int, float, float, float]]:
     """For each measured cell and step, its three indices in `Samples.best`, then the result of `vertex`."""
     diverged = {run.setting for run in runs if run.diverged}
     for model, level in sorted(set(zip(samples.model, samples.level, strict=True))):
@@ -105,8 +120,8 @@ def vertices(samples: Samples, runs: Sequence[Curve]) -> Iterator[tuple[int, int
                 yield model, level, knot, *vertex(np.log(rates[tried]), np.log(loss[tried]))
 
 
-def vertex(log_rate: Floats, log_loss: Floats) -> tuple[float, bool, float]:
-    """The best log rate, whether the lowest loss is at an end of those tried, and how much the rate matters.
+def vertex(log_rate: Floats, log_loss: Floats) -> tuple[float, float, float]:
+    """The best log rate, the tried one with the lowest loss, and how much the rate matters.
 
     The parabola goes through the lowest point and its neighbours, since loss rises much faster past the best
     rate than before it. NaN is a run that diverged.
@@ -123,4 +138,4 @@ def vertex(log_rate: Floats, log_loss: Floats) -> tuple[float, bool, float]:
         curvature, slope, _ = np.linalg.lstsq(np.vander(x, 3), log_loss[near])[0]
         if curvature > 0:
             best += np.clip(-slope / (2 * curvature), x[0], x[-1])
-    return float(best), lowest in (0, last), float(weight)
+    return float(best), float(log_rate[lowest]), float(weight)

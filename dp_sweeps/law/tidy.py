@@ -1,6 +1,7 @@
 """Turn a table of curves into runs that can be fitted, and list what was wrong with them as findings."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -32,7 +33,7 @@ _KINDS = {
     "chance": "Runs that never leave the plateau of a classifier that knows only label frequencies",
     "rising": "Runs whose loss rises again, which the law does not follow",
     "seeds disagree": "Settings whose seeds end more than 2% apart, and are averaged",
-    "scattered": "Scattered runs, completed from their neighbours in size, noise and learning rate",
+    "scattered": "Settings that compared fewer than 3 learning rates, so their neighbours stand in for more",
     "holes": "Holes in the grid, filled from their neighbours",
     "ended early": "Settings whose runs all ended early, and are extrapolated",
     "fewer rates": "Settings that tried fewer learning rates than the rest, so their loss may be too high",
@@ -62,11 +63,12 @@ class FindingList(list[Finding]):
         return {title: group for title, group in groups.items() if group}
 
     def warnings(self) -> list[str]:
-        warnings = []
-        for title, group in self.by_kind().items():
-            more = f"; and {len(group) - _EXAMPLES:,} more" if len(group) > _EXAMPLES else ""
-            warnings.append(f"{title}: {'; '.join(map(str, group[:_EXAMPLES]))}{more}.")
-        return warnings
+        return [f"{title}: {some_of(group)}." for title, group in self.by_kind().items()]
+
+
+def some_of(examples: Sequence[object]) -> str:
+    more = f"; and {len(examples) - _EXAMPLES:,} more" if len(examples) > _EXAMPLES else ""
+    return "; ".join(map(str, examples[:_EXAMPLES])) + more
 
 
 class Variation(NamedTuple):

@@ -19,13 +19,19 @@ from numpy.typing import NDArray
 from dp_sweeps.law import diagnostics
 from dp_sweeps.law.law import Law
 from dp_sweeps.planning import search
-from dp_sweeps.planning.planner import advise_on_budget
+from dp_sweeps.planning.advice import advise_on_budget
 from dp_sweeps.planning.request import Request
-from dp_sweeps.planning.search import ANY_LOSS, NEAR_OPTIMAL, PlanBudget, Setting, SettingRanker, least
+from dp_sweeps.planning.search import (
+    ANY_LOSS,
+    NEAR_OPTIMAL,
+    CertifiedSetting,
+    PlanBudget,
+    SettingRanker,
+    least,
+)
 from dp_sweeps.privacy import limits
-from dp_sweeps.privacy.accountant import beyond_pld, delta_warnings, guarantee_warnings
+from dp_sweeps.privacy.accountant import delta_warnings, guarantee_warnings
 from dp_sweeps.privacy.calibration import gaussian_multiplier, least_multiplier
-from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.spec import InputError, parse_count, parse_number, show_power, suggestion
 from dp_sweeps.spec.shape import BERT_SEQ_LEN
 from dp_sweeps.spec.sweep import Aim
@@ -39,7 +45,6 @@ _PAPER_STEPS = 16_000  # of the two analyses that need no law
 MAX_BUDGETS = 20_000
 _EPSILONS = (1.0, 4.0, 16.0, 64.0)
 _EXPLORED_EPSILONS = tuple(2.0**power for power in range(-1, 7))
-_SETTINGS = 3000  # ranked for each budget, a quarter as many as for a plan
 N = TypeVar("N", bound=float)
 
 
@@ -93,7 +98,7 @@ class BudgetGrid:
     @cached_property
     def ranker(self) -> SettingRanker:
         memory = self.request({"epsilon": 1, "individuals": 1, "flops": 1}).memory_bytes
-        return SettingRanker(self.law, memory=memory, settings=_SETTINGS)
+        return SettingRanker(self.law, memory=memory)
 
     def request(self, row: Mapping[Any, Any]) -> Request:
         """What `plan` is asked for a row's budget."""
@@ -150,8 +155,10 @@ class BudgetGrid:
             optimizer = found["setting"].iloc[0].choice.optimizer
             law = self.law.given(batch_size, bands, optimizer, [model.layers for model in models])
             point = [model.size for model in models], steps, found["noise_batch_ratio"]
-            table.loc[found.index, "low"], table.loc[found.index, "high"] = law.interval(*point)
-            table.loc[found.index, "learning_rate"] = law.learning_rate(*point)
+            predicted = {"loss": law.loss(*point), "learning_rate": law.learning_rate(*point)}
+            predicted["low"], predicted["high"] = law.interval(*point)
+            for name, values in (predicted | {"interval_reason": law.interval_reason(*point)}).items():
+                table.loc[found.index, name] = values
         return table
 
     def _search(self, budget: PlanBudget) -> dict[str, Any]:
@@ -159,8 +166,7 @@ class BudgetGrid:
         row: dict[str, Any] = _amounts(budget) | {"possible": bool(ranking.loss.size)}
         if not ranking.loss.size:
             return row
-        place = ranking.best()
-        best = ranking.setting(place)
+        best, ratio = ranking.winner(budget)
         examples = best.batch_size * best.steps
         row |= {
             "setting": best,
@@ -172,27 +178,13 @@ class BudgetGrid:
             "sampling": best.choice.sampling,
             "bands": best.choice.bands,
             "optimizer": best.choice.optimizer.label,
-            "noise_batch_ratio": ranking.noise_multiplier[place] / best.batch_size,
-            "loss": ranking.loss[place],
+            "noise_batch_ratio": ratio,
             "tokens_per_param": examples * self.law.sequences_per_step * self.law.seq_len / best.model.params,
             "passes": examples / budget.individuals,
         }
         for name, (low, high) in ranking.near_optimal_ranges().items():
             row |= {f"{name}_low": low, f"{name}_high": high}
-        return row | self._as_certified(best, budget)
-
-    def _as_certified(self, setting: Setting, budget: PlanBudget) -> dict[str, Any]:
-        """The estimate follows the tight accountant. Where that does not apply, a plan needs more noise."""
-        sizes = {"individuals": budget.individuals, "batch_size": setting.batch_size, "steps": setting.steps}
-        noiseless = Mechanism.model_validate(sizes | {"noise_multiplier": 0})
-        if not beyond_pld((noiseless,), budget.epsilon, budget.delta):
-            return {"privacy_warnings": delta_warnings(budget.delta, budget.individuals)}
-        certified = setting.certified(budget)
-        return {
-            "noise_batch_ratio": certified.mechanism.noise_batch_ratio,
-            "loss": certified.predicted(self.law)["loss"],
-            "privacy_warnings": guarantee_warnings(certified.guarantee, budget.individuals),
-        }
+        return row
 
     def _too_noisy(self) -> Unavailable:
         return Unavailable(
@@ -240,7 +232,7 @@ def saturation(grid: BudgetGrid) -> pd.DataFrame:
 
 
 def explorer(grid: BudgetGrid) -> pd.DataFrame:
-    """Every (N, ε, compute) of a full grid with its approximate plan, and the `arguments` of the exact one.
+    """Every (N, ε, compute) of a full grid with the setting that `plan` takes, and `plan`'s `arguments`.
 
     `warnings` has those of `plan`, one a line. Where `possible` is false, the plan's columns are empty.
     """
@@ -248,7 +240,7 @@ def explorer(grid: BudgetGrid) -> pd.DataFrame:
     table = grid.table(budgets)
     table["arguments"] = [_arguments(grid, budget) for budget in budgets]
     table["warnings"] = [_warnings(grid, row) if row["possible"] else "" for row in table.to_dict("records")]
-    return table.drop(columns=["setting", "privacy_warnings"])
+    return table.drop(columns="setting")
 
 
 def baselines(grid: BudgetGrid) -> pd.DataFrame:
@@ -334,7 +326,7 @@ def lengths(grid: BudgetGrid) -> pd.DataFrame:
     budgets = grid.budgets(grid.epsilons)
     tables = []
     for length, law in grid.law.by_length().items():
-        at_length = grid if length == grid.law.seq_len else BudgetGrid(law)
+        at_length = grid if length == grid.law.seq_len else BudgetGrid(law, options=grid.options)
         with suppress(Unavailable):
             tables.append(at_length.table(budgets).query("possible").assign(seq_len=length))
     if not tables:
@@ -387,9 +379,12 @@ def membership(grid: BudgetGrid) -> pd.DataFrame:
 def _warnings(grid: BudgetGrid, row: Mapping[Any, Any]) -> str:
     """What `plan` says of a row of the grid's table, apart from what it says at every budget."""
     budget = grid.budget(row["epsilon"], row["individuals"], row["flops"])
-    found = row["setting"], row["noise_batch_ratio"], row["high"]
-    advice = advise_on_budget(grid.ranker, grid.request(row), budget, *found)
-    return "\n".join([*row["privacy_warnings"], *advice])
+    setting = row["setting"]
+    privacy = delta_warnings(budget.delta, budget.individuals)
+    if isinstance(setting, CertifiedSetting):
+        privacy = guarantee_warnings(setting.guarantee, budget.individuals)
+    found = setting, row["noise_batch_ratio"], row["high"]
+    return "\n".join([*privacy, *advise_on_budget(grid.ranker, grid.request(row), budget, *found)])
 
 
 def _arguments(grid: BudgetGrid, budget: PlanBudget) -> str:

@@ -7,8 +7,9 @@ from itertools import pairwise
 from typing import NamedTuple, Self
 
 from dp_sweeps.law.law import Law
+from dp_sweeps.spec import show_count
 from dp_sweeps.spec.run import PAPER_OPTIMIZER, PLANNED_SAMPLINGS, OptimizerSpec, Sampling, state_bytes
-from dp_sweeps.spec.shape import ModelSpec
+from dp_sweeps.spec.shape import ModelSpec, show_frozen
 from dp_sweeps.store.curves import example_flops
 
 DEFAULT_MEMORY = 80e9  # bytes, of one device
@@ -24,8 +25,13 @@ class Choice(NamedTuple):
     bands: int
 
     @property
+    def recipe(self) -> tuple[OptimizerSpec, int]:
+        """What a law's loss depends on. The sampling only decides how much noise is needed."""
+        return self.optimizer, self.bands
+
+    @property
     def is_the_papers(self) -> bool:
-        return (self.optimizer, self.bands) == (PAPER_OPTIMIZER, 1)
+        return self.recipe == (PAPER_OPTIMIZER, 1)
 
 
 def choices_of(
@@ -88,6 +94,20 @@ class Model:
 
     def fits(self, choice: Choice, memory: float) -> bool:
         return choice.bands == 1 or self.state_bytes(choice) <= _STATE_SHARE * memory
+
+
+def describe_model(shape: ModelSpec | None, params: int) -> str:
+    size = f"{show_count(params)} parameters"
+    if shape is None:
+        return size
+    if not shape.pretrained:
+        layers = "1 layer" if shape.layers == 1 else f"{shape.layers} layers"
+        kind = "A decoder" if shape.causal else "An encoder"
+        return f"{kind} of {layers}, {shape.width:,} wide, with {size}"
+    trained = f"Pretrained, with {show_count(shape.trained_params)} of its {size} trained"
+    if shape.rank:
+        return f"{trained}, by an adapter of rank {shape.rank}"
+    return f"{trained} (frozen: {', '.join(show_frozen(shape.pretrained.frozen)) or 'nothing'})"
 
 
 def candidate_models(law: Law) -> list[Model]:

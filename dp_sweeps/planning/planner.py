@@ -3,8 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -14,6 +12,7 @@ from dp_sweeps.law.numerics import Mask
 from dp_sweeps.ledger.ledger import admits, budgets_in, runs_in
 from dp_sweeps.ledger.store import Entry
 from dp_sweeps.planning import search
+from dp_sweeps.planning.advice import advise_on_budget, advise_on_law, advise_on_length
 from dp_sweeps.planning.candidates import Model, candidate_models, choices_of
 from dp_sweeps.planning.plan import Alternative, Asked, AtLength, PaperRecipe, Plan, Swept
 from dp_sweeps.planning.request import RESOURCES, Request, Resource
@@ -21,23 +20,12 @@ from dp_sweeps.planning.search import CertifiedSetting, PlanBudget, Ranking, Set
 from dp_sweeps.planning.speed import Speed, speed_of
 from dp_sweeps.privacy.accountant import guarantee_warnings
 from dp_sweeps.privacy.budget import odometer
-from dp_sweeps.spec import InputError, flag, show_count, show_list, show_power
-from dp_sweeps.spec.run import Optimization, SweepOptimization
+from dp_sweeps.spec import InputError, flag, show_list
+from dp_sweeps.spec.run import SweepOptimization
 
-_MAX_CERTIFIED = 4
 _WORTHWHILE = 0.001  # the least share of the loss that doubling a budget must save
 _MAX_EXTRAPOLATION = 16  # times the measured steps
 _MOST_DOUBLINGS = 5  # of the batch, to suit a ledger
-_FAR = 4  # the factor beyond which two batch sizes are not alike
-_DROWNED = 5  # The batch size stops mattering once the added noise has this many times the sampling's energy.
-_AT_EDGE = 1.05
-AXES = {
-    "params": "model size",
-    "steps": "number of steps",
-    "noise_batch_ratio": "noise-batch ratio",
-    "batch_size": "batch size",
-    "layers": "depth",
-}
 
 
 def best_plan(law: Law, request: Request, throughput: list[Throughput] | None = None) -> Plan:
@@ -59,7 +47,7 @@ def best_plan(law: Law, request: Request, throughput: list[Throughput] | None = 
         raise InputError("\n".join(refusals if len(refusals) > 1 else reasons))
     best = min(plans, key=lambda plan: (plan.needs or 0, plan.loss))
     lengths = tuple(AtLength(**plan.fields_of(AtLength)) for plan in plans)
-    warnings = [*best.warnings, *_advise_on_length(best, plans, law), *refusals]
+    warnings = [*best.warnings, *advise_on_length(best, plans, law), *refusals]
     return best.changed(lengths=lengths, warnings=warnings)
 
 
@@ -83,28 +71,30 @@ def make_plan(law: Law, request: Request, throughput: list[Throughput] | None = 
     )
     ranker = unrestricted.among(choices)
     budget = budget_of(request)
-    if request.target_loss is None:
-        winner, loss = _certified_best(ranker, budget)
-        asked = Asked.of(request)
-    else:
+    answer = {}
+    if request.target_loss is not None:
         (resource,) = request.left_out
-        budget, winner, loss = _reach(ranker, budget, resource, request.target_loss)
-        name = ranker.unit if resource == "compute" else resource
-        asked = Asked.of(request, **{name: getattr(budget, resource)})
+        budget = _reaching(ranker, budget, resource, request.target_loss)
+        answer[ranker.option_of(resource)] = getattr(budget, resource)
+    winner, ratio = _certified_best(ranker, budget)
+    predicted = winner.predicted(law)
+    loss = predicted["loss"]
     plan = build_plan(
         winner,
         request,
         speed,
         example_tokens=law.sequences_per_step * law.seq_len,
-        budget=asked,
-        **winner.predicted(law),
+        budget=Asked.of(request, **answer),
+        **predicted,
         **_from_the_sweep(law),
         **_comparisons(ranker, budget, winner, loss),
         **_against_the_paper(unrestricted, budget, winner, loss),
     )
+    # The advice rests on the estimated noise, as the report's does, so that the two always agree.
+    _, high = winner.own_law(law).interval(winner.model.size, winner.steps, ratio)
     warnings = [
         *guarantee_warnings(plan, plan.individuals),
-        *advise_on_budget(ranker, request, budget, winner, plan.noise_batch_ratio, plan.high or 0),
+        *advise_on_budget(ranker, request, budget, winner, ratio, float(high)),
         *advise_on_law(plan, law),
     ]
     if speed and timed:
@@ -166,41 +156,15 @@ def _allowed_models(law: Law, request: Request) -> list[Model]:
 
 
 def _certified_best(ranker: SettingRanker, budget: PlanBudget) -> tuple[CertifiedSetting, float]:
-    """The best certified setting, and its loss.
-
-    The best by estimate is certified first. Other step counts are certified if their estimates beat it.
-    """
+    """The best setting with certified noise, and the noise-batch ratio by which it was chosen."""
     ranking = ranker.rank(budget)
     if not ranking.loss.size:
         raise search.impossible(ranker, budget)
-    untried = np.ones(ranking.loss.size, bool)
-    certified: list[tuple[CertifiedSetting, float]] = []
-    while len(certified) < _MAX_CERTIFIED and untried.any():
-        setting = _with_best_sampling(ranker, budget, ranking.setting(ranking.best(untried)))
-        loss = setting.predicted(ranker.law)["loss"]
-        certified.append((setting, loss))
-        untried &= np.abs(np.log(ranking.steps / setting.steps)) > math.log(1.5)
-        untried &= ranking.loss * 1.001 < loss
-    return min(certified, key=itemgetter(1))
+    setting, ratio = ranking.winner(budget)
+    return setting.certified(budget), ratio
 
 
-def _with_best_sampling(ranker: SettingRanker, budget: PlanBudget, setting: Setting) -> CertifiedSetting:
-    """Certify the setting under each sampling, and keep the one with the least noise."""
-    options: list[CertifiedSetting] = []
-    for choice in ranker.choices:
-        if (choice.optimizer, choice.bands) != (setting.choice.optimizer, setting.choice.bands):
-            continue
-        sizes = setting.batch_size, setting.steps
-        estimate = ranker.noise_multiplier(budget, *sizes, choice.sampling, choice.bands)
-        # Certifying is slow, so a sampling is left out where its estimate is well behind an earlier one.
-        if all(estimate < 1.05 * option.mechanism.noise_multiplier for option in options):
-            options.append(replace(setting, choice=choice).certified(budget))
-    return min(options, key=lambda option: option.mechanism.noise_multiplier)
-
-
-def _reach(
-    ranker: SettingRanker, budget: PlanBudget, resource: Resource, target: float
-) -> tuple[PlanBudget, CertifiedSetting, float]:
+def _reaching(ranker: SettingRanker, budget: PlanBudget, resource: Resource, target: float) -> PlanBudget:
     """The least of `resource` whose certified plan, and not just its estimate, reaches the target."""
     aim = target * (1 - 2e-4)
     for _ in range(5):
@@ -208,9 +172,10 @@ def _reach(
         if amount is None:
             break
         enough = search.with_amount(budget, resource, amount)
-        winner, loss = _certified_best(ranker, enough)
+        winner, _ = _certified_best(ranker, enough)
+        loss = winner.predicted(ranker.law)["loss"]
         if loss <= target:
-            return enough, winner, loss
+            return enough
         aim = min(aim, ranker.least_loss(enough)) * (target / loss) ** 1.5
     raise search.unreachable(ranker, budget, resource, target)
 
@@ -314,102 +279,3 @@ def _suits(plan: Plan, history: Sequence[Entry]) -> bool:
     before = odometer(mechanisms, earlier[0].delta, plan.delta)
     after = odometer([*mechanisms, plan.mechanism], earlier[0].delta, plan.delta)
     return after.epsilon <= before.epsilon + plan.epsilon
-
-
-def advise_on_law(plan: Plan, law: Law) -> Iterator[str]:
-    """What holds at every budget."""
-    if unknown := plan.unknown("shape", "tokenizer", *Optimization.model_fields):
-        yield (
-            f"The law's curves did not record their {', '.join(unknown).replace('_', ' ')}, so the plan has "
-            "none. The prediction holds only for a run that repeats those of the curves."
-        )
-    yield from law.warnings
-
-
-def _advise_on_length(best: Plan, plans: list[Plan], law: Law) -> Iterator[str]:
-    """`plans` holds the best plan at each length."""
-    if edge := {law.lengths[0]: "shortest", law.lengths[-1]: "longest"}.get(best.seq_len):
-        yield f"The best length is the {edge} that was measured, so one beyond it may be better."
-    close = [plan.seq_len for plan in plans if plan is not best and (plan.low or 0) <= (best.high or 0)]
-    if close and not best.budget.solved_for:
-        yield (
-            f"The choice of length is a close call: the interval at {show_list(close)} tokens overlaps this "
-            f"plan's. {flag('seq_len')} fixes the length."
-        )
-
-
-def advise_on_budget(
-    ranker: SettingRanker, request: Request, budget: PlanBudget, setting: Setting, ratio: float, high: float
-) -> Iterator[str]:
-    """`ratio` is the setting's noise-batch ratio, and `high` the upper end of its interval."""
-    law = ranker.law
-    saturating = search.saturating_compute(ranker, budget.unlimited)
-    if saturating and saturating < budget.compute:
-        yield (
-            f"Compute has saturated: {flag(ranker.unit, saturating)} comes within "
-            "1% of the best loss at any compute, for the models and steps considered"
-            + (f" at {law.seq_len:,} tokens." if law.has_several_lengths else ".")
-        )
-    drawn = setting.batch_size * setting.steps / budget.individuals * law.sequences_per_step
-    if drawn > request.sequences_per_individual:
-        yield (
-            f"Each individual is reused: the run draws about {show_count(drawn)} sequences from each, and "
-            f"{flag('sequences_per_individual')} says that each has {request.sequences_per_individual:g}. "
-            "The law assumes fresh text each time, so the loss may be higher. The guarantee is not affected."
-        )
-    if not law.batch_sizes:
-        yield from unmeasured_batch(law, setting.model, setting.batch_size, ratio)
-    if (made := law.provenance) and made.plateau and high >= made.plateau:
-        yield (
-            f"This model may learn no more than {made.frequencies}, which alone give a loss of "
-            f"{made.plateau:.2f}."
-        )
-    yield from _edges(setting.own_law(law), request, setting, ratio)
-
-
-def unmeasured_batch(law: Law, model: Model, batch_size: int, ratio: float) -> Iterator[str]:
-    """A law of one batch size may be wrong about a batch that is far from it.
-
-    A mean of B clipped gradients has sampling noise of squared norm up to 1/B. The added noise has σ̄²·M,
-    where M counts only the trained parameters, since frozen ones get no noise.
-    """
-    if batch_size * _FAR < law.batch_size:
-        yield (
-            f"The batch of {batch_size:,} is far below the sweep's {law.batch_size:,}. The law ignores "
-            "the sampling noise of a small batch, so the loss may be higher. "
-            f"{flag('min_batch_size')} sets a floor."
-        )
-    if batch_size > _FAR * law.batch_size and ratio**2 * model.trained * law.batch_size < _DROWNED:
-        yield (
-            f"The batch of {batch_size:,} is far above the sweep's {law.batch_size:,}, whose own sampling "
-            "noise still counted at so low a noise-batch ratio. The loss may be lower than predicted, and a "
-            "larger batch still may be better. Sweep nearer this batch size to know."
-        )
-
-
-def _edges(law: Law, request: Request, setting: Setting, ratio: float) -> Iterator[str]:
-    smallest, largest = law.params_range
-    fewest, most = law.steps_range
-    noisiest = law.noise_batch_ratio_range[1]
-    most_bands = law.recipes[setting.choice.optimizer][1]
-    params = setting.model.params
-    point = setting.model.size, setting.steps, ratio
-    edges = {
-        "the largest model": params >= largest and request.max_params is None and not law.per_model,
-        "the smallest model": params <= smallest and not law.per_model,
-        f"the most steps ({most:,.0f}; {flag('max_steps')} extrapolates)": (
-            most / _AT_EDGE <= setting.steps <= most
-        ),
-        f"the fewest steps ({fewest:,.0f})": setting.steps <= fewest * _AT_EDGE,
-        f"the most noise ({show_power(noisiest)})": law.equivalent_ratio(*point) * _AT_EDGE >= noisiest,
-        f"the most bands ({most_bands})": 1 < most_bands == setting.choice.bands and not request.bands,
-    }
-    if reached := [edge for edge, is_reached in edges.items() if is_reached]:
-        yield (
-            f"The optimum lies at the edge of what was measured: {' and '.join(reached)}. "
-            "A wider sweep may find a better plan."
-        )
-    if beyond := [AXES[name] for name, outside in law.extrapolated(*point).items() if outside]:
-        yield f"The prediction extrapolates in {' and '.join(beyond)}."
-    if law.learning_rate_at_edge(*point):
-        yield "The best learning rate here lies at the edge of those tried, so a better one may lie beyond."

@@ -8,6 +8,7 @@ import math
 from typing import NamedTuple
 
 from dp_sweeps.law.law import Throughput
+from dp_sweeps.planning.advice import reuse
 from dp_sweeps.planning.candidates import Choice, Model, choices_with
 from dp_sweeps.planning.plan import Asked, Plan
 from dp_sweeps.planning.planner import asks_time, budget_of, build_plan
@@ -17,9 +18,9 @@ from dp_sweeps.planning.speed import speed_of
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.accountant import guarantee_warnings
 from dp_sweeps.privacy.bands import best_error_factor
-from dp_sweeps.privacy.calibration import event_multiplier, gaussian_multiplier
-from dp_sweeps.privacy.mechanism import Mechanism, scheme_type
-from dp_sweeps.spec import InputError, flag, show_count
+from dp_sweeps.privacy.calibration import gaussian_multiplier
+from dp_sweeps.privacy.mechanism import Mechanism
+from dp_sweeps.spec import InputError, flag
 from dp_sweeps.spec.run import Optimization, OptimizerSpec, Schedule
 from dp_sweeps.spec.shape import ModelSpec
 
@@ -64,7 +65,7 @@ def plan_by_rule(
     optimizer = setting.choice.optimizer
     warnings = [
         *guarantee_warnings(setting.guarantee, budget.individuals),
-        "This plan comes from rules of thumb, and predicts no loss. Its guarantee is certified all the same. "
+        "This plan comes from rules of thumb, and predicts no loss. Its privacy guarantee is not affected. "
         "A sweep on public text would measure the best model, steps and learning rate.",
         *(speed.warnings(model) if speed else ()),
     ]
@@ -74,12 +75,7 @@ def plan_by_rule(
             f"The plan spends only {100 * share:.2g}% of the compute: for this ε and "
             "these individuals, a larger batch would hardly lower the noise."
         )
-    passes = sequences * setting.mechanism.passes
-    if passes > request.sequences_per_individual:
-        warnings.append(
-            f"Each individual is reused: the run draws about {show_count(passes)} sequences from each. "
-            "The guarantee is not affected."
-        )
+    warnings += reuse(request, sequences * setting.mechanism.passes)
     return build_plan(
         setting,
         request,
@@ -133,9 +129,7 @@ def setting_by_rule(model: Model, budget: PlanBudget, cost: float, request: Requ
         steps = min(affordable // batch_size, request.max_steps or affordable)
 
     def running_error(choice: Choice) -> float:
-        scheme = scheme_type(choice.sampling)
-        rate, count = scheme.releases(budget.individuals, batch_size, steps, choice.bands)
-        multiplier = event_multiplier(rate, count, budget.epsilon, budget.delta)
+        multiplier = budget.estimated_multiplier(batch_size, steps, choice.sampling, choice.bands)
         return float(multiplier * best_error_factor(choice.bands, steps))
 
     optimizer = request.optimizer or OptimizerSpec.model_validate("adamw")

@@ -16,14 +16,15 @@ from dp_sweeps.law.numerics import Floats, Indices, Mask
 from dp_sweeps.planning.candidates import DEFAULT_MEMORY, Choice, Model, candidate_models, choices_of
 from dp_sweeps.planning.request import RESOURCES, Resource
 from dp_sweeps.privacy import limits
-from dp_sweeps.privacy.accountant import Guarantee
-from dp_sweeps.privacy.calibration import PoissonTable, calibrate, event_multiplier
+from dp_sweeps.privacy.accountant import Guarantee, beyond_pld
+from dp_sweeps.privacy.calibration import PoissonTable, Table, calibrate, event_multiplier
 from dp_sweeps.privacy.mechanism import Mechanism, scheme_type
 from dp_sweeps.spec import InputError, flag, show_power
 from dp_sweeps.spec.run import OptimizerSpec, Sampling
 
 NEAR_OPTIMAL = 1.01  # the paper's band: within 1% of the least loss
 _HEADROOM = 0.99  # The estimate is a little low, and the certified noise must stay in the measured range.
+_MOST_CERTIFIED = 4
 _table = lru_cache(maxsize=64)(PoissonTable)
 
 
@@ -37,6 +38,21 @@ class PlanBudget:
     @property
     def unlimited(self) -> "PlanBudget":
         return replace(self, compute=math.inf)
+
+    def estimated_multiplier(
+        self,
+        batch_size: ArrayLike,
+        steps: ArrayLike,
+        sampling: Sampling,
+        bands: int,
+        table: Table | None = None,
+    ) -> Floats:
+        """It is infinite where the bands leave a group smaller than the batch."""
+        individuals, batch_size, steps = np.broadcast_arrays(self.individuals, batch_size, steps)
+        with np.errstate(divide="ignore"):
+            rate, count = scheme_type(sampling).releases(individuals, batch_size, steps, bands)
+        multiplier = event_multiplier(np.minimum(rate, 1), count, self.epsilon, self.delta, table)
+        return np.where(np.asarray(rate) <= 1, multiplier, np.inf)
 
     def calibrated(
         self, batch_size: int, steps: int, sampling: Sampling, bands: int = 1
@@ -91,7 +107,7 @@ class Ranking:
     model: Indices  # its place in the ranker's `models`
     batch_size: Floats
     steps: Floats
-    noise_multiplier: Floats
+    ratio: Floats  # the estimated noise-batch ratio
     choice: Indices  # its place in the ranker's `choices`
     loss: Floats
 
@@ -110,6 +126,30 @@ class Ranking:
         model = self.ranker.models[self.model[place]]
         choice = self.ranker.choices[self.choice[place]]
         return Setting(model, choice, int(self.batch_size[place]), int(self.steps[place]))
+
+    def winner(self, budget: PlanBudget) -> tuple[Setting, float]:
+        """The setting to train, and its noise-batch ratio. `plan` and the report both choose by this alone.
+
+        The estimate follows the tight accountant. Where that does not apply, more noise is needed than
+        estimated, so the samplings, and other step counts that may then be better, are compared certified.
+        """
+        place = self.best()
+        best = self.setting(place)
+        sizes = {"individuals": budget.individuals, "batch_size": best.batch_size, "steps": best.steps}
+        if not beyond_pld((Mechanism.with_defaults(budget.delta, **sizes),), budget.epsilon, budget.delta):
+            return best, float(self.ratio[place])
+        untried = np.ones(self.loss.size, bool)
+        losses: dict[CertifiedSetting, float] = {}
+        while len(losses) < _MOST_CERTIFIED and untried.any():
+            best = self.setting(self.best(untried))
+            alike = [choice for choice in self.ranker.choices if choice.recipe == best.choice.recipe]
+            certified = (replace(best, choice=choice).certified(budget) for choice in alike)
+            quietest = min(certified, key=lambda setting: setting.mechanism.noise_multiplier)
+            losses[quietest] = quietest.predicted(self.ranker.law)["loss"]
+            untried &= np.abs(np.log(self.steps / best.steps)) > math.log(1.5)
+            untried &= self.loss * 1.001 < losses[quietest]
+        winner = min(losses, key=losses.__getitem__)
+        return winner, winner.mechanism.noise_batch_ratio
 
     @property
     def near_optimal(self) -> Mask:
@@ -166,7 +206,11 @@ class SettingRanker:
 
     @property
     def _recipes(self) -> list[tuple[OptimizerSpec, int]]:
-        return list(dict.fromkeys((choice.optimizer, choice.bands) for choice in self.choices))
+        return list(dict.fromkeys(choice.recipe for choice in self.choices))
+
+    def option_of(self, resource: Resource) -> str:
+        """The option of `plan` that gives this resource."""
+        return self.unit if resource == "compute" else resource
 
     def among(self, choices: Sequence[Choice]) -> "SettingRanker":
         """The same ranker, for some of its choices."""
@@ -182,39 +226,6 @@ class SettingRanker:
 
         With several bands, a batch is cut down to one of their groups.
         """
-
-        @cache  # Optimizers share their estimates.
-        def estimated(sampling: Sampling, bands: int) -> Floats:
-            batch = np.maximum(np.minimum(batch_size, budget.individuals // bands), 1)
-            return self.noise_multiplier(budget, batch, steps, sampling, bands)
-
-        noisiest = _HEADROOM * self.law.noise_batch_ratio_range[1]
-        columns = []
-        for optimizer, bands in self._recipes:
-            own = [each for each in self.choices if (each.optimizer, each.bands) == (optimizer, bands)]
-            by_sampling = np.array([estimated(each.sampling, bands) for each in own])
-            multiplier = by_sampling.min(axis=0)
-            choice = np.array([self.choices.index(each) for each in own])[by_sampling.argmin(axis=0)]
-            batch = np.minimum(batch_size, budget.individuals // bands)
-            ratio = multiplier / np.maximum(batch, 1)
-            equivalent_ratio = ratio * np.interp(steps, self._knots, self._ratio_factors[own[0]])
-            known = self._fits[own[0]][model] & (equivalent_ratio <= noisiest)
-            known &= batch >= np.minimum(batch_size, self.min_batch_size)
-            loss = np.empty(0)
-            if known.any():
-                law = self.law.given(batch[known], bands, optimizer, self.layers[model[known]])
-                loss = law.loss(self.params[model[known]], steps[known], ratio[known])
-            columns.append((*(column[known] for column in (model, batch, steps, multiplier, choice)), loss))
-        return Ranking(self, *map(np.concatenate, zip(*columns, strict=True)))
-
-    def least_loss(self, budget: PlanBudget) -> float:
-        """Infinite where the budget allows no setting."""
-        return float(self.rank(budget).loss.min(initial=np.inf))
-
-    def noise_multiplier(
-        self, budget: PlanBudget, batch_size: ArrayLike, steps: ArrayLike, sampling: Sampling, bands: int
-    ) -> Floats:
-        """The estimate. It is infinite where the bands leave a group smaller than the batch."""
         least_rate = next(rate for rate in (1e-5, 1e-8, 1e-13) if rate * budget.individuals <= 1)
         most_bands = max(high for _, high in self.law.recipes.values())
         counts_range = math.ceil(self.steps_range[0] / most_bands), self.steps_range[1]
@@ -222,11 +233,33 @@ class SettingRanker:
         def table(rates: Floats, counts: Floats) -> Floats:
             return _table(budget.epsilon, budget.delta, least_rate, counts_range)(rates, counts)
 
-        individuals, batch_size, steps = np.broadcast_arrays(budget.individuals, batch_size, steps)
-        with np.errstate(divide="ignore"):
-            rate, count = scheme_type(sampling).releases(individuals, batch_size, steps, bands)
-        multiplier = event_multiplier(np.minimum(rate, 1), count, budget.epsilon, budget.delta, table)
-        return np.where(np.asarray(rate) <= 1, np.maximum(multiplier, limits.NOISE_MULTIPLIER[0]), np.inf)
+        @cache  # Optimizers share their estimates.
+        def estimated(sampling: Sampling, bands: int) -> Floats:
+            batch = np.maximum(np.minimum(batch_size, budget.individuals // bands), 1)
+            multiplier = budget.estimated_multiplier(batch, steps, sampling, bands, table)
+            return np.maximum(multiplier, limits.NOISE_MULTIPLIER[0])
+
+        noisiest = _HEADROOM * self.law.noise_batch_ratio_range[1]
+        columns = []
+        for optimizer, bands in self._recipes:
+            own = [each for each in self.choices if each.recipe == (optimizer, bands)]
+            by_sampling = np.array([estimated(each.sampling, bands) for each in own])
+            choice = np.array([self.choices.index(each) for each in own])[by_sampling.argmin(axis=0)]
+            batch = np.minimum(batch_size, budget.individuals // bands)
+            ratio = by_sampling.min(axis=0) / np.maximum(batch, 1)
+            equivalent_ratio = ratio * np.interp(steps, self._knots, self._ratio_factors[own[0]])
+            known = self._fits[own[0]][model] & (equivalent_ratio <= noisiest)
+            known &= batch >= np.minimum(batch_size, self.min_batch_size)
+            loss = np.empty(0)
+            if known.any():
+                law = self.law.given(batch[known], bands, optimizer, self.layers[model[known]])
+                loss = law.loss(self.params[model[known]], steps[known], ratio[known])
+            columns.append((*(column[known] for column in (model, batch, steps, ratio, choice)), loss))
+        return Ranking(self, *map(np.concatenate, zip(*columns, strict=True)))
+
+    def least_loss(self, budget: PlanBudget) -> float:
+        """Infinite where the budget allows no setting."""
+        return float(self.rank(budget).loss.min(initial=np.inf))
 
     def _settings(self, budget: PlanBudget) -> tuple[Indices, Floats, Floats]:
         """Whole B and T for each model. A larger batch never adds noise, so B is the most affordable."""
@@ -318,8 +351,8 @@ def impossible(ranker: SettingRanker, budget: PlanBudget) -> InputError:
     ways = []
     for resource in RESOURCES:
         if amount := least(ranker, budget, resource, ANY_LOSS):
-            name = ranker.unit if resource == "compute" else resource
-            ways.append(flag(name, math.ceil(amount) if resource == "individuals" else float(amount)))
+            enough = getattr(with_amount(budget, resource, float(amount)), resource)
+            ways.append(flag(ranker.option_of(resource), enough))
     if ways:
         nearest = f"The nearest possible budget changes one thing: {', or '.join(ways)}."
     elif together := _least_together(ranker, budget):

@@ -12,9 +12,9 @@ from dp_sweeps.data.dataset import Manifest
 from dp_sweeps.law.law import Law
 from dp_sweeps.law.numerics import Curve, local_line
 from dp_sweeps.law.tidy import LEAST_LOSS
+from dp_sweeps.planning.advice import AXES
 from dp_sweeps.planning.candidates import Choice, Model, candidate_models, choices_of, width_step
 from dp_sweeps.planning.plan import Plan
-from dp_sweeps.planning.planner import AXES
 from dp_sweeps.planning.search import CertifiedSetting, PlanBudget, Setting, SettingRanker
 from dp_sweeps.privacy.accountant import certify
 from dp_sweeps.spec import InputError, flag

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable
 from itertools import product
 from typing import Any
 
@@ -43,18 +43,27 @@ SETTINGS: dict[Any, Any] = {
     "legend.frameon": False,
 }
 _MOST_MODELS = 9
+_MOST_LINES = 10  # in a panel
 _MOST_TICKS = 4
+_MOST_DOTS = 8  # Lines through this many points are drawn without them.
 _LABELS = {
     "params": "parameters",
     "flops": "FLOPs",
     "epsilon": "ε",
     "bands": "bands of noise",
+    "seq_len": "tokens",
+    "noise_batch_ratio": "noise-batch ratio",
+    "membership_advantage": "attacker's advantage",
+    "loss": f"best {LOSS}",
+    "smoothed": LOSS,
     "rank": "rank of the adapter",
     "tokens_per_param": "tokens per parameter",
     "learning_rate": "best learning rate",
     "saving": "factor of compute saved",
 }
+_TITLES = {"epsilon": "ε = {}", "individuals": "{} individuals", "noise_batch_ratio": "noise-batch ratio {}"}
 _GAINS = (2, 2.5, 3, 3.5, 4)
+Style = dict[str, Any]  # keywords of matplotlib's `plot`
 
 
 def panels(count: int, most_across: int = 3, **shared: Any) -> tuple[Figure, list[Axes]]:
@@ -68,9 +77,23 @@ def panels(count: int, most_across: int = 3, **shared: Any) -> tuple[Figure, lis
     return figure, figure.axes
 
 
-def coloured(values: Sequence[Any]) -> dict[Any, Any]:
-    """A colour for each of some ordered values, from dark to light."""
-    return dict(zip(values, colormaps["viridis"](np.linspace(0.05, 0.8, len(values))), strict=True))
+def styled(values: Iterable[Any], column: str) -> dict[Any, Style]:
+    """The look of a line for each of some ordered values of a column, from dark and thick to light and thin.
+
+    Each line is thinner than those under it, so that lines which coincide all stay visible.
+    """
+    values = spread_over(list(dict.fromkeys(values)), _MOST_LINES)
+    colours = colormaps["viridis"](np.linspace(0.05, 0.8, len(values)))
+    widths = np.linspace(min(0.3 + 0.9 * len(values), 4.5), 1.1, len(values))
+    return {
+        value: {
+            "color": colour,
+            "linewidth": width,
+            "markersize": 1.5 * width + 2,
+            "label": shown(column, value),
+        }
+        for value, colour, width in zip(values, colours, widths, strict=True)
+    }
 
 
 def show_scientific(value: float) -> str:
@@ -83,9 +106,19 @@ def label_of(column: str) -> str:
     return _LABELS.get(column, column.replace("_", " "))
 
 
+def shown(column: str, value: Any) -> str:
+    """A value of that column, written as it is everywhere in the figures."""
+    if isinstance(value, str):
+        return value
+    if column in ("learning_rate", "noise_batch_ratio"):
+        return show_power(value)
+    if column in ("batch_size", "seq_len") and 1000 <= value < 10_000:
+        return f"{value:,.0f}"
+    return show_scientific(value) if column == "flops" else show_count(value)
+
+
 def log_scale(panel: Axes, which: str, column: str) -> None:
     """A logarithmic axis for that column, with a few plain labels. Call it after plotting."""
-    show = {"flops": show_scientific, "learning_rate": show_power}.get(column, show_count)
     base = 2 if column in ("epsilon", "learning_rate") else 10
     most = _MOST_TICKS if (which, column) == ("x", "flops") else 5
     getattr(panel, f"set_{which}scale")("log")
@@ -98,7 +131,7 @@ def log_scale(panel: Axes, which: str, column: str) -> None:
             break
     ticks = ticks[:: math.ceil(len(ticks) / most)] if ticks else [np.sqrt(low * high)]
     axis = getattr(panel, f"{which}axis")
-    axis.set_ticks(ticks, [show(tick) for tick in ticks])
+    axis.set_ticks(ticks, [shown(column, tick) for tick in ticks])
     axis.set_minor_locator(NullLocator())
     axis.set_label_text(label_of(column))
 
@@ -111,18 +144,45 @@ def with_legend(figure: Figure, title: str | None = None) -> Figure:
     return figure
 
 
+def _lines(panel: Axes, rows: pd.DataFrame, by: str, x: str, y: str, styles: dict[Any, Style]) -> None:
+    """A line for each value of the column `by`. If the table has a range of `y`, that is shaded."""
+    low, high = ("low", "high") if y == "loss" else (f"{y}_low", f"{y}_high")
+    marker = "o" if rows.groupby(by)[x].nunique().median() < _MOST_DOTS else ""
+    for value, style in styles.items():
+        line = rows[rows[by] == value].sort_values(x)
+        if low in line:
+            panel.fill_between(line[x], line[low], line[high], color=style["color"], alpha=0.15, linewidth=0)
+        panel.plot(line[x], line[y], marker="o" if len(line) == 1 else marker, **style)
+    panel.set_ylabel(label_of(y))
+
+
+def _faceted(table: pd.DataFrame, facets: list[str], by: str, x: str, y: str, most: int = 3) -> Figure:
+    """`y` against a logarithmic `x`, in a panel for each of up to `most` values of the columns `facets`."""
+    groups = spread_over(list(table.groupby(facets)), most)
+    figure, axes = panels(len(groups), sharex=True, sharey=len(facets) == 1)
+    for panel, (values, rows) in zip(axes, groups, strict=True):
+        _lines(panel, rows, by, x, y, styled(sorted(table[by]), by))
+        if "best" in rows:
+            panel.plot(x, y, "k*", data=rows[rows["best"]], markersize=5, label="_")
+        parts = zip(facets, values, strict=True)
+        panel.set_title(", ".join(_TITLES.get(name, "{}").format(shown(name, at)) for name, at in parts))
+    for panel in axes:
+        log_scale(panel, "x", x)
+    return with_legend(figure, label_of(by))
+
+
 def curves(table: pd.DataFrame, law: Law) -> Figure:
     table = table[table["best"] & (table["batch_size"] == law.batch_size)]
-    names = _models(law)
-    levels = spread_over(list(law.coverage.ratios), 10)
+    names = spread_over(list(law.models), _MOST_MODELS)
+    styles = styled(law.coverage.ratios, "noise_batch_ratio")
     sweep = law.provenance
     figure, axes = panels(len(names), sharey=True)
     for panel, name in zip(axes, names, strict=True):
         own = table[table["model"] == name]
-        for level, colour in coloured(levels).items():
+        for level, style in styles.items():
             rows = own[own["noise_batch_ratio"] == level].sort_values("steps")
-            panel.plot(rows["steps"], rows["loss"], ".", color=colour, markersize=3, alpha=0.55)
-            panel.plot(rows["steps"], rows["law"], color=colour, linewidth=1.2, label=show_power(level))
+            panel.plot(rows["steps"], rows["law"], **style, alpha=0.6)
+            panel.plot(rows["steps"], rows["loss"], ".", color=style["color"], markersize=3, zorder=3)
         if sweep and sweep.plateau:
             panel.axhline(sweep.plateau, color=MUTED, linestyle=":", label=f"{sweep.frequencies} alone")
         panel.set(title=f"{name} ({show_count(law.models[name])} parameters)", ylabel=LOSS)
@@ -131,13 +191,10 @@ def curves(table: pd.DataFrame, law: Law) -> Figure:
 
 
 def noise_response(table: pd.DataFrame, law: Law) -> Figure:
-    figure, [panel] = panels(1)
-    for name, colour in coloured(_models(law)).items():
+    figure, panel, table = _against_noise(table, law, "loss")
+    for name, style in styled(law.models, "model").items():
         rows = table[table["model"] == name]
-        place = _ratio_axis(panel, law, rows["noise_batch_ratio"])
-        panel.fill_between(place, rows["low"], rows["high"], color=colour, alpha=0.15, linewidth=0)
-        panel.plot(place, rows["loss"], color=colour, label=f"{name} ({show_count(law.models[name])})")
-        panel.plot(place, rows["measured"], "o", color=colour, markersize=4)
+        panel.plot(rows["place"], rows["measured"], "o", color=style["color"], markersize=style["markersize"])
     panel.set_ylabel(f"{LOSS} after {law.steps_range[1]:,} steps")
     return with_legend(figure, "model")
 
@@ -158,64 +215,21 @@ def held_out(table: pd.DataFrame, law: Law) -> Figure:
 
 
 def learning_rates(table: pd.DataFrame, law: Law) -> Figure:
-    figure, [panel] = panels(1)
-    for name, colour in coloured(_models(law)).items():
-        rows = table[table["model"] == name]
-        place = _ratio_axis(panel, law, rows["noise_batch_ratio"])
-        rate, edge = rows["learning_rate"], rows["at_edge"]
-        panel.plot(place, rate, "o-", color=colour, markersize=5, label=name)
-        panel.plot(place[edge], rate[edge], "o", color=colour, markerfacecolor="white", markersize=5)
+    figure, panel, table = _against_noise(table, law, "learning_rate")
+    panel.plot("place", "learning_rate", "wo", data=table[table["at_edge"]], markersize=2.5, label="_")
     for end in law.rates.tested:
         panel.axhline(end, color=MUTED, linestyle=":", label="range tried")
     log_scale(panel, "y", "learning_rate")
     return with_legend(figure, "model")
 
 
-def batch_sizes(table: pd.DataFrame) -> Figure:
-    settings = spread_over(list(table.groupby(["model", "noise_batch_ratio"])), 6)
-    colours = coloured(sorted(set(table["batch_size"])))
-    figure, axes = panels(len(settings))
-    for panel, ((name, ratio), rows) in zip(axes, settings, strict=True):
-        for size, run in rows.sort_values("steps").groupby("batch_size"):
-            panel.plot(run["steps"], run["smoothed"], color=colours[size], label=f"{size:,}")
-        panel.set(title=f"{name}, noise-batch ratio {show_power(ratio)}", ylabel=LOSS)
-        log_scale(panel, "x", "steps")
-    return with_legend(figure, "batch size")
-
-
-def batch_effect(table: pd.DataFrame) -> Figure:
-    models = spread_over(list(table.groupby(["params", "model"])), 3)
-    levels = _some(table["noise_batch_ratio"], 8)
-    figure, axes = panels(2 * len(models), 2)
-    for ((_, name), rows), losses, excesses in zip(models, axes[::2], axes[1::2], strict=True):
-        for level, colour in coloured(levels).items():
-            line = rows[rows["noise_batch_ratio"] == level]
-            style = {"color": colour, "markersize": 4, "label": show_power(level)}
-            losses.plot(line["batch_size"], line["loss"], "o-", **style)
-            excesses.plot(line["batch_size"], line["excess"], "o-", **style)
-        losses.set(title=name, ylabel=LOSS)
-        excesses.set(title=f"{name}, against the largest batch", ylabel="excess loss")
-        excesses.axhline(0, color=MUTED, linewidth=0.8)
-        excesses.yaxis.set_major_formatter(PercentFormatter(1))
-        for panel in (losses, excesses):
-            log_scale(panel, "x", "batch_size")
-            sizes = _some(rows["batch_size"], _MOST_TICKS)
-            panel.set_xticks(sizes, [f"{size:,}" for size in sizes])
-    return with_legend(figure, "noise-batch ratio")
-
-
-def _some(column: pd.Series, most: int) -> list[Any]:
-    return spread_over(sorted(set(column)), most)
-
-
-def _models(law: Law) -> list[str]:
-    return spread_over(list(law.models), _MOST_MODELS)
-
-
-def _ratio_axis(panel: Axes, law: Law, ratios: pd.Series) -> np.ndarray:
-    """Label the x axis with the measured levels, and place `ratios` on it, with 0 to the left of them all."""
+def _against_noise(table: pd.DataFrame, law: Law, y: str) -> tuple[Figure, Axes, pd.DataFrame]:
+    """A line for each model. The table gains each row's `place` on the x axis, with 0 on the far left."""
     noisy = law.coverage.ratios[law.coverage.ratios > 0]
     zero = noisy[0] / 4 if noisy.size else 1.0
+    table = table.assign(place=np.log2(np.maximum(table["noise_batch_ratio"], zero)))
+    figure, [panel] = panels(1)
+    _lines(panel, table, "model", "place", y, styled(law.models, "model"))
     places = np.log2(np.maximum(law.coverage.ratios, zero))
     ticks = [0]
     for index, place in enumerate(places):
@@ -223,42 +237,50 @@ def _ratio_axis(panel: Axes, law: Law, ratios: pd.Series) -> np.ndarray:
             ticks.append(index)
     panel.set_xticks(places[ticks], [show_power(ratio) for ratio in law.coverage.ratios[ticks]])
     panel.set_xlabel("noise-batch ratio")
-    return np.log2(np.maximum(ratios.to_numpy(), zero))
+    return figure, panel, table
+
+
+def batch_sizes(table: pd.DataFrame) -> Figure:
+    return _faceted(table, ["model", "noise_batch_ratio"], "batch_size", "steps", "smoothed", most=6)
+
+
+def batch_effect(table: pd.DataFrame) -> Figure:
+    models = spread_over(list(table.groupby(["params", "model"])), 3)
+    styles = styled(sorted(table["noise_batch_ratio"]), "noise_batch_ratio")
+    figure, axes = panels(2 * len(models), 2)
+    for ((_, name), rows), losses, excesses in zip(models, axes[::2], axes[1::2], strict=True):
+        sizes = spread_over(sorted(set(rows["batch_size"])), _MOST_TICKS)
+        for panel, column in ((losses, "loss"), (excesses, "excess")):
+            _lines(panel, rows, "noise_batch_ratio", "batch_size", column, styles)
+            log_scale(panel, "x", "batch_size")
+            panel.set_xticks(sizes, [f"{size:,}" for size in sizes])
+        losses.set(title=name, ylabel=LOSS)
+        excesses.set(title=f"{name}, against the largest batch", ylabel="excess loss")
+        excesses.axhline(0, color=MUTED, linewidth=0.8)
+        excesses.yaxis.set_major_formatter(PercentFormatter(1))
+    return with_legend(figure, "noise-batch ratio")
 
 
 def lengths(table: pd.DataFrame) -> Figure:
-    budgets = spread_over(list(table.groupby(["epsilon", "individuals"])), 6)
-    colours = coloured(sorted(set(table["seq_len"])))
-    figure, axes = panels(len(budgets), sharex=True)
-    for panel, ((epsilon, individuals), rows) in zip(axes, budgets, strict=True):
-        for length, line in rows.groupby("seq_len"):
-            best, colour = line[line["best"]], colours[length]
-            _band(panel, line, "low", "high", colour)
-            panel.plot(line["flops"], line["loss"], color=colour, label=f"{length:,}")
-            panel.plot(best["flops"], best["loss"], "o", color=colour, markersize=4)
-        panel.set(title=f"ε = {epsilon:g}, {show_count(individuals)} individuals", ylabel=f"best {LOSS}")
-    for panel in axes:
-        log_scale(panel, "x", "flops")
-    return with_legend(figure, "tokens")
+    return _faceted(table, ["epsilon", "individuals"], "seq_len", "flops", "loss", most=6)
 
 
 def allocation(table: pd.DataFrame) -> Figure:
     populations = spread_over(list(table.groupby("individuals")), 3)
     choices = [name for name in ("rank", "bands") if table[name].nunique() > 1]
-    shown = list(product(["params", "batch_size", "steps", *choices], populations))
-    figure, axes = panels(len(shown), len(populations) if len(populations) > 1 else 3, sharex=True)
-    for panel, (name, (individuals, rows)) in zip(axes, shown, strict=True):
-        levels = sorted(set(table[name]))
-        for line, style in _by_epsilon(rows, table):
-            if name in choices:
-                panel.plot(line["flops"], np.searchsorted(levels, line[name]), **style)
-            else:
-                _band(panel, line, f"{name}_low", f"{name}_high", style["color"])
-                panel.plot(line["flops"], line[name], **style)
+    drawn = list(product(["params", "batch_size", "steps", *choices], populations))
+    styles = styled(sorted(table["epsilon"]), "epsilon")
+    figure, axes = panels(len(drawn), len(populations) if len(populations) > 1 else 3, sharex=True)
+    for panel, (name, (individuals, rows)) in zip(axes, drawn, strict=True):
         if name in choices:
+            levels = sorted(set(table[name]))
+            _lines(
+                panel, rows.assign(**{name: rows[name].map(levels.index)}), "epsilon", "flops", name, styles
+            )
             panel.set_yticks(range(len(levels)), [str(level or "none") for level in levels])
-            panel.set(ylabel=label_of(name), ylim=(-0.3, len(levels) - 0.7))
+            panel.set_ylim(-0.3, len(levels) - 0.7)
         else:
+            _lines(panel, rows, "epsilon", "flops", name, styles)
             log_scale(panel, "y", name)
         panel.set_title(f"{label_of(name).capitalize()}, {show_count(individuals)} individuals")
     for panel in axes:
@@ -267,18 +289,13 @@ def allocation(table: pd.DataFrame) -> Figure:
 
 
 def best_loss(table: pd.DataFrame) -> Figure:
-    figure = _by_population(table, "flops", "loss", most=6)
-    for panel in figure.axes:
-        panel.set_ylabel(f"best {LOSS}")
-    return figure
+    return _faceted(table, ["individuals"], "epsilon", "flops", "loss", most=6)
 
 
 def saturation(table: pd.DataFrame) -> Figure:
     figure, [compute, loss] = panels(2)
-    for line, style in _by_epsilon(table, table):
-        compute.plot(line["individuals"], line["flops"], **style)
-        loss.plot(line["individuals"], line["loss"], **style)
-    for panel in (compute, loss):
+    for panel, column in ((compute, "flops"), (loss, "loss")):
+        _lines(panel, table, "epsilon", "individuals", column, styled(sorted(table["epsilon"]), "epsilon"))
         log_scale(panel, "x", "individuals")
     log_scale(compute, "y", "flops")
     loss.set_ylabel(f"{LOSS} at saturation")
@@ -286,7 +303,7 @@ def saturation(table: pd.DataFrame) -> Figure:
 
 
 def tokens_per_param(table: pd.DataFrame) -> Figure:
-    figure = _by_population(table, "flops", "tokens_per_param")
+    figure = _faceted(table, ["individuals"], "epsilon", "flops", "tokens_per_param")
     for panel in figure.axes:
         panel.axhline(20, color=MUTED, linestyle=":")
         log_scale(panel, "y", "tokens_per_param")
@@ -294,19 +311,16 @@ def tokens_per_param(table: pd.DataFrame) -> Figure:
 
 
 def baselines(table: pd.DataFrame) -> Figure:
+    table = table.assign(name=table["baseline"] + table["steps"].map(", {:,} steps".format))
     figure, [loss, saving] = panels(2)
-    for (name, rows), colour in zip(table.groupby("baseline", sort=False), DISTINCT, strict=False):
-        label = f"{name}, {rows['steps'].iloc[0]:,} steps"
-        loss.plot(rows["epsilon"], rows["loss"], "o-", color=colour, markersize=4, label=label)
-        saving.plot(rows["epsilon"], rows["saving"], "o-", color=colour, markersize=4)
-    optimum = table.groupby("epsilon")["optimal_loss"].min()
-    loss.plot(optimum.index, optimum, "k.--", label="the optimum")
+    for panel, column in ((loss, "loss"), (saving, "saving")):
+        _lines(panel, table, "name", "epsilon", column, styled(table["name"], "name"))
+        log_scale(panel, "x", "epsilon")
+    loss.plot(table.groupby("epsilon")["optimal_loss"].min(), ".--", color=DISTINCT[1], label="the optimum")
     first = table.iloc[0]
     loss.set_ylabel(LOSS)
     loss.set_title(f"{show_scientific(first['flops'])} FLOPs, {show_count(first['individuals'])} individuals")
     saving.set_title("At equal loss")
-    for panel in (loss, saving):
-        log_scale(panel, "x", "epsilon")
     log_scale(saving, "y", "saving")
     return with_legend(figure)
 
@@ -315,7 +329,7 @@ def noiseless(table: pd.DataFrame) -> Figure:
     figure, axes = panels(3)
     style: dict[str, Any] = {"color": DISTINCT[0], "marker": "o", "markersize": 4}
     held_back = table[table["at_edge"]]
-    _band(axes[0], table, "params_low", "params_high", style["color"])
+    axes[0].fill_between("flops", "params_low", "params_high", data=table, alpha=0.15, linewidth=0)
     for panel, name in zip(axes, ("params", "tokens", "tokens_per_param"), strict=True):
         panel.plot(table["flops"], table[name], **style)
         panel.plot(held_back["flops"], held_back[name], linestyle="", markerfacecolor="white", **style)
@@ -332,8 +346,8 @@ def doubling(table: pd.DataFrame) -> Figure:
         ("batch_size", "individuals", "epsilon"),
         ("individuals", "epsilon", "batch_size"),
     )
-    shown = table["gain_together"]
-    colours = ScalarMappable(Normalize(min(2, shown.min()), 1.1 * max(4, shown.max())), "plasma")
+    gains = table["gain_together"]
+    colours = ScalarMappable(Normalize(min(2, gains.min()), 1.1 * max(4, gains.max())), "plasma")
     for panel, (across, up, fixed) in zip(axes, slices, strict=True):
         values = sorted(set(table[fixed]))
         rows = table[table[fixed] == values[len(values) // 2]]
@@ -357,34 +371,6 @@ def doubling(table: pd.DataFrame) -> Figure:
 
 
 def membership(table: pd.DataFrame) -> Figure:
-    figure = _by_population(table, "batch_size", "membership_advantage")
-    for panel in figure.axes:
-        panel.set(ylabel="membership advantage", ylim=(0, 1.02))
+    figure = _faceted(table, ["individuals"], "epsilon", "batch_size", "membership_advantage")
+    figure.axes[0].set_ylim(0, 1.02)
     return figure
-
-
-def _by_population(table: pd.DataFrame, across: str, up: str, most: int = 3) -> Figure:
-    """A panel for each number of individuals, with a line for each ε."""
-    populations = spread_over(list(table.groupby("individuals")), most)
-    figure, axes = panels(len(populations), sharex=True, sharey=True)
-    for panel, (individuals, rows) in zip(axes, populations, strict=True):
-        for line, style in _by_epsilon(rows, table):
-            if "low" in line:
-                _band(panel, line, "low", "high", style["color"])
-            panel.plot(line[across], line[up], **style)
-        panel.set_title(f"{show_count(individuals)} individuals")
-    for panel in axes:
-        log_scale(panel, "x", across)
-    return with_legend(figure, "ε")
-
-
-def _by_epsilon(rows: pd.DataFrame, whole: pd.DataFrame) -> Iterator[tuple[pd.DataFrame, dict[str, Any]]]:
-    """Each ε's rows and line style. An ε keeps its colour in every panel."""
-    epsilons = _some(whole["epsilon"], 8)
-    for epsilon, colour in coloured(epsilons).items():
-        style = {"color": colour, "label": f"{epsilon:g}", "marker": "o", "markersize": 2.5, "linewidth": 1.3}
-        yield rows[rows["epsilon"] == epsilon], style
-
-
-def _band(panel: Axes, line: pd.DataFrame, low: str, high: str, colour: Any) -> None:
-    panel.fill_between(line["flops"], line[low], line[high], color=colour, alpha=0.15, linewidth=0)

@@ -3,7 +3,6 @@
 import shlex
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
@@ -15,13 +14,16 @@ from dp_sweeps.law.diagnostics import summary
 from dp_sweeps.law.fitting import rate_warnings
 from dp_sweeps.law.law import Law
 from dp_sweeps.law.tidy import FindingList
+from dp_sweeps.planning.advice import advise_on_law
 from dp_sweeps.planning.analyses import BudgetGrid
+from dp_sweeps.planning.candidates import describe_model
 from dp_sweeps.planning.plan import Plan
-from dp_sweeps.planning.planner import advise_on_law, make_plan
+from dp_sweeps.planning.planner import make_plan
 from dp_sweeps.privacy.mechanism import scheme_type
 from dp_sweeps.report.figures import show_scientific
 from dp_sweeps.report.sections import Section, csv_bytes
-from dp_sweeps.spec import InputError, show_count, show_power
+from dp_sweeps.spec import show_count, show_power
+from dp_sweeps.spec.numbers import show_as_power
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.store.files import Location, write_bytes
 
@@ -72,12 +74,13 @@ class Explorer:
             for name, each in values.items()
         ]
         start = int((places - wanted).abs().sum(axis=1)[table["possible"] | bool(plan)].idxmin())
-        with suppress(InputError):  # At the edge of the possible, the exact search may find nothing.
-            plan = plan or make_plan(law, scope.request(rows[start]))
-        general = list(advise_on_law(plan, law) if plan else law.warnings)
+        plan = plan or make_plan(law, scope.request(rows[start]))
+        general = list(advise_on_law(plan, law))
         plans = [_estimated(row, scope) if row["possible"] else _IMPOSSIBLE for row in rows]
-        if plan:
-            plans[start] = _certified(plan, law, [each for each in plan.warnings if each not in general])
+        plans[start] = _certified(plan, law, [each for each in plan.warnings if each not in general])
+        if any(rows[start][name] != getattr(plan, name) for name in ("batch_size", "sampling")):
+            # The data's ledger called for this plan, and the command knows of no ledger.
+            rows[start]["arguments"] += f" --min-batch-size {plan.batch_size} --sampling {plan.sampling}"
         plans = [each | {"arguments": row["arguments"]} for each, row in zip(plans, rows, strict=True)]
         sliders = [
             {
@@ -104,28 +107,23 @@ def loss_unit(law: Law) -> str:
 
 
 def _estimated(row: Row, scope: BudgetGrid) -> dict[str, Any]:
-    guarantee = (
-        f"ε ≤ {row['epsilon']:g}, δ = {row['delta']:g}",
-        f"For each of {row['individuals']:,} individuals, once the command below has certified the plan.",
-    )
     shape = next(model.shape for model in scope.ranker.models if model.name == row["model"])
-    fields = _fields(row, shape, scope.law) | {"guarantee": guarantee}
-    return {"status": "approximate", "fields": fields, "warnings": row["warnings"].splitlines()}
+    fields = _fields(row, shape, scope.law, f"ε ≤ {row['epsilon']:g}, δ = {row['delta']:g}")
+    return {"status": "noise estimated", "fields": fields, "warnings": row["warnings"].splitlines()}
 
 
 def _certified(plan: Plan, law: Law | None, warnings: list[str]) -> dict[str, Any]:
     row = plan.as_json() | {"optimizer": plan.optimizer.label}
     for name, (low, high) in plan.near_optimal.items():
         row |= {f"{name}_low": low, f"{name}_high": high}
-    guarantee = (
-        f"ε = {plan.epsilon}, δ = {plan.delta}",
-        f"Differential privacy for each of {plan.individuals:,} individuals. A lower ε is more private.",
-    )
-    fields = _fields(row, plan.shape, law) | {"guarantee": guarantee}
-    return {"status": "certified", "fields": fields, "warnings": warnings}
+    if law:
+        point = law.size_of(plan.model, plan.params), plan.steps, plan.noise_batch_ratio
+        row["interval_reason"] = law.of_run(plan, plan.optimizer, plan.shape).interval_reason(*point)
+    fields = _fields(row, plan.shape, law, f"ε = {plan.epsilon}, δ = {plan.delta}")
+    return {"status": "exact", "fields": fields, "warnings": warnings}
 
 
-def _fields(row: Row, shape: ModelSpec | None, law: Law | None) -> dict[str, tuple[str, str]]:
+def _fields(row: Row, shape: ModelSpec | None, law: Law | None, guarantee: str) -> dict[str, tuple[str, str]]:
     """Each field's value, and a remark on it."""
 
     def near(name: str) -> str:
@@ -136,39 +134,31 @@ def _fields(row: Row, shape: ModelSpec | None, law: Law | None) -> dict[str, tup
     correlated = row["bands"] > 1
     run = f"{steps} steps at batch size {batch_size}"
     if correlated:
-        run += f", with noise in {bands} bands"
+        run += f", with noise that is correlated over {bands} steps (“bands”)"
+    protected = f"{row['individuals']:,} individuals, the people who wrote the text"
     return {
-        "model": (row["model"], f"{_described(shape, row['params'])}; {run}."),
+        "model": (row["model"], f"{describe_model(shape, row['params'])}; {run}."),
         "loss": _loss(row, law),
+        "guarantee": (guarantee, f"Differential privacy for each of {protected}. A lower ε is more private."),
         "params": (show_count(row["params"]), near("params")),
         "batch_size": (batch_size, near("batch_size")),
         "steps": (steps, near("steps")),
         "bands": (bands, "of correlated noise" if correlated else "independent noise"),
-        "learning_rate": (f"{row['learning_rate']:.3g}", f"with {row['optimizer']}"),
-        "noise_batch_ratio": (f"{row['noise_batch_ratio']:.2g}", scheme_type(row["sampling"]).title),
+        "learning_rate": (show_as_power(row["learning_rate"]), f"with {row['optimizer']}"),
+        "noise_batch_ratio": (show_as_power(row["noise_batch_ratio"]), scheme_type(row["sampling"]).title),
         "tokens_per_param": (show_count(row["tokens_per_param"]), ""),
         "passes": (show_count(row["passes"]), ""),
     }
 
 
-def _described(shape: ModelSpec | None, params: int) -> str:
-    size = f"{show_count(params)} parameters"
-    if shape is None:
-        return size
-    if shape.pretrained:
-        trained = f"{show_count(shape.trained_params)} of its {size} trained"
-        return f"Pretrained, with {trained}" + (f", by an adapter of rank {shape.rank}" if shape.rank else "")
-    layers = "1 layer" if shape.layers == 1 else f"{shape.layers} layers"
-    return f"{'A decoder' if shape.causal else 'An encoder'} of {layers}, {shape.width:,} wide, with {size}"
-
-
 def _loss(row: Row, law: Law | None) -> tuple[str, str]:
     if law is None:
         return "unknown", "This plan is from rules of thumb. A sweep would tell."
-    remark = f"In {loss_unit(law)}; 90% interval {row['low']:.3f} to {row['high']:.3f}."
+    remark = f"In {loss_unit(law)}."
     if (made := law.provenance) and made.plateau:
         remark += f" {made.frequencies.capitalize()} alone give {made.plateau:.2f}."
-    return f"{row['loss']:.3f}", remark
+    interval = f"The 90% interval is {row['low']:.3f} to {row['high']:.3f}. {row['interval_reason']}"
+    return f"{row['loss']:.3f}", f"{remark} {interval}"
 
 
 def write_page(

@@ -59,12 +59,17 @@ def parse_count(value: str | float) -> int:
 
 
 def show_power(value: float) -> str:
-    """2^-15 for a small power of two (or a half-way power), three digits otherwise."""
-    if 0 < value < 0.25:
+    """2^-15 for a power of two below 1 (or a half-way power), three digits otherwise."""
+    if 0 < value < 1:
         halves = 2 * math.log2(value)
         if abs(halves - round(halves)) < 1e-9:
             return f"2^{round(halves) / 2:g}"
     return f"{value:.3g}"
+
+
+def show_as_power(value: float) -> str:
+    """2^-3.1 (0.117), for a value that is read beside the powers of two that a sweep tried."""
+    return f"2^{round(math.log2(value), 1):g} ({value:.3g})"
 
 
 def show_count(value: float) -> str:

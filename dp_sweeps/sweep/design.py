@@ -24,8 +24,8 @@ from dp_sweeps.planning.request import Request
 from dp_sweeps.planning.rules import learning_rate, setting_by_rule
 from dp_sweeps.planning.search import PlanBudget
 from dp_sweeps.privacy import limits
-from dp_sweeps.privacy.calibration import Floats, event_multiplier
-from dp_sweeps.privacy.mechanism import Mechanism, scheme_type
+from dp_sweeps.privacy.calibration import Floats
+from dp_sweeps.privacy.mechanism import Mechanism
 from dp_sweeps.spec import InputError, Positive, Settings, as_input_error, setting, show_power
 from dp_sweeps.spec.run import OptimizerSpec, RunSpec, Schedule
 from dp_sweeps.spec.shape import BERT_SEQ_LEN, BERT_VOCAB_SIZE, ModelSpec, shape_named
@@ -151,8 +151,7 @@ class _Run:
         budget = self.budget
         counts = np.maximum(np.asarray(steps).round(), 1)
         batch_size = np.clip(budget.compute / self.example_flops // counts, 1, budget.individuals // bands)
-        releases = scheme_type("cyclic-poisson").releases(budget.individuals, batch_size, counts, bands)
-        return event_multiplier(*releases, budget.epsilon, budget.delta) / batch_size
+        return budget.estimated_multiplier(batch_size, counts, "cyclic-poisson", bands) / batch_size
 
 
 def designed(

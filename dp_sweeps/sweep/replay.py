@@ -165,11 +165,10 @@ def _rankings(law: Law, settings: Adaptive) -> list[Ranking]:
 
 def _regret(law: Law, ranking: Ranking) -> float:
     """By the full law, how much higher the loss of `law`'s choice is than that of the best choice."""
-    ratio = ranking.noise_multiplier / ranking.batch_size
     # Like the planner, it stays among the sizes, steps and noise that it has measured, if it can.
     within = (ranking.params >= law.params_range[0]) & (ranking.params <= law.params_range[1])
-    within &= (ranking.steps <= law.steps_range[1]) & (ratio <= law.noise_batch_ratio_range[1])
-    choice = np.lexsort((law.loss(ranking.params, ranking.steps, ratio), ~within))[0]
+    within &= (ranking.steps <= law.steps_range[1]) & (ranking.ratio <= law.noise_batch_ratio_range[1])
+    choice = np.lexsort((law.loss(ranking.params, ranking.steps, ranking.ratio), ~within))[0]
     return float(ranking.loss[choice] / ranking.loss.min() - 1)
 
 

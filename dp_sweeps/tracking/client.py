@@ -1,6 +1,7 @@
 """The connection to MLflow, which is the user's server or SQLite in the workspace, and links into its UI."""
 
 import hashlib
+import json
 import logging
 import os
 import shlex
@@ -32,7 +33,8 @@ _ADDRESSES = (
 )
 _WAIT_SECONDS = 60  # for another process's write
 _OWN_SERVER = "http://127.0.0.1:5000"
-_BY_LOSS = "orderByKey=metrics.%60loss%60&orderByAsc=true"  # By date, runs hide under their parent.
+_VIEW = "by-loss"
+_NAME_COLUMN = "attributes.`Run Name`"
 _RUNS = "workflowType=machine_learning"  # Without it, a fresh browser shows traces, and no way to the runs.
 
 
@@ -71,7 +73,7 @@ def _artifacts(workspace: Workspace) -> str:
 
 
 def experiment_id(client: Any, workspace: Workspace, name: str) -> str:
-    """The experiment of this name, made if need be. A sweep and its laws share the sweep's name."""
+    """The experiment of this name, made if need be."""
     if experiment := client.get_experiment_by_name(name):
         if experiment.lifecycle_stage == "deleted":
             client.restore_experiment(experiment.experiment_id)
@@ -146,12 +148,21 @@ def ui_command(workspace: Workspace, program: str = "mlflow") -> str:
     return f"{quiet} {shlex.quote(program)} ui --backend-store-uri {shlex.quote(tracking_uri(workspace))}"
 
 
-def sweep_page(experiment: str) -> str:
-    """The address of a sweep's runs: on the user's server, or else on the one that `ui_command` starts."""
+def sweep_page(client: Any, experiment: str, by_eval_loss: bool) -> str:
+    """Save a view of a sweep's runs, and return its address on the user's server or on `ui_command`'s."""
+    losses = ["metrics.`loss`", "metrics.`eval_loss`"]
+    view = {
+        "orderByKey": losses[by_eval_loss],  # Sorted by date, the runs would hide under their parent.
+        "orderByAsc": True,
+        "selectedColumns": losses,
+        "columnOrder": [_NAME_COLUMN],
+        "columnWidths": {_NAME_COLUMN: 340},
+    }
+    client.set_experiment_tag(experiment, f"mlflow.sharedViewState.{_VIEW}", json.dumps(view))
     own = urlsplit(server() or "")
     host = own.netloc.rpartition("@")[2]  # without any password
     root = f"{own.scheme}://{host}{own.path.rstrip('/')}" if own.scheme.startswith("http") else _OWN_SERVER
-    return f"{root}/#/experiments/{experiment}/runs?{_RUNS}&{_BY_LOSS}"
+    return f"{root}/#/experiments/{experiment}/runs?{_RUNS}&viewStateShareKey={_VIEW}"
 
 
 def artifact_link(run: Any, path: str) -> str:

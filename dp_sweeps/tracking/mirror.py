@@ -11,6 +11,7 @@ import pandas as pd
 
 from dp_sweeps.law.table import Curves, curves_from, read_curves
 from dp_sweeps.spec import InputError, show_power
+from dp_sweeps.spec.run import RunSpec
 from dp_sweeps.spec.sweep import SweepSpec
 from dp_sweeps.store.curves import REQUIRED_COLUMNS
 from dp_sweeps.store.files import local_copy
@@ -21,8 +22,10 @@ from dp_sweeps.tracking.registry import reaching_mlflow
 _SWEEP = "dp_sweeps.sweep"  # This tag marks a sweep's parent run, and the next two are on its children.
 _RUN_ID = "dp_sweeps.run_id"
 _STATUS = "dp_sweeps.status"
+# The field of a curve's point behind each metric. `loss` is what the terminal shows and a law is fitted to.
 _METRICS = {
-    "loss": "loss",
+    "loss": "model_loss",
+    "loss_before_averaging": "loss",
     "eval_loss": "eval_loss",
     "clip_rate": "clip_rate",
     "examples_per_s": "examples_per_s",
@@ -87,7 +90,8 @@ class Mirror:
         parent = parent or client.create_run(self._experiment, self._started, {_SWEEP: name}, f"sweep {name}")
         self._parent = parent.info.run_id
         client.update_run(self._parent, "RUNNING")
-        self.page = sweep_page(self._experiment)
+        # A law of several lengths is fitted to `eval_loss`.
+        self.page = sweep_page(client, self._experiment, by_eval_loss=len(self._spec.seq_lens or ()) > 1)
         self._children = {run_id: _Child(run, run.data.tags.get(_STATUS)) for run_id, run in runs.items()}
 
     def _mirror(self, record: RunRecord) -> None:
@@ -97,8 +101,7 @@ class Mirror:
         duration = elapsed.get(record.step, 0)
         if run_id not in self._children:
             tags = {"mlflow.parentRunId": self._parent, _RUN_ID: run_id, "dp_sweeps.device": record.device}
-            # The table shows about 20 characters of a name, and the number tells runs apart within those.
-            name = f"{len(self._children) + 1} {self._spec.label(record.spec).replace(' noise=', ' ')}"
+            name = f"{len(self._children) + 1} {self._short_label(record.spec)}"
             made = client.create_run(self._experiment, _now() - duration, tags, name)
             self._children[run_id] = _Child(made)
         child = self._children[run_id]
@@ -119,6 +122,11 @@ class Mirror:
         client.set_tag(info.run_id, _STATUS, record.status)  # Set last, it marks the child as complete.
         child.status = record.status
         child.step = record.step
+
+    def _short_label(self, run: RunSpec) -> str:
+        """The table shows only a name's start, so drop a model's owner and the bands that all runs share."""
+        label = self._spec.label(run).replace(" noise=", " ").rpartition("/")[2]
+        return label.replace(f" bands={run.bands}", "") if self._spec.bands == [run.bands] else label
 
     def _finish(self, state: str) -> None:
         for child in self._children.values():

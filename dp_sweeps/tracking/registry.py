@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from urllib.parse import quote
 
 import yaml
 
@@ -20,6 +21,9 @@ from dp_sweeps.tracking.client import experiment_id, log_metrics, log_params, se
 ALIAS = "current"  # MLflow reserves `latest`
 BASE_FOLDER = "starting-weights"  # among a registered adapter's artifacts
 _LAW_FILE = "law.json"
+_LAWS_EXPERIMENT = "laws"  # In a sweep's own experiment, a law's metrics would be empty charts of every run.
+_A_LAW = "A scaling law fitted by dp-sweeps."
+_OWN_DESCRIPTION = re.compile(rf"{_A_LAW}( \[.*\))?")  # Any other is a user's, and is left alone.
 _LAWS = Path(__file__).parents[1] / "law"
 SHIPPED = {name: _LAWS / f"{name}.json" for name in ("starter", "starter-v1", "banking77", "pythia")}
 
@@ -56,7 +60,7 @@ def register_law(
         code = Path(__file__).with_name("registry_model.py")
         model = Path(scratch, "model")
         save_pyfunc(model, code, {"law": str(law_file)}, [f"dp-sweeps=={version('dp-sweeps')}"])
-        experiment = experiment_id(client, workspace, law.name)
+        experiment = experiment_id(client, workspace, _LAWS_EXPERIMENT)
         run = client.create_run(experiment, run_name=f"law {name}", tags={"dp_sweeps.law": name}).info
         _log_scores(client, run.run_id, law)
         client.log_artifact(run.run_id, str(law_file))
@@ -66,17 +70,22 @@ def register_law(
                     client.log_artifact(run.run_id, str(file), folder)
         client.log_artifacts(run.run_id, str(model), "model")
         about = "\n\n".join(law.warnings)[:4000]
-        number = register_version(client, run, name, "A scaling law fitted by dp-sweeps.", about)
+        number = register_version(client, run, name, _A_LAW, about)
         client.set_registered_model_alias(name, alias, number)
         client.set_terminated(run.run_id)
     return f"models:/{name}@{alias}", number
 
 
-def add_to_version(workspace: Workspace, address: str, file: Location) -> None:
-    """Log a file that names models:/NAME/VERSION, and so could not be written before it."""
+def add_report(workspace: Workspace, address: str, page: Location) -> None:
+    """Log the report of models:/NAME/VERSION, which names that version. Link the registry's pages to it."""
     _, name, number = address.split("/")
-    with reaching_mlflow(workspace, f"log {file.name}") as client, local_copy(file) as copy:
-        client.log_artifact(client.get_model_version(name, number).run_id, str(copy))
+    with reaching_mlflow(workspace, f"log {page.name}") as client, local_copy(page) as copy:
+        registered = client.get_model_version(name, number)
+        client.log_artifact(registered.run_id, str(copy))
+        link = connection.artifact_link(client.get_run(registered.run_id).info, quote(page.name))
+        client.update_model_version(name, number, f"[The report]({link})\n\n{registered.description or ''}")
+        if _OWN_DESCRIPTION.fullmatch(client.get_registered_model(name).description or ""):
+            client.update_registered_model(name, f"{_A_LAW} [The report of version {number}]({link})")
 
 
 def register_version(client: Any, run: Any, name: str, kind: str, about: str, tags: Any = None) -> int:
@@ -158,9 +167,8 @@ def save_pyfunc(folder: Path, code: Path, artifacts: dict[str, str], requirement
 
 
 def _log_scores(client: Any, run_id: str, law: Law) -> None:
-    log_params(client, run_id, {"form": law.form.name, "seq_len": law.seq_len, "batch_size": law.batch_size})
-    if law.has_several_lengths:
-        log_params(client, run_id, {"seq_lens": law.lengths})
+    params = {"sweep": law.name, "form": law.form.name, "seq_len": law.seq_len, "batch_size": law.batch_size}
+    log_params(client, run_id, params | ({"seq_lens": law.lengths} if law.has_several_lengths else {}))
     scores = [
         (f"backtest/{kind.replace(' ', '_')}/{measure}", getattr(score, measure), 0, 0)
         for kind, score in law.backtest.get(law.form.name, {}).items()

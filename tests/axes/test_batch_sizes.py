@@ -7,9 +7,10 @@ import pytest
 from dp_sweeps.law.diagnostics import losses_by_batch_size, summary
 from dp_sweeps.law.fitting import fit_law
 from dp_sweeps.law.table import curves_from
+from dp_sweeps.planning.advice import unmeasured_batch
 from dp_sweeps.planning.analyses import BudgetGrid
 from dp_sweeps.planning.candidates import candidate_models
-from dp_sweeps.planning.planner import make_plan, unmeasured_batch
+from dp_sweeps.planning.planner import make_plan
 from dp_sweeps.planning.request import Request
 from dp_sweeps.report import sections
 from dp_sweeps.report.page import write_page

@@ -110,7 +110,9 @@ def run_names(tab, count):
 def test_the_printed_address_leads_to_the_runs_and_a_model_to_its_statement(browsing):
     tab, page, trained = browsing
     tab.open(page)
-    assert len({name[:15] for name in run_names(tab, 3)}) == 3  # The rest may be cut off.
+    assert len({name[:15] for name in run_names(tab, 3)}) == 3  # The chart view cuts the rest off.
+    tab.wait_for(f"{SHOWN.format('[role=columnheader]')}.some((it) => it.innerText.trim() === 'loss')")
+    tab.wait_for(f"{SHOWN.format('[role=columnheader]')}.some((it) => it.offsetWidth === 340)")
 
     wanted = quote("params.noise_batch_ratio_short = '2^-10'")
     tab.open("about:blank")

@@ -22,6 +22,10 @@ def test_it_is_what_fit_makes_of_its_curves_and_the_sizes_share_a_form():
         law.loss(names, 100, 2**-7), api.load_law("pythia").loss(names, 100, 2**-7), 1e-3
     )
     assert law.backtest[law.form.name]["largest size"].points
+    assert law.evidence.findings == api.load_law("pythia").evidence.findings
+    thin = [found for found in law.evidence.findings if found.kind == "scattered"]
+    assert {found.detail for found in thin} == {"1 rate", "2 rates"}
+    assert f"{FAMILY[0]} noise=2^-8" not in [found.subject for found in thin]  # Its third rate was pruned.
 
 
 def test_it_predicts_other_sizes_with_wider_intervals():

@@ -59,7 +59,10 @@ def test_the_run_holds_the_law_its_figures_and_its_report_and_no_pickle(workspac
     assert {Path(name).suffix for name in files} == {".json", ".html", ".png", ".csv", ".py", ".txt", ".yaml"}
     assert (folder / "law.html").read_bytes() == Path(registered["report"]).read_bytes()
     assert run.data.metrics["backtest/all/mean_error"] == registered["backtest"]["mean_error"]
-    assert client.get_experiment(run.info.experiment_id).name == "known"
+    assert client.get_experiment(run.info.experiment_id).name == "laws"
+    assert run.data.params["sweep"] == "known"
+    for page in (client.get_registered_model("text"), client.get_model_version("text", 1)):
+        assert f"/runs/{run.info.run_id}/artifacts/law.html" in page.description
     assert registered["model_uri"] == "models:/text@current"
 
 

@@ -1,4 +1,4 @@
-"""The explorer's approximate plans against `plan`'s, and the budgets that it ranges over."""
+"""The explorer's plans against `plan`'s, and the budgets that it ranges over."""
 
 import re
 
@@ -12,6 +12,7 @@ from dp_sweeps.report.page import Explorer
 from dp_sweeps.spec.sweep import Aim
 
 LAW = "starter-v1"
+FLOPS = [5e10, 2e11, 1e12, 5e12, 1e14]
 
 
 @pytest.mark.parametrize(
@@ -35,6 +36,31 @@ def test_it_gives_the_loss_and_the_warnings_of_plan(epsilon, delta, flops, warni
         return [re.sub(r"\d[\d.,e+]*", "", each) for each in warnings]
 
     assert without_numbers([*row.warnings.splitlines(), *law.warnings]) == without_numbers(exact.warnings)
+
+
+@pytest.mark.parametrize(
+    ("name", "delta", "count"), [("starter", 1e-7, 24), ("starter-v1", 1e-7, 12), ("starter-v1", 1e-14, 4)]
+)
+def test_every_budget_shows_the_plan_that_its_command_gives(name, delta, count):
+    law = api.load_law(name)
+    grid = BudgetGrid(law, epsilons=[1, 4, 32], delta=delta, individuals=[20_000, 10**6], flops=FLOPS)
+    table = ANALYSES["explorer"](grid).query("possible")
+    for row in table.sample(count, random_state=0).itertuples():
+        words = row.arguments.split()
+        plan = api.plan(law, **{key[2:]: value for key, value in zip(words[::2], words[1::2], strict=True)})
+        for key in ("model", "batch_size", "steps", "sampling", "bands"):
+            assert getattr(row, key) == plan[key], row.arguments
+        assert [*row.warnings.splitlines(), *law.warnings] == plan["warnings"]
+        assert row.learning_rate == pytest.approx(plan["learning_rate"], rel=0.02)
+
+
+def test_the_command_gives_a_plan_that_a_ledger_called_for():
+    law, budget = api.load_law(LAW), {"epsilon": 4, "delta": 1e-6, "individuals": 10**5, "flops": 1e12}
+    larger = make_plan(law, Request(**budget, min_batch_size=3000))
+    grid = BudgetGrid(law, epsilons=[4], individuals=[10**5], flops=[1e12], aim=Aim(**budget))
+    words = Explorer.of(ANALYSES["explorer"](grid), grid, larger).first["arguments"].split()
+    options = {key[2:].replace("-", "_"): value for key, value in zip(words[::2], words[1::2], strict=True)}
+    assert make_plan(law, Request(**options)).mechanism == larger.mechanism
 
 
 def test_the_default_ranges_hold_the_sweeps_budget_and_every_saturation():

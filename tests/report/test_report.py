@@ -74,7 +74,7 @@ def shown_plan(page):
         "command": command,
         "options": dict(zip(command[2::2], command[3::2], strict=True)),
         "status": page.text("#status"),
-        "warnings": each(page, "#explorer .warning", "it.textContent"),
+        "warnings": each(page, ".warning", "it.textContent"),
     }
 
 
@@ -144,7 +144,7 @@ def test_it_opens_on_the_plan_that_its_command_gives(page):
     shown = shown_plan(page)
     exact = cli_json(*shown["command"])
     assert (shown["status"], shown["model"], shown["loss"]) == (
-        "certified",
+        "exact",
         exact["model"],
         f"{exact['loss']:.3f}",
     )
@@ -161,7 +161,7 @@ def test_each_slider_changes_the_plan_and_its_command(page):
         lowered = shown_plan(page)
         assert dict(lowered["options"].items() - start["options"].items()).keys() == {f"--{slider}"}
         assert lowered["status"] == "no plan" or float(lowered["loss"]) > float(start["loss"])
-        assert lowered["status"] != "certified"
+        assert lowered["status"] != "exact"
         each(page, "#back", "it.click()")
         assert shown_plan(page) == start
     move(page, "flops", 99)
@@ -181,6 +181,24 @@ def test_after_back_the_sliders_and_the_plan_agree(page):
     page.wait_for("window.settled")
     (place,) = each(page, "#epsilon", "it.valueAsNumber")
     assert float(shown_plan(page)["options"]["--epsilon"]) == 2 ** (place - 1)
+
+
+def test_a_reload_keeps_the_budget(page):
+    move(page, "epsilon", 99)
+    moved = shown_plan(page)
+    address = page.value("location.href")
+    page.open("about:blank")
+    page.open(address)
+    page.wait_for("document.getElementById('back') !== null")
+    assert shown_plan(page) == moved
+
+
+def test_one_warning_of_the_law_and_one_of_the_plan_are_unfolded(page):
+    move(page, "flops", 99)
+    assert len(each(page, "#warnings .warning", "0")) > 1
+    assert each(page, "#warnings .warning", "it.checkVisibility()").count(True) == 1
+    assert each(page, "#caveats .warning", "it.checkVisibility()").count(True) == 1
+    assert max(each(page, "#caveats", "it.offsetTop")) < min(each(page, "#answer", "it.offsetTop"))
 
 
 def test_a_models_name_stays_text_in_the_page(page):

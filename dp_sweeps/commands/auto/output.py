@@ -8,7 +8,8 @@ from dp_sweeps.commands.command import Row, narrate, say, show_rows, show_warnin
 from dp_sweeps.commands.fit import FitCommand
 from dp_sweeps.commands.plan import PlanCommand
 from dp_sweeps.commands.prepare import PrepareCommand, show_unit
-from dp_sweeps.commands.sweep import SweepCommand, watching
+from dp_sweeps.commands.sweep import SweepCommand
+from dp_sweeps.commands.sweep_output import watching
 from dp_sweeps.commands.train import TrainCommand, show_future_ledger, watcher
 from dp_sweeps.spec import flag, show_count, show_duration, show_power
 
