@@ -1,9 +1,8 @@
 #!/usr/bin/env python
-"""A classifier, a chat adapter, synthetic text and E2E on real data, side by side with Opacus and PEFT.
+"""A classifier, a chat adapter and E2E on real data, side by side with Opacus and PEFT.
 
     scripts/bench-jobs.py classifier banking77/train.csv banking77/test.csv --seeds 2 --threads 1
     scripts/bench-jobs.py chat chats/train.jsonl.gz chats/dev.jsonl.gz --threads 1
-    scripts/bench-jobs.py synthetic banking77/train.csv banking77/test.csv --json
     scripts/bench-jobs.py e2e e2e/train.csv.gz e2e/test.csv.gz --hours 1
     scripts/bench-jobs.py e2e e2e/train.csv.gz e2e/test.csv.gz --model openai-community/gpt2 --passes 5
 
@@ -58,7 +57,6 @@ from dp_sweeps.spec.run import Schedule
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GENERATOR = "distilbert/distilgpt2"
 COMPLETER = "HuggingFaceTB/SmolLM2-135M"
 E2E = "prompt", "completion"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -283,32 +281,6 @@ def chat(given: Namespace, side: str, folder: Path) -> Figures:
     return figures | {"loss": api.evaluate(model, given.test, allow_sensitive=True, **options)["loss"]}
 
 
-def synthetic(given: Namespace, side: str, folder: Path) -> Figures:
-    """The accuracy on real text of a classifier that saw only a private model's text, or the real text."""
-    figures: Figures = {}
-    if side == "dp-sweeps":
-        columns = {"label_column": given.label_column, "labels": labels_of(given)}
-        figures = with_dp_sweeps(given, folder, columns, task="generate")
-        started = time.perf_counter()
-        made = api.generate(
-            folder / "model",
-            given.count,
-            folder / "synthetic.jsonl",
-            temperature=given.temperature,
-            top_p=given.top_p,
-            seed=torch.initial_seed(),
-        )
-        figures |= {"generate_seconds": time.perf_counter() - started, "cut_short": made["cut_short"]}
-        table = pd.read_json(made["path"], lines=True, dtype=False)
-        table = table.rename(columns={"label": given.label_column})
-    else:
-        table = pd.read_csv(given.train, dtype=str)
-    settings = {"model": given.classifier, "steps": given.classifier_steps, "batch_size": 64, "rank": None}
-    student = Namespace(**vars(given) | settings)
-    with_pytorch(partial(load_classifier, student, table), student, folder / "classifier", private=False)
-    return figures | accuracy_of(given, folder / "classifier")
-
-
 def load_completer(given: Namespace, tokenizer: Any) -> tuple[Any, list[Example]]:
     """The loss is on each completion and its end token."""
     table = pd.read_csv(given.train, dtype=str)
@@ -425,7 +397,7 @@ def arguments() -> Namespace:
         own.add_argument("--pad-to-longest", action="store_true", help="Opacus pads less")
         own.add_argument("--keep", help="a new folder in which to leave the models and the generated text")
         own.add_argument("--json", action="store_true", help="print one JSON object")
-        if job in (classifier, synthetic):
+        if job is classifier:
             own.add_argument("--label-column", default="category", help="in both files")
             own.add_argument("--frozen-blocks", type=int, default=6, help="with the classifier's embeddings")
         own.set_defaults(job=job, **defaults)
@@ -442,15 +414,6 @@ def arguments() -> Namespace:
     )  # fmt: skip
     own.add_argument("--held-out", type=int, default=50, help="conversations to score")
     own.add_argument("--count", type=int, default=32, help="replies to sample")
-    own = add(
-        synthetic, ["dp-sweeps", "real-text"], model=GENERATOR, rank=16, steps=16, batch_size=64, seq_len=32,
-        learning_rate=8e-3, non_private_rate=1e-2, physical_batch=32,
-    )  # fmt: skip
-    own.add_argument("--count", type=int, default=462, help="records to generate")
-    own.add_argument("--temperature", type=float, default=1.0, help="of `generate`")
-    own.add_argument("--top-p", type=float, default=0.9, help="of `generate`")
-    own.add_argument("--classifier", default=ENCODER, help="the model that learns from the records")
-    own.add_argument("--classifier-steps", type=int, default=80, help="in batches of 64, without privacy")
     own = add(
         e2e, ["dp-sweeps", "opacus"], model=COMPLETER, rank=8, epsilon=3, delta=8e-6, seq_len=96,
         learning_rate=8e-3, physical_batch=8, pad_to_longest=True,

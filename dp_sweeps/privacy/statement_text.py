@@ -41,7 +41,8 @@ def _templates() -> Environment:
 def _identified(statement: Statement) -> float:
     """The highest true-positive rate at 1% false positives. The run's own bound leaves out any other run."""
     headline = statement.headline
-    if len(statement.ledger.runs) == 1 and len(statement.counts) == len(statement.ledger.counts):
+    is_alone = len(statement.ledger.runs) == 1 and statement.counts == statement.ledger.counts
+    if is_alone and statement.true_positive_rates:
         return statement.true_positive_rates[-1].true_positive_rate
     return min(limits.round_up(0.01 * math.exp(min(headline.epsilon or 0, 5)) + headline.delta, 3), 1)
 

@@ -22,6 +22,7 @@ from dp_sweeps.cli.main import app
 from dp_sweeps.commands.evaluate import EvaluateCommand
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.generation.decoding import Decoder
+from dp_sweeps.store.files import cache_folder
 from tests.api.shapes import check
 from tests.fine_tuning.starts import saved
 
@@ -275,6 +276,62 @@ def test_no_other_file_is_replaced_and_a_failure_leaves_nothing(by_label, chat, 
         with pytest.raises(KeyboardInterrupt):
             api.generate(by_label, 2, tmp_path / name, batch_size=1, progress=interrupt)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_killed_command_goes_on_and_gives_what_an_undisturbed_one_would(by_label, tmp_path):
+    def kill(done):
+        if done == 4:
+            raise KeyboardInterrupt
+
+    options = {"temperature": 3, "batch_size": 2}
+    with pytest.raises(KeyboardInterrupt):
+        api.generate(by_label, 9, tmp_path / "a.jsonl", **options, progress=kill)
+    journal = max((cache_folder() / "generating").glob("*[!k]"), key=lambda path: path.stat().st_mtime)
+    journal.write_text(journal.read_text() + '[{"text": "cut in the mid')
+    seen = []
+    resumed = api.generate(by_label, 9, tmp_path / "a.jsonl", **options, progress=seen.append)
+    assert seen == [4, 6, 8, 9]
+    assert read(resumed) == read(
+        api.generate(by_label, 9, tmp_path / "b.jsonl", **options, seed=resumed["seed"])
+    )
+    assert not journal.exists()
+
+
+def test_a_table_holds_the_same_records_and_no_formula(by_label, tmp_path):
+    prompts = ["=1+1", "@SUM(A1)", "-2+3", "+x", 'a, "b"']
+    options = {
+        "prompts": written(tmp_path / "p.jsonl", [{"prompt": each} for each in prompts]),
+        "public": True,
+    }
+    options |= {"label_shares": {"other": 1}, "seed": 0}
+    records = pd.DataFrame(read(api.generate(by_label, 5, tmp_path / "a.jsonl", **options)))
+    assert pd.read_parquet(api.generate(by_label, 5, tmp_path / "a.parquet", **options)["path"]).equals(
+        records
+    )
+    result = api.generate(by_label, 5, tmp_path / "a.CSV", **options)
+    table = pd.read_csv(result["path"])
+    assert list(table.prompt) == [*(f"'{each}" for each in prompts[:4]), prompts[4]]
+    assert list(table.text.str.removeprefix("'")) == list(records.text)
+    assert api.account(statement=result["statement"])["epsilon"] == result["epsilon"]
+
+
+@pytest.mark.parametrize("opening", ["<think></think>", "[MASK]final[MASK]"])
+def test_what_a_template_writes_before_a_reply_is_given_and_not_sampled(
+    chat, opening, home, tmp_path, monkeypatch
+):
+    """Qwen 3 opens a reply with an empty thought, and gpt-oss with special tokens."""
+    config = Path(shutil.copytree(chat["model"], tmp_path / "model"), "tokenizer_config.json")
+    template = TEMPLATE.replace(
+        "{{ m.content }}", f"{{{{ '{opening}' if m.role == 'assistant' }}}}{{{{ m.content }}}}"
+    )
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"chat_template": template}))
+    shown, sample = [], Decoder.continuations
+    monkeypatch.setattr(
+        Decoder, "continuations", lambda self, rows, *rest: shown.extend(rows) or sample(self, rows, *rest)
+    )
+    api.generate(config.parent, 1, tmp_path / "a.jsonl", max_tokens=1)
+    wanted = loaded(chat, home)[1].encode(f"assistant: {opening}", add_special_tokens=False)
+    assert shown[0][-len(wanted) :] == wanted
 
 
 def test_only_a_decoder_with_its_own_statement_generates(by_label, chat, classifier, tmp_path):

@@ -61,7 +61,7 @@ def test_short_examples_run_narrow_and_give_the_same_gradient(variant):
     trainer, widths = tiny.trainer(job), set()
     trainer.model.register_forward_pre_hook(lambda _, given: widths.add(given[0].ids_BS.shape[1]))
     assert tiny.error(trainer.gradient(job, 1), tiny.mean_gradient(trainer, job, 1)) < 1e-5
-    assert len(widths) == 4
+    assert len(widths) == 7
 
 
 def test_a_bucket_holds_all_of_an_individuals_text_and_depends_on_no_one_else():
