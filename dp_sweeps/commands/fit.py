@@ -8,7 +8,7 @@ from pydantic import PlainValidator
 
 from dp_sweeps.commands.command import InWorkspace, Row, Warned, say, show_table
 from dp_sweeps.options import AnyPath, Form, Switch, argument, option, path_or_result
-from dp_sweeps.spec import InputError, RunError, parse_count, show_count, show_list, show_power, suggestion
+from dp_sweeps.spec import InputError, RunError, parse_count, show_count, show_power, suggestion
 from dp_sweeps.store.files import Location, StrPath, job_tempdir_warnings, locate
 from dp_sweeps.store.workspace import Workspace
 
@@ -211,7 +211,9 @@ def version_of(fitted: FitResult) -> str | None:
 
 def _described(law: "Law", path: Location, figures: Sequence[Location]) -> FitResult:
     from dp_sweeps.law.diagnostics import losses_by_batch_size, summary
+    from dp_sweeps.law.fitting import all_warnings
 
+    laws = law.by_length()
     return {
         "law": str(path),
         "models": law.models,
@@ -223,11 +225,11 @@ def _described(law: "Law", path: Location, figures: Sequence[Location]) -> FitRe
         "form": law.form.name,
         "backtest": _backtest(law),
         "measure": law.measure,
-        "lengths": [_at_length(law.at(length)) for length in law.lengths],
+        "lengths": [_at_length(own) for own in laws.values()],
         "batch_effect": summary(losses_by_batch_size(law)),
         "probes": _probes(law),
         "findings": [finding.model_dump() for finding in law.evidence.findings],
-        "warnings": _warnings(law),
+        "warnings": law.said_of_lengths({length: all_warnings(own) for length, own in laws.items()}),
         "figures": [str(figure) for figure in figures],
         "model_uri": None,
     }
@@ -252,20 +254,6 @@ def _runs(law: "Law") -> int:
     return sum(curve.batch_size == law.batch_size for curve in law.evidence.curves)
 
 
-def _warnings(law: "Law") -> list[str]:
-    """Each warning once. One that holds at only some sequence lengths names them."""
-    from dp_sweeps.law.fitting import all_warnings
-
-    lengths: dict[str, list[int]] = {}
-    for length in law.lengths:
-        for warning in all_warnings(law.at(length)):
-            lengths.setdefault(warning, []).append(length)
-    return [
-        warning if len(where) >= len(law.lengths) else f"At {show_list(where)} tokens: {warning}"
-        for warning, where in lengths.items()
-    ]
-
-
 def _backtest(law: "Law") -> Row:
     """The chosen form's scores, then every form's. Errors are shares of the loss."""
     forms = {
@@ -277,9 +265,12 @@ def _backtest(law: "Law") -> Row:
 
 
 def _length_row(length: Row) -> list[str]:
-    error = length["backtest"]["mean_error"]
-    shown = "-" if error is None else f"{error:.2%}"
-    return [f"{length['seq_len']:,}", f"{length['runs']:,}", length["form"], shown]
+    error = show_share(length["backtest"]["mean_error"])
+    return [f"{length['seq_len']:,}", f"{length['runs']:,}", length["form"], error]
+
+
+def show_share(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2%}"
 
 
 def show_noise(bands: Sequence[int]) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import ClassVar, cast
 
 from dp_sweeps.commands.command import InWorkspace, Row, Warned, narrate, say, show_table
-from dp_sweeps.commands.fit import CurvesPath, load_curves
+from dp_sweeps.commands.fit import CurvesPath, load_curves, show_share
 from dp_sweeps.options import Seeds, callback, option
 from dp_sweeps.spec import Count, Real, Settings
 from dp_sweeps.spec.sweep import Adaptive
@@ -91,7 +91,3 @@ class ReplayCommand(AimOptions, AdaptiveOptions, InWorkspace):
 def _show_seed(scores: Row) -> None:
     at_random = show_share(scores["random"]["mean_error"])
     narrate(f"  seed {scores['seed']}: mean error {show_share(scores['mean_error'])}, at random {at_random}")
-
-
-def show_share(value: float | None) -> str:
-    return "-" if value is None else f"{value:.2%}"

@@ -117,15 +117,13 @@ class ReportCommand(_OverBudgets):
 
     def _written(self, law: "Law | None", budgets: "BudgetGrid", plan: "Plan | None" = None) -> ReportResult:
         from dp_sweeps.report.page import write_page
-        from dp_sweeps.report.sections import Exported, all_sections, export
+        from dp_sweeps.report.sections import all_sections, export
         from dp_sweeps.tracking.registry import law_arguments
 
         path = locate(self.out)
         sections = all_sections(law, budgets)
         write_page(path, sections, law, budgets, law_arguments(law, self.workspace) if law else [], plan)
-        tables, figures, warnings = (
-            export(sections, locate(self.export)) if self.export else Exported([], [], [])
-        )
+        tables, figures, warnings = export(sections, locate(self.export)) if self.export else ([], [], [])
         return {
             "report": str(path),
             "sections": [section.name for section in sections if not section.missing],

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from dp_sweeps.commands.command import Row, console, say, show_rows, show_table
-from dp_sweeps.commands.fit import show_noise
-from dp_sweeps.commands.replay import show_share
+from dp_sweeps.commands.fit import show_noise, show_share
 from dp_sweeps.spec import show_count, show_duration, show_power
 from dp_sweeps.spec.run import OptimizerSpec
 from dp_sweeps.store.workspace import RunRecord

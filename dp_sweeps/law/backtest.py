@@ -212,12 +212,6 @@ class IntervalModel(Settings):
         }
         return cls(inside=inside, growth=growth, untested=untested if seen else ("inside", *untested))
 
-    @property
-    def reason(self) -> str:
-        if "inside" in self.untested:
-            return f"There were too few runs to test the law, so it assumes an error of {UNTESTED:.0%}."
-        return "It follows the law's errors on held-out runs, and widens away from the measured ones."
-
     def half_width(self, distances: dict[str, Floats]) -> Floats:
         added = sum((self.growth[name] * _stretch(distances[name])) ** 2 for name in DIRECTIONS)
         return np.minimum(np.sqrt(self.inside**2 + added), 3.0)

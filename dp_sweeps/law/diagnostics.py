@@ -13,11 +13,8 @@ _SETTING = ["params", "model", "noise_batch_ratio"]
 
 def curves(law: Law) -> pd.DataFrame:
     """Raw rows, the smoothed curve and the law. `best` marks each setting's best learning rate."""
-    kept = law.evidence.curves
-    lengths = [len(curve.steps) for curve in kept]
-    table = pd.DataFrame({key: np.repeat([getattr(curve, key) for curve in kept], lengths) for key in _RUN})
-    for column in ("steps", "loss", "smoothed"):
-        table[column] = np.concatenate([getattr(curve, column) for curve in kept])
+    rows = dict.fromkeys(["steps", "loss", "smoothed"], float)
+    table = pd.DataFrame(map(dict, law.evidence.curves)).explode(list(rows), ignore_index=True).astype(rows)
     table.insert(0, "model", _names(law, table["params"]))
     swept = law.given(table["batch_size"].to_numpy(), law.bands)
     table["law"] = swept.loss(table["params"], table["steps"], table["noise_batch_ratio"])
@@ -79,18 +76,17 @@ def losses_by_batch_size(law: Law) -> pd.DataFrame:
         if first > last:
             continue
         steps = np.linspace(max(first, 0.75 * last), last, 8)
-        found = []
         for batch_size, runs in curves.groupby("batch_size"):
             rate = runs["learning_rate"].iloc[0]  # If two rates tie for best, take the first.
             by_seed = runs[runs["learning_rate"] == rate].groupby("seed")
             seeds = [np.interp(steps, run["steps"], run["smoothed"]).mean() for _, run in by_seed]
             spread = max(seeds) / min(seeds) - 1 if len(seeds) > 1 else np.nan
-            found.append((batch_size, rate, np.mean(seeds), spread))
-        setting = model, params, ratio, int(last)
-        for size, rate, loss, spread in found:
-            rows.append((*setting, size, rate, loss, loss / found[-1][2] - 1, spread))
+            rows.append((model, params, ratio, int(last), batch_size, rate, np.mean(seeds), spread))
     columns = ["model", "params", "noise_batch_ratio", "steps", "batch_size", "learning_rate", "loss"]
-    return pd.DataFrame(rows, columns=[*columns, "excess", "seed_spread"])
+    table = pd.DataFrame(rows, columns=[*columns, "seed_spread"])
+    at_largest = table.groupby(_SETTING)["loss"].transform("last")
+    table.insert(len(columns), "excess", table["loss"] / at_largest - 1)
+    return table
 
 
 def summary(table: pd.DataFrame) -> dict[str, Any] | None:

@@ -151,7 +151,7 @@ class Effects(Settings):
     def half_width(self, point: RunPoint, main: MainGrid) -> Floats:
         """How much the interval widens in log loss, for the probes' errors and the constants' variance."""
         loss = self.loss(point, main)
-        nudged = (self._at(self.constants + row) for row in self.deviations)
+        nudged = (self.changed(constants=self.constants + row) for row in self.deviations)
         variance = sum(np.log(each.loss(point, main) / loss) ** 2 for each in nudged)
         doublings = abs(np.log2(point.batch_size / self.batch_size)) + abs(np.log2(point.bands / self.bands))
         share = np.minimum(doublings + point.optimizer, 1)
@@ -166,9 +166,6 @@ class Effects(Settings):
         if self.score is None:
             return f"It assumes ±{UNTESTED:.0%}, since too few runs {varied} to test the law there."
         return f"It is wider because only a few runs {varied}."
-
-    def _at(self, constants: Floats) -> Self:
-        return self.changed(constants=constants)
 
     @property
     def _named(self) -> dict[str, Any]:
@@ -233,7 +230,7 @@ class Effects(Settings):
         measured, weight = table[["measured", "weight"]].to_numpy().T
 
         def errors(z: Floats) -> Floats:
-            return np.log(self._at(from_z_scores(prior, z)).loss(point, main) / measured)
+            return np.log(self.changed(constants=from_z_scores(prior, z)).loss(point, main) / measured)
 
         starts = [np.zeros(len(prior))]
         z = robust_map(errors, weight, starts, first_scale=0.005, least_scale=_LEAST_ERROR, max_nfev=30)

@@ -1,5 +1,7 @@
 """A fitted law: loss, its interval and the best learning rate, for any model size, steps and noise."""
 
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial, reduce
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -24,6 +26,7 @@ from dp_sweeps.store.files import Format, Location, StrPath, locate
 LAW = Format("law", 3)
 _ROUNDING = 0.01  # A parameter count that is this close to a pretrained model's stands for that model.
 _DEPTH_DOUBT = 0.02  # An interval widens by this in log loss for each doubling past the measured depths.
+_AS_TESTED = "It follows the law's errors on any held-out runs, and widens away from the measured ones."
 _OTHER_DEPTH = "It is this wide because no model of this depth was measured."
 
 
@@ -111,6 +114,17 @@ class Law(Settings):
     def by_length(self) -> dict[int, "Law"]:
         """The law of each sequence length, shortest first."""
         return {length: self.at(length) for length in self.lengths}
+
+    def said_of_lengths(self, messages: Mapping[int, Iterable[str]]) -> list[str]:
+        """Each length's messages, each once. One that holds at only some of the lengths names them."""
+        lengths = defaultdict(list)
+        for length, own in messages.items():
+            for message in own:
+                lengths[message].append(length)
+        return [
+            message if len(where) >= len(self.lengths) else f"At {show_list(where)} tokens: {message}"
+            for message, where in lengths.items()
+        ]
 
     def at(self, seq_len: int | None) -> "Law":
         """The law of that sequence length. `None` gives this one."""
@@ -262,7 +276,7 @@ class Law(Settings):
     def _half_widths(self, point: RunPoint) -> dict[str, Floats]:
         """The interval's independent parts, in log loss, each under a sentence that explains it."""
         parts = {
-            self.spread.reason: self.spread.half_width(self.coverage.distances(*self._in_main_grid(point))),
+            _AS_TESTED: self.spread.half_width(self.coverage.distances(*self._in_main_grid(point))),
             _OTHER_DEPTH: _DEPTH_DOUBT * _past(self.conditions.layers, self.depths),
         }
         if self.effects:

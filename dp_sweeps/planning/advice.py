@@ -12,6 +12,7 @@ from dp_sweeps.planning.search import PlanBudget, Setting, SettingRanker
 from dp_sweeps.spec import flag, show_count, show_list, show_power
 from dp_sweeps.spec.run import Optimization
 
+_MOST_PASSES = 4
 _FAR = 4  # the factor beyond which two batch sizes are not alike
 _DROWNED = 5  # The batch size stops mattering once the added noise has this many times the sampling's energy.
 _NEAR_EDGE = 1.05
@@ -81,6 +82,15 @@ def reuse(request: Request, drawn: float) -> Iterator[str]:
             f"{flag('sequences_per_individual')} says that each has {request.sequences_per_individual:g}. "
             "The loss may be higher than fresh text would give. The guarantee is not affected."
         )
+
+
+def overuse(passes: float) -> list[str]:
+    """Of the run on public text that makes the most passes over it."""
+    warning = (
+        f"A run makes {passes:,.0f} passes over the data, so its training loss may be lower than fresh text "
+        "would give. Compare it with eval_loss, or prepare more text."
+    )
+    return [warning] if passes > _MOST_PASSES else []
 
 
 def unmeasured_batch(law: Law, model: Model, batch_size: int, ratio: float) -> Iterator[str]:

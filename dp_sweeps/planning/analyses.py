@@ -22,6 +22,7 @@ from dp_sweeps.planning import search
 from dp_sweeps.planning.advice import advise_on_budget
 from dp_sweeps.planning.request import Request
 from dp_sweeps.planning.search import (
+    AMOUNTS,
     ANY_LOSS,
     NEAR_OPTIMAL,
     CertifiedSetting,
@@ -97,13 +98,12 @@ class BudgetGrid:
 
     @cached_property
     def ranker(self) -> SettingRanker:
-        memory = self.request({"epsilon": 1, "individuals": 1, "flops": 1}).memory_bytes
+        memory = self.request(self.budget(1, 1, 1).amounts).memory_bytes
         return SettingRanker(self.law, memory=memory)
 
     def request(self, row: Mapping[Any, Any]) -> Request:
         """What `plan` is asked for a row's budget."""
-        amounts = {name: row[name] for name in ("epsilon", "individuals", "flops")}
-        return Request.model_validate(amounts | {"delta": self.delta} | self.options)
+        return Request.model_validate({name: row[name] for name in AMOUNTS} | self.options)
 
     @property
     def most_individuals(self) -> int:
@@ -163,18 +163,15 @@ class BudgetGrid:
 
     def _search(self, budget: PlanBudget) -> dict[str, Any]:
         ranking = self.ranker.rank(budget)
-        row: dict[str, Any] = _amounts(budget) | {"possible": bool(ranking.loss.size)}
+        row: dict[str, Any] = budget.amounts | {"possible": bool(ranking.loss.size)}
         if not ranking.loss.size:
             return row
         best, ratio = ranking.winner(budget)
         examples = best.batch_size * best.steps
         row |= {
             "setting": best,
-            "model": best.model.name,
-            "params": best.model.params,
+            **best.summary,
             "rank": best.model.shape.rank if best.model.shape else 0,
-            "batch_size": best.batch_size,
-            "steps": best.steps,
             "sampling": best.choice.sampling,
             "bands": best.choice.bands,
             "optimizer": best.choice.optimizer.label,
@@ -202,11 +199,6 @@ def round_series(low: float, high: float) -> list[float]:
 
 def _including(own: N | None, usual: Iterable[N]) -> list[N]:
     return sorted({*usual, own} if own else usual)
-
-
-def _amounts(budget: PlanBudget) -> dict[str, Any]:
-    amounts = budget.individuals, budget.epsilon, budget.delta, budget.compute
-    return dict(zip(_BUDGET, amounts, strict=True))
 
 
 def allocation(grid: BudgetGrid) -> pd.DataFrame:
@@ -268,7 +260,7 @@ def baselines(grid: BudgetGrid) -> pd.DataFrame:
             # The baseline is itself a setting, which the search's spacing may step over.
             matching = min(least(ranker, budget, "compute", loss) or flops, flops)
             rows.append(
-                _amounts(budget)
+                budget.amounts
                 | {"baseline": name, "params": params, "batch_size": batch_size, "steps": steps, "loss": loss}
                 | {"optimal_loss": min(ranker.least_loss(budget), loss)}
                 | {"matching_flops": matching, "saving": flops / matching}
@@ -389,8 +381,7 @@ def _warnings(grid: BudgetGrid, row: Mapping[Any, Any]) -> str:
 
 def _arguments(grid: BudgetGrid, budget: PlanBudget) -> str:
     """The options of `plan` for exactly this budget."""
-    options = {"epsilon": budget.epsilon, "delta": budget.delta, "individuals": budget.individuals}
-    options |= {"flops": budget.compute} | grid.options
+    options = budget.amounts | grid.options
     if grid.law.has_several_lengths:
         options["seq_len"] = grid.law.seq_len
 

@@ -20,7 +20,7 @@ from dp_sweeps.planning.search import CertifiedSetting, PlanBudget, Ranking, Set
 from dp_sweeps.planning.speed import Speed, speed_of
 from dp_sweeps.privacy.accountant import guarantee_warnings
 from dp_sweeps.privacy.budget import odometer
-from dp_sweeps.spec import InputError, flag, show_list
+from dp_sweeps.spec import InputError, flag
 from dp_sweeps.spec.run import SweepOptimization
 
 _WORTHWHILE = 0.001  # the least share of the loss that doubling a budget must save
@@ -36,15 +36,15 @@ def best_plan(law: Law, request: Request, throughput: list[Throughput] | None = 
     if request.seq_len or not law.has_several_lengths:
         return make_plan(law.at(request.seq_len), request, throughput)
     plans = []
-    reasons: dict[str, list[int]] = {}
+    reasons = {}
     for length, at_length in law.by_length().items():
         try:
             plans.append(make_plan(at_length, request, throughput))
         except InputError as error:
-            reasons.setdefault(str(error), []).append(length)
-    refusals = [f"At {show_list(lengths)} tokens: {reason}" for reason, lengths in reasons.items()]
+            reasons[length] = [str(error)]
+    refusals = law.said_of_lengths(reasons)
     if not plans:
-        raise InputError("\n".join(refusals if len(refusals) > 1 else reasons))
+        raise InputError("\n".join(refusals))
     best = min(plans, key=lambda plan: (plan.needs or 0, plan.loss))
     lengths = tuple(AtLength(**plan.fields_of(AtLength)) for plan in plans)
     warnings = [*best.warnings, *advise_on_length(best, plans, law), *refusals]
@@ -122,8 +122,7 @@ def build_plan(
     own = {
         **setting.mechanism.model_dump(),
         **setting.guarantee.model_dump(),
-        "model": model.name,
-        "params": model.params,
+        **setting.summary,
         "shape": model.shape,
         "optimizer": setting.choice.optimizer,
         "flops": model.example_flops * examples,
@@ -194,7 +193,7 @@ def _from_the_sweep(law: Law) -> dict[str, Any]:
 def _comparisons(ranker: SettingRanker, budget: PlanBudget, winner: Setting, loss: float) -> dict[str, Any]:
     """The winner beside other settings and larger budgets. All of this is estimated."""
     ranking = ranker.rank(budget)
-    chosen = _summary(winner, loss)
+    chosen = winner.summary | {"loss": loss}
     alternatives = []
     for index in np.unique(ranking.model):
         model = ranker.models[index]
@@ -234,12 +233,7 @@ def _against_the_paper(
 
 def _best_of(ranking: Ranking, among: Mask | None = None) -> dict[str, Any]:
     place = ranking.best(among)
-    return _summary(ranking.setting(place), float(ranking.loss[place]))
-
-
-def _summary(setting: Setting, loss: float) -> dict[str, Any]:
-    model = {"model": setting.model.name, "params": setting.model.params}
-    return model | {"batch_size": setting.batch_size, "steps": setting.steps, "loss": loss}
+    return ranking.setting(place).summary | {"loss": float(ranking.loss[place])}
 
 
 def suited(plan_for: Callable[[Request], Plan], request: Request, history: Sequence[Entry]) -> Plan:

@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import cache, lru_cache
 from typing import Any
 
@@ -24,6 +24,7 @@ from dp_sweeps.spec.run import OptimizerSpec, Sampling
 
 NEAR_OPTIMAL = 1.01  # the paper's band: within 1% of the least loss
 _HEADROOM = 0.99  # The estimate is a little low, and the certified noise must stay in the measured range.
+AMOUNTS = ("epsilon", "delta", "individuals", "flops")
 _MOST_CERTIFIED = 4
 _table = lru_cache(maxsize=64)(PoissonTable)
 
@@ -34,6 +35,11 @@ class PlanBudget:
     delta: float
     individuals: int
     compute: float  # in `SettingRanker.unit`; infinite for no limit
+
+    @property
+    def amounts(self) -> dict[str, Any]:
+        """A budget in FLOPs, under the names of `plan`'s options."""
+        return dict(zip(AMOUNTS, astuple(self), strict=True))
 
     @property
     def unlimited(self) -> "PlanBudget":
@@ -71,6 +77,12 @@ class Setting:
     choice: Choice
     batch_size: int
     steps: int
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """Its sizes, under the names that plans and tables give them."""
+        model = {"model": self.model.name, "params": self.model.params}
+        return model | {"batch_size": self.batch_size, "steps": self.steps}
 
     def own_law(self, law: Law) -> Law:
         layers = self.model.shape.layers if self.model.shape else None
@@ -351,12 +363,14 @@ def impossible(ranker: SettingRanker, budget: PlanBudget) -> InputError:
     ways = []
     for resource in RESOURCES:
         if amount := least(ranker, budget, resource, ANY_LOSS):
-            enough = getattr(with_amount(budget, resource, float(amount)), resource)
-            ways.append(flag(ranker.option_of(resource), enough))
+            enough = with_amount(budget, resource, float(amount))
+            ways.append(flag(ranker.option_of(resource), getattr(enough, resource)))
     if ways:
         nearest = f"The nearest possible budget changes one thing: {', or '.join(ways)}."
-    elif together := _least_together(ranker, budget):
-        both = f"{flag(ranker.unit, together.compute)} {flag('individuals', together.individuals)}"
+    elif individuals := least(ranker, budget.unlimited, "individuals", ANY_LOSS):
+        enough = with_amount(budget, "individuals", max(individuals, budget.individuals))
+        compute = least(ranker, enough, "compute", ANY_LOSS)  # There is one, since no limit is enough.
+        both = f"{flag(ranker.unit, compute)} {flag('individuals', enough.individuals)}"
         nearest = f"No one change is enough. The nearest possible budget at this ε: {both}."
     else:
         nearest = "No budget is enough for this law."
@@ -387,11 +401,3 @@ def unreachable(ranker: SettingRanker, budget: PlanBudget, resource: Resource, l
         f"{what[resource]} reaches a loss of {loss:g} with the rest of this budget, inside what the law "
         f"measured. The nearest possible is {flag('target_loss', limits.round_up(floor * 1.002, 4))}."
     )
-
-
-def _least_together(ranker: SettingRanker, budget: PlanBudget) -> PlanBudget | None:
-    if (individuals := least(ranker, budget.unlimited, "individuals", ANY_LOSS)) is None:
-        return None
-    enough = with_amount(budget, "individuals", max(individuals, budget.individuals))
-    compute = least(ranker, enough, "compute", ANY_LOSS)
-    return replace(enough, compute=compute) if compute else None

@@ -12,7 +12,7 @@ from dp_sweeps.data.dataset import Manifest
 from dp_sweeps.law.law import Law
 from dp_sweeps.law.numerics import Curve, local_line
 from dp_sweeps.law.tidy import LEAST_LOSS
-from dp_sweeps.planning.advice import AXES
+from dp_sweeps.planning.advice import AXES, overuse
 from dp_sweeps.planning.candidates import Choice, Model, candidate_models, choices_of, width_step
 from dp_sweeps.planning.plan import Plan
 from dp_sweeps.planning.search import CertifiedSetting, PlanBudget, Setting, SettingRanker
@@ -26,7 +26,6 @@ Role = Literal["smaller", "planned", "larger", "paper"]
 _FACTOR = 2.0  # a rival's size, against the plan's
 _LEAST_FACTOR = 1.25  # a closer size would differ from the plan by less than one seed does from another
 _FIRST_SEED = 1000  # sweeps count from 0, and a test of the law must not share their weights and batches
-_MOST_PASSES = 4
 
 
 @dataclass(frozen=True)
@@ -107,9 +106,8 @@ class Validation:
         realised = fmean(losses) if len(losses) == len(records) else None
         return {
             "role": setting.role,
-            "model": setting.model.name,
-            "params": setting.model.params,
-            **mechanism.model_dump(include={"batch_size", "steps", "sampling", "noise_multiplier", "bands"}),
+            **setting.summary,
+            **mechanism.model_dump(include={"sampling", "noise_multiplier", "bands"}),
             "optimizer": setting.recipe.optimizer.label,
             "noise_batch_ratio": mechanism.noise_batch_ratio,
             "learning_rate": setting.recipe.learning_rate,
@@ -146,13 +144,7 @@ class Validation:
         if self.law.provenance and self.law.provenance.fingerprint != self.data.fingerprint:
             warnings.append("The law was measured on other text, which may shift every loss up or down.")
         drawn = max(row["batch_size"] * row["steps"] for row in rows) * self.plan.sequences_per_step
-        passes = drawn / self.data.train.sequences
-        if passes > _MOST_PASSES:
-            warnings.append(
-                f"A run makes {passes:,.0f} passes over the data, so its loss may be lower than fresh text "
-                "would give. Prepare more text."
-            )
-        return warnings
+        return warnings + overuse(drawn / self.data.train.sequences)
 
 
 def rival(law: Law, plan: Plan, role: Role) -> Contender | None:

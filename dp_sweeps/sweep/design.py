@@ -9,9 +9,8 @@ import math
 import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
 from time import perf_counter
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,7 +21,7 @@ from dp_sweeps.data.split import Special
 from dp_sweeps.planning.candidates import Model
 from dp_sweeps.planning.request import Request
 from dp_sweeps.planning.rules import learning_rate, setting_by_rule
-from dp_sweeps.planning.search import PlanBudget
+from dp_sweeps.planning.search import PlanBudget, Setting
 from dp_sweeps.privacy import limits
 from dp_sweeps.privacy.calibration import Floats
 from dp_sweeps.privacy.mechanism import Mechanism
@@ -127,31 +126,11 @@ def _sizes_for(flops: float, variant: str, vocab_size: int, seq_len: int) -> lis
     return list(_LADDER[middle - 1 : middle + 2])
 
 
-@dataclass(frozen=True)
-class _Run:
-    """The private run of one model, as the rules of thumb would plan it."""
-
-    shape: ModelSpec
-    budget: PlanBudget
-    example_flops: float
-    batch_size: int
-    steps: int
-    bands: int
-
-    @classmethod
-    def of(cls, shape: ModelSpec, spec: SweepSpec, budget: PlanBudget, bands: int | None) -> Self:
-        flops = spec.example_flops(shape)
-        amounts = asdict(budget)
-        request = Request(flops=amounts.pop("compute"), **amounts, bands=bands)
-        best, _ = setting_by_rule(Model.without_law(shape, flops), budget, flops, request)
-        return cls(shape, budget, flops, best.batch_size, best.steps, best.choice.bands)
-
-    def ratios(self, steps: ArrayLike, bands: int) -> Floats:
-        """The noise-batch ratio at each number of steps, with the largest batch that the compute pays for."""
-        budget = self.budget
-        counts = np.maximum(np.asarray(steps).round(), 1)
-        batch_size = np.clip(budget.compute / self.example_flops // counts, 1, budget.individuals // bands)
-        return budget.estimated_multiplier(batch_size, counts, "cyclic-poisson", bands) / batch_size
+def _ratios(run: Setting, budget: PlanBudget, steps: ArrayLike, bands: int) -> Floats:
+    """The noise-batch ratio at each number of steps, with the largest batch that the compute pays for."""
+    counts = np.maximum(np.asarray(steps).round(), 1)
+    batch_size = np.clip(budget.compute / run.model.example_flops // counts, 1, budget.individuals // bands)
+    return budget.estimated_multiplier(batch_size, counts, "cyclic-poisson", bands) / batch_size
 
 
 def designed(
@@ -180,9 +159,10 @@ def designed(
     middle = runs[len(runs) // 2]
     log_every = math.ceil(max(_LONGER * middle.steps, runs[0].steps) / _ROWS)
     schedule = Schedule(warmup_steps=log_every, decay_steps=round(_LONGER * _ROWS * log_every))
-    spec = filled(spec, steps=_ROWS * log_every, log_every=log_every, schedule=schedule, bands=[middle.bands])
-    levels = _levels(spec, runs, middle)
-    spent = max(run.example_flops * run.batch_size * run.steps for run in runs)
+    spec = filled(spec, steps=_ROWS * log_every, log_every=log_every, schedule=schedule)
+    spec = filled(spec, bands=[middle.choice.bands])
+    levels = _levels(spec, budget, runs, middle)
+    spent = max(run.model.example_flops * run.batch_size * run.steps for run in runs)
     # The usual cost is 4 times the private run's up to 5e11 FLOPs, and falls to a quarter at 1e18.
     usual_cost = 4 * max(budget.compute / 5e11, 1) ** -(math.log(16) / math.log(1e18 / 5e11))
     allowed = (cost or usual_cost) * spent
@@ -204,49 +184,57 @@ def designed(
     own = filled(own, batch_sizes=[batch_size])
     if probes:  # The middle model, at the largest batch that the rest of the compute pays for.
         cell = {"noise_batch_ratios": levels[-1:], "batch_sizes": [1]}
-        probed = [each for each in shapes if each.name == middle.shape.name]
+        probed = [each for each in shapes if each.name == middle.model.name]
         left = allowed - _flops(own, shapes)
         larger = min(math.floor(left / _flops(own.changed(**cell), probed)), largest)
         if larger >= 2 * own.batch_size:
-            probe = Probe(models=[middle.shape.name], noise_batch_ratios=levels[-1:], batch_sizes=[larger])
+            probe = Probe(models=[middle.model.name], noise_batch_ratios=levels[-1:], batch_sizes=[larger])
             own = filled(own, probes=[probe])
     return own
 
 
 def _affordable_runs(
     spec: SweepSpec, shapes: list[ModelSpec], budget: PlanBudget, bands: int | None
-) -> list[_Run]:
-    """From the cheapest model up. A budget that does not pay even for that one is refused."""
-    cheapest, *others = sorted(shapes, key=spec.example_flops)
-    runs = [_Run.of(cheapest, spec, budget, bands)]
+) -> list[Setting]:
+    """Each model's private run by the rules of thumb, from the cheapest model up.
+
+    A budget that does not pay even for that one is refused.
+    """
+    request = Request(**budget.amounts, bands=bands)
+    shapes = sorted(shapes, key=spec.example_flops)
+    models = (Model.without_law(shape, spec.example_flops(shape)) for shape in shapes)
+    planned = (setting_by_rule(model, budget, model.example_flops, request)[0] for model in models)
+    runs = [next(planned)]
     with suppress(InputError):
-        runs.extend(_Run.of(shape, spec, budget, bands) for shape in others)
+        runs.extend(planned)
     return runs
 
 
-def _levels(spec: SweepSpec, runs: list[_Run], middle: _Run) -> list[float]:
+def _levels(spec: SweepSpec, budget: PlanBudget, runs: list[Setting], middle: Setting) -> list[float]:
     """Three noise-batch ratios: the least of any plan, the most of any good plan, and the rule's own."""
     bands = min(spec.bands)
     first = spec.schedule_for(spec.steps).warmup_steps + 1
-    least = min(run.ratios(np.geomspace(first, spec.steps, 8), bands).min() for run in runs)
-    most = max(run.ratios([min(_LONGER * run.steps, spec.steps)], bands)[0] for run in runs)
-    own = middle.ratios([min(middle.steps, spec.steps)], bands)[0]
+    least = min(_ratios(run, budget, np.geomspace(first, spec.steps, 8), bands).min() for run in runs)
+    most = max(_ratios(run, budget, [min(_LONGER * run.steps, spec.steps)], bands)[0] for run in runs)
+    own = _ratios(middle, budget, [min(middle.steps, spec.steps)], bands)[0]
     low, high = math.floor(2 * math.log2(least / 1.1)), math.ceil(2 * math.log2(most * 1.1))
     between = min(max(math.floor(2 * math.log2(own)), low + 1), high - 1)
     return [2 ** (power / 2) for power in (low, high, between)]
 
 
-def _rates(spec: SweepSpec, runs: list[_Run], ratio: float, fewer_rates: int) -> RateSearch:
+def _rates(spec: SweepSpec, runs: list[Setting], ratio: float, fewer_rates: int) -> RateSearch:
     """A search that starts from the rule's rate. It tries one more for pretrained weights."""
     bands = min(spec.bands)
     guesses = []
     for run in runs:
+        assert run.model.shape
         mechanism = Mechanism.model_construct(
             batch_size=_LEAST_BATCH, steps=run.steps, noise_multiplier=ratio * _LEAST_BATCH, bands=bands
         )
-        guesses.append(learning_rate(run.shape, spec.optimizer, mechanism))
+        guesses.append(learning_rate(run.model.shape, spec.optimizer, mechanism))
     low, high = (round(2 * math.log2(rate)) / 2 for rate in (min(guesses), max(guesses)))
-    trials = 3 + any(run.shape.pretrained for run in runs) + int((high - low) / 2) - fewer_rates
+    pretrained = any(run.model.shape and run.model.shape.pretrained for run in runs)
+    trials = 3 + pretrained + int((high - low) / 2) - fewer_rates
     return RateSearch(low=2 ** (low - 3), high=2 ** (high + 3), trials=trials)
 
 
@@ -259,7 +247,7 @@ def _gaps(spec: SweepSpec, shapes: list[ModelSpec], budget: PlanBudget, needs_a_
     bands = min(spec.bands)
     runs = _affordable_runs(spec, shapes, budget, bands)
     # Half of the rule's steps is about as few as a good plan has, and needs the least noise.
-    needs = [run.ratios([min(run.steps, spec.steps) / 2, min(run.steps, spec.steps)], bands) for run in runs]
+    needs = [_ratios(run, budget, np.array([0.5, 1]) * min(run.steps, spec.steps), bands) for run in runs]
     least, most = float(np.min(needs)), float(np.max(needs))
     lowest, highest = min(spec.noise_batch_ratios), max(spec.noise_batch_ratios)
     remedy = "Add that to `noise_batch_ratios`, or leave the key out, and the budget fills it in."

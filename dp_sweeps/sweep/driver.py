@@ -11,6 +11,7 @@ from dp_sweeps.data.sketch import sketch_of
 from dp_sweeps.ledger.ledger import Ledger
 from dp_sweeps.ledger.overlap import ledgers_to_tell, overlaps, refuse_as_public
 from dp_sweeps.ledger.pointer import ledger_of, ledger_of_files
+from dp_sweeps.planning.advice import overuse
 from dp_sweeps.spec import InputError, RunError, flag
 from dp_sweeps.spec.shape import ModelSpec
 from dp_sweeps.spec.sweep import Aim, SweepSpec
@@ -56,13 +57,7 @@ def check_data(spec: SweepSpec, dataset: Dataset, allow_sensitive: bool) -> list
             f"in {dataset.path}. Lower batch_size, or prepare more text."
         )
     examples = max(grid.batch_size * grid.steps for grid in spec.grids)
-    passes = examples * spec.sequences_per_step / train.sequences
-    if passes > 4:
-        return [
-            f"Each run makes {passes:,.0f} passes over the data, so its training loss may be lower than "
-            "fresh text would give. Compare it with eval_loss, or prepare more text."
-        ]
-    return []
+    return overuse(examples * spec.sequences_per_step / train.sequences)
 
 
 def ledgers_of_sweep(

@@ -7,7 +7,6 @@ from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean, median
-from typing import Any
 
 import numpy as np
 import optuna
@@ -227,11 +226,11 @@ def next_half_octave(allowed: range, losses: dict[int, float]) -> int | None:
     return (best + farther) // 2 if abs(farther - best) > 1 else None
 
 
-class RateStudy(optuna.samplers.BaseSampler):
-    """The Optuna study of one cell, with one trial at a time, and its sampler.
+class RateStudy:
+    """The Optuna study of one cell, with one trial at a time.
 
-    Optuna's own samplers draw at random for their first ten trials. This one depends only on the losses, so a
-    restarted sweep is asked for the same rates and finds them done.
+    Optuna's own samplers draw at random for their first ten trials. Here each rate depends only on the losses
+    so far, so a restarted sweep is asked for the same rates and finds them done.
     """
 
     def __init__(self, cell: Cell, rates: RateSearch) -> None:
@@ -239,19 +238,23 @@ class RateStudy(optuna.samplers.BaseSampler):
         self.runs_left = cell.most_runs  # at most, beyond the present trial's
         self.ended: list[RunRecord | None] = []  # the present trial's runs, with None for one that failed
         self.best: dict[int, tuple[CurvePoint, ...]] = {}  # the best rate's curves, by seed
-        self._rates = rates
-        self._study = optuna.create_study(sampler=self)
+        self._allowed = rates.half_octaves
+        self._study = optuna.create_study()
 
     def ask(self) -> float | None:
         """Begin a trial, and return its rate. `None` once the search is over."""
-        if not self.runs_left or self.sample_independent(self._study) is None:
+        losses = {
+            trial.params["half_octave"]: math.inf if trial.value is None else trial.value
+            for trial in self._study.trials
+        }
+        if not self.runs_left or (half_octave := next_half_octave(self._allowed, losses)) is None:
             self.runs_left = 0
             return None
         self.runs_left -= len(self.cell.grid.seeds)
         self.ended = []
+        self._study.enqueue_trial({"half_octave": half_octave})
         self._trial = self._study.ask()
-        low, high = self._rates.low * (1 - 1e-6), self._rates.high * (1 + 1e-6)
-        return self._trial.suggest_float("rate", low, high, log=True)
+        return 2 ** (self._trial.suggest_int("half_octave", self._allowed[0], self._allowed[-1]) / 2)
 
     def tell(self) -> None:
         """End the trial. Its loss is a mean over the last eighth of each curve, since one point is noisy."""
@@ -263,20 +266,6 @@ class RateStudy(optuna.samplers.BaseSampler):
         loss = fmean(fmean(point.model_loss or 0.0 for point in tail) for tail in tails)
         if self._study.tell(self._trial, loss).value == self._study.best_value:
             self.best = curves
-
-    def sample_independent(self, study: optuna.Study, *_: Any, **__: Any) -> float | None:
-        losses = {
-            round(2 * math.log2(trial.params["rate"])): math.inf if trial.value is None else trial.value
-            for trial in study.get_trials(deepcopy=False)
-            if trial.state.is_finished()
-        }
-        found = next_half_octave(self._rates.half_octaves, losses)
-        return None if found is None else 2 ** (found / 2)
-
-    def infer_relative_search_space(self, *_: Any, **__: Any) -> dict[str, Any]:
-        return {}
-
-    sample_relative = infer_relative_search_space
 
 
 class GridSearch(Search):

@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from dp_sweeps.law.table import Curves, curves_from, read_curves
@@ -159,14 +160,10 @@ def _now() -> int:
 
 def _elapsed(record: RunRecord) -> dict[int, int]:
     """The milliseconds of work up to each step. MLflow drops a repeated row only if its time is the same."""
-    times = {}
-    before = 0
-    seconds = 0.0
-    for point in record.points:
-        seconds += (point.step - before) * record.spec.batch_size / point.examples_per_s
-        times[point.step] = round(1000 * seconds)
-        before = point.step
-    return times
+    steps = [point.step for point in record.points]
+    examples = np.diff(steps, prepend=0) * record.spec.batch_size
+    seconds = np.cumsum(examples / [point.examples_per_s for point in record.points])
+    return {step: round(1000 * elapsed) for step, elapsed in zip(steps, seconds, strict=True)}
 
 
 def _parameters(record: RunRecord) -> dict[str, Any]:
