@@ -148,13 +148,13 @@ def ui_command(workspace: Workspace, program: str = "mlflow") -> str:
     return f"{quiet} {shlex.quote(program)} ui --backend-store-uri {shlex.quote(tracking_uri(workspace))}"
 
 
-def sweep_page(client: Any, experiment: str, by_eval_loss: bool) -> str:
+def sweep_page(client: Any, experiment: str, loss: str) -> str:
     """Save a view of a sweep's runs, and return its address on the user's server or on `ui_command`'s."""
-    losses = ["metrics.`loss`", "metrics.`eval_loss`"]
+    column = f"metrics.`{loss}`"
     view = {
-        "orderByKey": losses[by_eval_loss],  # Sorted by date, the runs would hide under their parent.
+        "orderByKey": column,  # Sorted by date, the runs would hide under their parent.
         "orderByAsc": True,
-        "selectedColumns": losses,
+        "selectedColumns": [column],
         "columnOrder": [_NAME_COLUMN],
         "columnWidths": {_NAME_COLUMN: 340},
     }

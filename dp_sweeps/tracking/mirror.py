@@ -91,8 +91,8 @@ class Mirror:
         parent = parent or client.create_run(self._experiment, self._started, {_SWEEP: name}, f"sweep {name}")
         self._parent = parent.info.run_id
         client.update_run(self._parent, "RUNNING")
-        # A law of several lengths is fitted to `eval_loss`.
-        self.page = sweep_page(client, self._experiment, by_eval_loss=len(self._spec.seq_lens or ()) > 1)
+        loss = "eval_loss" if len(self._spec.seq_lens or ()) > 1 else "loss"  # as its law will use
+        self.page = sweep_page(client, self._experiment, loss)
         self._children = {run_id: _Child(run, run.data.tags.get(_STATUS)) for run_id, run in runs.items()}
 
     def _mirror(self, record: RunRecord) -> None:
