@@ -115,8 +115,10 @@ def test_the_printed_address_leads_to_the_runs_and_a_model_to_its_statement(brow
     tab.wait_for(f"{SHOWN.format('[role=columnheader]')}.some((it) => it.offsetWidth === 340)")
 
     wanted = quote("params.noise_batch_ratio_short = '2^-10'")
+    # The view has written its order and an empty filter into the address.
+    filtered = tab.value("location.href").replace("searchFilter=", f"searchFilter={wanted}")
     tab.open("about:blank")
-    tab.open(f"{page}&searchFilter={wanted}")
+    tab.open(filtered)
     assert all("2^-10" in name for name in run_names(tab, 2))
 
     tab.open(f"{page.partition('#')[0]}#/models/browsed/versions/1")
