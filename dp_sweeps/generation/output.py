@@ -63,11 +63,16 @@ def beside(out: Location, name: str) -> Location:
     return out.parent / f"{out.name.removesuffix('.jsonl')}.{name}"
 
 
+def run_of(out: Location) -> str | None:
+    """The run whose statement lies beside the file."""
+    statement = beside(out, JSON_FILE)
+    return read_statement(statement).run if statement.is_file() else None
+
+
 def check_out(out: Location, runs: Collection[str]) -> None:
     """Refuse a file that cannot be written. Only the records of one of these runs are overwritten."""
-    statement = beside(out, JSON_FILE)
     taken = out.is_dir() or (out.is_file() and out.stat().st_size > 0)
-    if taken and not (statement.is_file() and read_statement(statement).run in runs):
+    if taken and run_of(out) not in runs:
         raise InputError(f"{out} exists, and this model did not generate it. Change {flag('out')}.", "out")
     if isinstance(out, S3Path):
         out.parent.check_writable()

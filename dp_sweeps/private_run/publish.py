@@ -208,9 +208,21 @@ def logged_steps(workspace: Workspace, run: PrivateRun) -> int:
     if not registry.has_mlflow_store(workspace):
         return 0
     with registry.reaching_mlflow(workspace, f"look up {run.name}") as client:
-        experiment = client.get_experiment_by_name(_EXPERIMENT)
-        found = experiment and client.search_runs([experiment.experiment_id], f"tags.`{_TAG}` = '{run.name}'")
-        return _steps_of(found)
+        return _steps_of(_found(client, run))
+
+
+def log_steps(workspace: Workspace, run: PrivateRun, released: int) -> None:
+    """Tell MLflow of a side release, which is numbered after the run's steps."""
+    with registry.reaching_mlflow(workspace, f"log {run.name}") as client:
+        for each in _found(client, run):
+            client.set_tag(each.info.run_id, _STEPS_TAG, released)
+
+
+def _found(client: "MlflowClient", run: PrivateRun) -> Any:
+    experiment = client.get_experiment_by_name(_EXPERIMENT)
+    return (
+        client.search_runs([experiment.experiment_id], f"tags.`{_TAG}` = '{run.name}'") if experiment else []
+    )
 
 
 def _steps_of(found: Any) -> int:
@@ -221,7 +233,7 @@ def _logged(client: "MlflowClient", job: Resolved, run: PrivateRun) -> Any:
     """The run in MLflow, brought up to date. Its times are all midnight, since speed depends on the data."""
     experiment = experiment_id(client, job.workspace, _EXPERIMENT)
     midnight = int(time.time()) // 86_400 * 86_400_000
-    found = client.search_runs([experiment], f"tags.`{_TAG}` = '{run.name}'")
+    found = _found(client, run)
     logged = (found[0] if found else client.create_run(experiment, midnight, {_TAG: run.name}, run.name)).info
     settings = {
         "epsilon": job.epsilon,

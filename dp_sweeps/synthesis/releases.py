@@ -7,6 +7,7 @@ each before its result is stored. A repeated command reads that result, and neve
 import io
 import secrets
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -20,9 +21,13 @@ from dp_sweeps.data.tokenizer import load_tokenizer
 from dp_sweeps.ledger.pointer import TextLedger
 from dp_sweeps.privacy.randomness import Key
 from dp_sweeps.privacy.score import held_out_people
+from dp_sweeps.private_run.publish import log_steps, logged_steps
 from dp_sweeps.private_run.record import PrivateRun
-from dp_sweeps.spec import InputError, flag
+from dp_sweeps.spec import InputError, RunError, flag
+from dp_sweeps.spec.run import SideRelease
 from dp_sweeps.store.files import Location, write_bytes
+from dp_sweeps.store.outages import waiting_out_outages
+from dp_sweeps.store.workspace import Workspace
 
 Arrays = dict[str, NDArray]
 _MOST_PEOPLE = 50_000  # of those who were trained on. With more, the noise hardly matters.
@@ -104,7 +109,12 @@ class Releases:
     run: PrivateRun
     dataset: Dataset
     ledger: TextLedger
-    folder: Location  # the run's
+    workspace: Workspace
+    is_published: bool  # whether the run's evidence lies beside the file, whatever the ledger says
+
+    @property
+    def folder(self) -> Location:
+        return self.workspace.private(self.run.name)
 
     @cached_property
     def _people(self) -> People:
@@ -112,25 +122,36 @@ class Releases:
             raise InputError(f"{self.dataset.path} is no longer the dataset that {self.run.name} trained on.")
         return People.of(self.dataset, self.run)
 
-    def once(self, name: str, release: Callable[[People, float], Arrays]) -> Arrays:
+    def _numbered(self, kind: str) -> tuple[int, SideRelease]:
+        numbered = enumerate(self.run.mechanism.side_releases, self.run.mechanism.steps + 1)
+        return next((number, each) for number, each in numbered if each.name.startswith(kind))
+
+    def refuse_if_released(self, kind: str, missing: Location) -> None:
+        """The ledger may have been put back from a backup, so its pointers and MLflow are asked too."""
+        name = self.run.name
+        released = [self.ledger.recorded(name), self.ledger.witnessed(name)]
+        with suppress(RunError):  # MLflow is only a mirror, and may be down.
+            released.append(logged_steps(self.workspace, self.run))
+        if self.is_published or max(released) >= self._numbered(kind)[0]:
+            raise InputError(
+                f"{name} has released its {kind}, and {missing} is missing. Releasing that again would pass "
+                f"its ε. Restore the newest copy of the workspace. Or pay for a new run, with another count "
+                f"as {flag('synthetic')}, another {flag('out')} and {flag('again', True)}."
+            )
+
+    def once(self, kind: str, release: Callable[[People, float], Arrays]) -> Arrays:
         """What `release` gives at its noise multiplier, now or at an earlier start."""
-        run = self.run
-        place = [each.name for each in run.mechanism.side_releases].index(name)
-        number = run.mechanism.steps + place + 1
+        number, reserved = self._numbered(kind)
         file = self.folder / f"release-{number}.npz"
         if not file.is_file():
-            recorded = self.ledger.recorded(run.name)
-            if max(recorded, self.ledger.witnessed(run.name)) >= number:
-                raise InputError(
-                    f"{run.name} has released its {name}, and {file} is missing. Releasing that again would "
-                    f"pass its ε. Restore the newest copy of the workspace, or pay for a new run with "
-                    f"{flag('again', True)}."
-                )
+            recorded = self.ledger.recorded(self.run.name)
+            self.refuse_if_released(kind, file)
+            arrays: dict[str, Any] = release(self._people, reserved.noise_multiplier)
             content = io.BytesIO()
-            arrays: dict[str, Any] = release(
-                self._people, run.mechanism.side_releases[place].noise_multiplier
-            )
             np.savez(content, **arrays)
-            self.ledger.record(run.name, after=recorded, upto=number)
-            write_bytes(file, content.getvalue())
+            with waiting_out_outages():
+                self.ledger.record(self.run.name, after=recorded, upto=number)
+                write_bytes(file, content.getvalue())
+            with suppress(RunError):
+                log_steps(self.workspace, self.run, number)
         return dict(np.load(io.BytesIO(file.read_bytes())))

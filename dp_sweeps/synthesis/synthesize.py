@@ -21,9 +21,9 @@ from dp_sweeps.models.pretrained import Fetched
 from dp_sweeps.privacy.statement import TEXT_FILE
 from dp_sweeps.privacy.statement_text import markdown
 from dp_sweeps.spec import RunError
-from dp_sweeps.store.files import Location, write_bytes
+from dp_sweeps.store.files import Location, create_if_absent
 from dp_sweeps.synthesis import selection
-from dp_sweeps.synthesis.budget import CANDIDATES, COUNTS
+from dp_sweeps.synthesis.budget import CANDIDATES, COUNTS, EVIDENCE
 from dp_sweeps.synthesis.evidence import MOST_COMPARED, evidence
 from dp_sweeps.synthesis.judge import Judge
 from dp_sweeps.synthesis.releases import Arrays, People, Releases, as_shares, one_hot
@@ -54,11 +54,12 @@ def synthesize(
     with model as fetched:
         statement, warnings = statement_of(Path(fetched.address), fetched.name)
         if not stored.is_file():
+            releases.refuse_if_released(EVIDENCE, stored)
             writer = Writer(fetched, GenerateOptions(count=table.count, top_p=_TOP_P), judge.placement)
             with journal_for([statement.weights_sha256, shares.tolist()], None) as journal:
                 _fill(journal, writer, table, shares, monotonic() + seconds, progress)
                 best = _best(list(_usable(journal, table)), table, shares, judge, releases)
-                write_bytes(stored, json.dumps(best).encode())
+                create_if_absent(stored, json.dumps(best).encode())
     kept = [Candidate(*each) for each in json.loads(stored.read_bytes())]
     if len(kept) < table.count:
         warnings.append(f"The generator wrote only {len(kept):,} usable records. Give it more compute.")
@@ -66,6 +67,7 @@ def synthesize(
     figures = evidence(table, list(texts), np.array(cells), shares, releases)
     about = {"file": out.name, "count": len(kept), "statement_file": beside(out, TEXT_FILE).name}
     about |= {"is_labelled": bool(table.labels), "most_compared": MOST_COMPARED}
+    about["seq_len"] = releases.dataset.manifest.seq_len
     page = markdown(statement, "synthesis/evidence.md.jinja", e=figures, **about)
     records = [record for each in kept if (record := table.record(*each))]
     return publish([records], out, statement, page) | {

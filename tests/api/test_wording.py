@@ -25,7 +25,7 @@ MISTAKES = {
     ),
     "demo": (lambda: api.demo("table.csv"), "with `text_column`"),
     "evaluate": (lambda: api.evaluate("model", "table.csv"), "`public=True` or `public=False`"),
-    "generate": (lambda: api.generate("model", 1, "table.csv"), "`out` must be a file"),
+    "generate": (lambda: api.generate("model", 1, "table.txt"), "`out` must be a file"),
     "ledger": (lambda: api.ledger("secret", epsilon=1), "both `epsilon` and `delta`"),
     "load_law": (lambda: api.load_law("models:/a@b"), "Pass the `workspace` that"),
     "plan": (lambda: api.plan(LAW, epsilon=1, delta=1e-5), "give `individuals` and `flops` (or `gpu_hours`)"),
@@ -57,7 +57,7 @@ def test_each_function_names_its_arguments(name, tmp_path, monkeypatch):
 def test_an_error_carries_its_field():
     for call, field in [
         (lambda: api.plan(LAW, **BUDGET | {"flops": "much"}), "flops"),
-        (lambda: api.generate("model", 1, "table.csv"), "out"),
+        (lambda: api.generate("model", 1, "table.txt"), "out"),
         (lambda: api.fit("curves.csv", register=5), "register"),
     ]:
         with pytest.raises(api.InputError) as error:

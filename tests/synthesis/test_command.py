@@ -4,7 +4,6 @@ import json
 import shutil
 from pathlib import Path
 
-import dp_accounting
 import pandas as pd
 import pytest
 from typer.testing import CliRunner
@@ -16,20 +15,10 @@ from dp_sweeps.spec import InputError
 from tests.api.shapes import check
 from tests.api.test_auto import Killed
 from tests.jobs.conftest import TOPICS
+from tests.privacy.test_statement import snippets_epsilon
 from tests.synthesis.conftest import CHANNELS, SECRET, write_tickets
 
 TABLE = {"label_column": "topic", "labels": list(TOPICS), "keep": {"channel": list(CHANNELS)}}
-
-
-def recomputed(statement):
-    """ε as a reviewer would find it from the statement's JSON, with dp-accounting alone."""
-    run = statement["mechanism"]
-    step = dp_accounting.GaussianDpEvent(run["noise_multiplier"])
-    sampled = dp_accounting.PoissonSampledDpEvent(statement["sampling_rate"], step)
-    accountant = dp_accounting.pld.PLDAccountant().compose(sampled, statement["most_steps_joined"])
-    for release in run["side_releases"]:
-        accountant.compose(dp_accounting.GaussianDpEvent(release["noise_multiplier"]))
-    return accountant.get_epsilon(statement["delta"])
 
 
 def test_a_table_comes_back_with_its_columns_its_shares_and_one_statement(asked):
@@ -59,10 +48,8 @@ def test_a_table_comes_back_with_its_columns_its_shares_and_one_statement(asked)
     assert f"{evidence['accuracy']['value']:.1%}" in page
     assert "Mill Lane" not in page
 
-    statement = json.loads(Path(result["statement"]).read_text())
-    assert (
-        7.9 < recomputed(statement) <= api.account(statement=result["statement"])["headline"]["epsilon"] <= 8
-    )
+    statement = json.loads(Path(shutil.copy(result["statement"], "privacy-statement.json")).read_text())
+    assert 7.9 < snippets_epsilon() <= api.account(statement=result["statement"])["headline"]["epsilon"] <= 8
     for release in statement["mechanism"]["side_releases"]:
         assert f"{release['noise_multiplier']}" in Path(result["statement_text"]).read_text()
 
@@ -72,13 +59,35 @@ def test_a_table_comes_back_with_its_columns_its_shares_and_one_statement(asked)
     assert again["evidence"] | {"path": ""} == evidence | {"path": ""}
     assert len(api.ledger("workspace/auto/tickets/sensitive")["runs"]) == 1
 
-    # No release is made twice, even if its result was deleted or the ledger was put back.
-    newest = max(Path("workspace/private", result["run"]).glob("release-*"))
-    newest.unlink()
-    for _ in range(2):
+
+def test_nothing_is_released_twice_and_another_count_is_another_run(asked, monkeypatch):
+    asked |= {"user_column": "customer", "synthetic": 20, "out": "shared.csv", "flops": 5e9}
+
+    def back_up(update):
+        if update == {"stage": "synthetic"}:
+            shutil.copytree("workspace", "backup")
+
+    def refused(**changes):
         with pytest.raises(InputError, match="Releasing that again would pass its ε"):
-            api.auto("tickets.csv", **asked)
-        max(Path("workspace").glob("ledger/**/steps/*/*.json")).unlink()
+            api.auto("tickets.csv", **asked | changes)
+
+    folder = Path("workspace/private", api.auto(write_tickets(600), **asked, progress=back_up)["run"])
+    for file in (folder / "records.json", max(folder.glob("release-*"))):
+        file.rename("aside")
+        refused(out="other.csv")
+        Path("aside").rename(file)
+    with pytest.raises(InputError, match="differs in: synthetic"):
+        api.auto("tickets.csv", **asked | {"synthetic": 30})
+    more = api.auto("tickets.csv", **asked | {"synthetic": 30, "out": "more.csv"}, again=True)
+    assert (more["count"], more["headline"]["epsilon"] > 8) == (30, True)
+
+    # The backup is restored on another machine. Only MLflow, or else the file's evidence, knows better.
+    shutil.rmtree("workspace")
+    Path("backup").rename("workspace")
+    monkeypatch.setenv("XDG_STATE_HOME", str(Path("elsewhere").resolve()))
+    refused(out="other.csv")
+    monkeypatch.setattr("dp_sweeps.synthesis.releases.logged_steps", lambda *_: 0)
+    refused()
 
 
 @pytest.mark.parametrize("is_private", [True, False])

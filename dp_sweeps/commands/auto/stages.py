@@ -40,7 +40,12 @@ def run_auto(asked: AutoCommand) -> AutoResult | AutoDesign:
         designed["warnings"] = setup.warnings + designed["warnings"]
         asked.progress({"stage": "design", "result": designed})
         if asked.synthetic:
-            check_out(file_of_records(asked.out), () if is_new else calls.ledger.runs())
+            paid = [
+                each["run"]
+                for each in designed["train"]["ledger"]["runs"]
+                if "side_releases" in each["mechanism"]
+            ]
+            check_out(file_of_records(asked.out), () if is_new else paid[-1:])
         if asked.dry_run:
             return designed
         if is_new:

@@ -6,7 +6,7 @@ from typing import cast
 from dp_sweeps.commands.auto import AutoResult
 from dp_sweeps.commands.auto.design import Calls
 from dp_sweeps.commands.fetching import fetched
-from dp_sweeps.generation.output import file_of_records
+from dp_sweeps.generation.output import EVIDENCE_FILE, beside, file_of_records, run_of
 from dp_sweeps.private_run.record import PrivateRun
 from dp_sweeps.spec.run import Execution
 from dp_sweeps.synthesis.budget import SAMPLING_SHARE
@@ -29,12 +29,14 @@ def synthesized(calls: Calls, judge: Judge, trained: AutoResult) -> AutoResult:
     assert table
     asked.progress({"stage": "synthetic"})
     run = PrivateRun.read(asked.home, trained["run"])
+    out = file_of_records(asked.out)
+    is_published = run_of(out) == run.name and beside(out, EVIDENCE_FILE).is_file()
     result = synthesize(
         table,
         fetched(trained["model"], asked.home, hub=False),
         judge,
-        Releases(run, calls.sensitive, calls.ledger, asked.home.private(run.name)),
-        file_of_records(asked.out),
+        Releases(run, calls.sensitive, calls.ledger, asked.home, is_published),
+        out,
         3600 * SAMPLING_SHARE * (asked.hours or math.inf),
         lambda count: asked.progress({"stage": "synthetic", "update": count}),
     )

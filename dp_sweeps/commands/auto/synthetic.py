@@ -43,7 +43,9 @@ Kept = Annotated[
 class SyntheticOptions(Settings):
     heading: ClassVar[str] = "Synthetic data"
 
-    synthetic: Count | None = option("Write this many new records to --out: .csv, .jsonl or .parquet.", None)
+    synthetic: Count | None = option(
+        "Write this many new records. The output is then a .csv, .jsonl or .parquet file.", None
+    )
     keep: Kept = option("A column for the new records, with all its values. Repeat it for several.", {})
     judge: ModelPath | None = option("The encoder that chooses the records. Default: all-MiniLM-L6-v2.", None)
 
