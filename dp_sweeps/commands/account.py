@@ -140,12 +140,13 @@ class AccountCommand(Command):
     def show(result: AccountResult) -> None:
         rows = privacy_rows(result, "This run alone" if "statement" in result else "Guarantee")
         swapped = "no bound here" if (epsilon := result["replace_one_epsilon"]) is None else f"ε = {epsilon}"
-        rates = ", ".join(
-            f"{100 * rate['true_positive_rate']:g}% at {100 * rate['false_positive_rate']:g}%"
-            for rate in result["true_positive_rates"]
-        )
         rows.insert(1, ("Replace-one", f"{swapped}, if one individual's text is replaced by another's"))
-        rows = [*training_rows(result), *rows, ("True positives", f"at most {rates} false positives")]
+        rows = [*training_rows(result), *rows]
+        for rate in result["true_positive_rates"]:
+            wrong, right = (f"{100 * rate[f'{kind}_positive_rate']:g}%" for kind in ("false", "true"))
+            rows.append(
+                ("", f"One who wrongly flags {wrong} of outsiders can identify at most {right} of insiders.")
+            )
         if cap := result["max_batch_size"]:
             rows.insert(1, ("Largest batch", f"{cap:,}"))
         for each in result.get("side_releases", ()):
@@ -199,7 +200,7 @@ def training_rows(result: CertifiedKeys) -> list[tuple[str, str]]:
 
     noise = f"{result['noise_multiplier']} (noise-batch ratio {result['noise_batch_ratio']:.3g})"
     if result["bands"] > 1:
-        noise += f", correlated in {result['bands']} bands"
+        noise += f", correlated over {result['bands']} steps so that it partly cancels"
     return [
         ("Batch size", f"{result['batch_size']:,}, by {scheme_type(result['sampling']).title}"),
         ("Steps", f"{result['steps']:,} ({show_count(result['passes'])} passes over the individuals)"),
@@ -210,9 +211,15 @@ def training_rows(result: CertifiedKeys) -> list[tuple[str, str]]:
 def privacy_rows(result: CertifiedKeys, label: str = "Guarantee") -> list[tuple[str, str]]:
     """ε, δ and the noise multiplier are printed in full: they were rounded before they were certified."""
     guarantee = f"ε = {result['epsilon']}, δ = {result['delta']}"
-    advantage = f"true-positive rate at most false-positive rate + {result['membership_advantage']}"
+    attack = (
+        "An attacker can flag the people in the data more often than outsiders by at most "
+        f"{100 * result['membership_advantage']:g} percentage points."
+    )
     return [
-        (label, f"{guarantee}, for each of {result['individuals']:,} individuals"),
-        ("Certified by", f"{result['accountant']}, for training with or without any one individual's text"),
-        ("Membership attack", advantage),
+        (label, f"{guarantee}, for each of {result['individuals']:,} individuals (people, or records)"),
+        (
+            "Upper bound from",
+            f"{result['accountant']}, for training with or without any one individual's text",
+        ),
+        ("Attacks", attack),
     ]

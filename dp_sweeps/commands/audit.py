@@ -125,7 +125,7 @@ class AuditCommand(AuditOptions, Command):
             f"against a claim of ε = {result['epsilon']:g} (δ = {result['delta']:g}).",
             style="bold" if passed else "bold red",
         )
-        bands = f" in {result['bands']} bands" if result["bands"] > 1 else ""
+        bands = f", correlated over {result['bands']} steps" if result["bands"] > 1 else ""
         say(
             f"  Run       {result['steps']} steps on {result['device']}, {result['sampling']} batches of "
             f"{result['batch_size']:,} from {result['individuals']:,} individuals, "

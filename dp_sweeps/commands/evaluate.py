@@ -131,7 +131,7 @@ class EvaluateCommand(EvaluateOptions, Owners, InWorkspace):
             rows["Measured on"] = f"{result['tokens']:,} tokens, in windows of up to {result['seq_len']:,}"
         if result["accuracy"] is not None:
             is_probe = result["macro_f1"] is None
-            rows["Probe accuracy" if is_probe else "Accuracy"] = (
+            rows["With a linear head" if is_probe else "Accuracy"] = (
                 f"{result['accuracy']:.1%} (90% interval {result['accuracy_low']:.1%} to "
                 f"{result['accuracy_high']:.1%}); {result['examples']:,} texts, {result['classes']:,} classes"
             )

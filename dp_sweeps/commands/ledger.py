@@ -182,7 +182,8 @@ def _run_row(cost: Row) -> list[str]:
     mechanism = cost["mechanism"]
     return [
         cost["run"],
-        mechanism["sampling"] + (f", {mechanism['bands']} bands" if mechanism["bands"] > 1 else ""),
+        mechanism["sampling"]
+        + (f", noise over {mechanism['bands']} steps" if mechanism["bands"] > 1 else ""),
         f"{mechanism['individuals']:,}",
         f"{mechanism['batch_size']:,}",
         f"{cost['recorded']:,} of {mechanism['steps']:,}",

@@ -21,13 +21,6 @@ if TYPE_CHECKING:
     from dp_sweeps.planning.plan import Plan
 
 _BUDGETS = {"compute": "compute", "epsilon": "ε", "individuals": "individuals"}
-_TERMS = (
-    "  Certified means that ε is proved to be an upper bound.\n"
-    "  A membership attack tries to tell from the model whether someone's text was trained on."
-)
-_BANDS = (
-    "\n  The bands are the number of steps over which the noise is correlated, so that it partly cancels."
-)
 _OF_A_MODEL = ("model", "lora", "freeze", "variant", "vocab_size", "labels", "sequences_per_step")
 
 plan_or_path = path_or_result(plan=None)
@@ -193,7 +186,6 @@ class PlanCommand(PlanOptions, Tuning, InWorkspace):
         if result["paper_recipe"]:
             show_rows([("Expected gain", _gain(result))])
         show_rows([("Compute", _compute(result)), *privacy_rows(result)])
-        say(_TERMS + (_BANDS if plan.bands > 1 else ""), style="dim")
         if result["lengths"]:
             _show_lengths(result)
         if rules := result["rules"]:

@@ -191,7 +191,7 @@ def _show_dry_run(result: TrainDryRun) -> None:
         f"for each of {result['individuals']:,} individuals",
         style="bold",
     )
-    bands = f" in {result['bands']} bands" if result["bands"] > 1 else ""
+    bands = f", correlated over {result['bands']} steps" if result["bands"] > 1 else ""
     rows = [
         ("Steps", f"{result['steps']:,}, with {result['sampling']} batches of {result['batch_size']:,}"),
         ("Noise multiplier", f"{result['noise_multiplier']:g}{bands}"),

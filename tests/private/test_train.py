@@ -223,7 +223,7 @@ def test_a_dry_run_reads_no_row_of_the_text(train, monkeypatch, capsys):
     foreseen = train({"variant": "decoder", "sampling": "cyclic-poisson", "bands": 2}, dry_run=True)
     TrainCommand.show(foreseen)
     shown = capsys.readouterr().out
-    assert f"{foreseen['noise_multiplier']:g} in 2 bands" in shown
+    assert f"{foreseen['noise_multiplier']:g}, correlated over 2 steps" in shown
     assert f"ε = {foreseen['ledger']['total']['epsilon']}" in shown
 
 

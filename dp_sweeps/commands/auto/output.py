@@ -48,7 +48,7 @@ def _show_design(design: "AutoDesign") -> None:
     )
     if plan:
         source = "by rules of thumb" if plan["loss"] is None else "by the law"
-        setting += f", {plan['bands']} band(s), {source}"
+        setting += f", {source}"
         if design["provisional"]:
             setting += "; the law may differ" if swept else "; it may differ"
     rows.append(("Private run", setting))
