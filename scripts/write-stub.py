@@ -10,7 +10,7 @@ from dp_sweeps import api
 STUB = Path(api.__file__).with_suffix(".pyi")
 HEAD = """\
 # Written by scripts/write-stub.py from the commands' options. Do not edit it.
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from numpy.typing import ArrayLike

@@ -1,5 +1,5 @@
 # Written by scripts/write-stub.py from the commands' options. Do not edit it.
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from numpy.typing import ArrayLike
@@ -36,8 +36,8 @@ def audit(data: Data | None = None, *, plan: StrPath | PlanResult | None = None,
     bands: Number = 1, device: str = 'auto') -> AuditResult:
     """Measure the trainer's noise and clipping, and attack it with canaries. Exits 1 if either fails."""
 
-def auto(sensitive: Data | Sequence[Data], *, epsilon: Number, flops: Number | None = None,
-    hours: Number | None = None, delta: Number | None = None, public_text: Data | Sequence[Data] = (),
+def auto(sensitive: Data | Iterable[Any], *, epsilon: Number, flops: Number | None = None,
+    hours: Number | None = None, delta: Number | None = None, public_text: Data | Iterable[Any] = (),
     public_text_column: str | None = None, models: AnyModel | Sequence[AnyModel] = (),
     name: str | None = None, seq_len: Number | None = None, tokenizer: Data | TrainResult | None = None,
     vocab_size: Number | None = None, sweep_overrides: Mapping[str, Any] = {},
@@ -46,13 +46,14 @@ def auto(sensitive: Data | Sequence[Data], *, epsilon: Number, flops: Number | N
     pack: bool = False, record: str = 'line', max_tokens: Number | None = None,
     text_column: str | None = None, messages_column: str | None = None, prompt_column: str | None = None,
     completion_column: str | None = None, label_column: str | None = None, multi_label: bool = False,
-    format: str | None = None, user_column: str | None = None, accept_doubts: bool = False,
-    one_record_each: bool = False, public_tokenizer: bool = False, synthetic: Number | None = None,
-    keep: Mapping[str, StrPath | Sequence[str | int]] = {}, judge: StrPath | TrainResult | None = None,
-    lora: Number | None = None, freeze: str | Sequence[str] | None = None, variant: str | None = None,
-    memory: Number | None = None, sequences_per_individual: Number = 1.0, workers: Number | None = None,
-    eval_data: Data | None = None, out: StrPath | None = None, merge: bool = False,
-    register: str | None = None, again: bool = False, other_people: bool = False, dry_run: bool = False,
+    format: str | None = None, encoding: str | None = None, user_column: str | None = None,
+    accept_doubts: bool = False, one_record_each: bool = False, public_tokenizer: bool = False,
+    synthetic: Number | None = None, keep: Mapping[str, StrPath | Sequence[str | int]] = {},
+    judge: StrPath | TrainResult | None = None, lora: Number | None = None,
+    freeze: str | Sequence[str] | None = None, variant: str | None = None, memory: Number | None = None,
+    sequences_per_individual: Number = 1.0, workers: Number | None = None, eval_data: Data | None = None,
+    out: StrPath | None = None, merge: bool = False, register: str | None = None, again: bool = False,
+    other_people: bool = False, dry_run: bool = False,
     workspace: StrPath | None = None) -> AutoResult | AutoDesign:
     """Go from sensitive text and a budget to a private model. It asks first. Repeat it to resume."""
 
@@ -73,9 +74,9 @@ def evaluate(model: StrPath | TrainResult, data: Data | Sequence[Data], *, name:
     allow_sensitive: bool = False, seq_len: Number | None = None, mask_rate: Number = 0.15,
     max_examples: Number = 2048, text_column: str | None = None, messages_column: str | None = None,
     prompt_column: str | None = None, completion_column: str | None = None, label_column: str | None = None,
-    multi_label: bool = False, format: str | None = None, user_column: str | None = None,
-    accept_doubts: bool = False, one_record_each: bool = False, public_tokenizer: bool = False,
-    workspace: StrPath | None = None) -> EvaluateResult:
+    multi_label: bool = False, format: str | None = None, encoding: str | None = None,
+    user_column: str | None = None, accept_doubts: bool = False, one_record_each: bool = False,
+    public_tokenizer: bool = False, workspace: StrPath | None = None) -> EvaluateResult:
     """Measure a language model's held-out loss and linear probe, or a classifier's accuracy."""
 
 def fit(source: StrPath | SweepResult, out: StrPath | None = None, *, register: str | None = None,
@@ -87,7 +88,8 @@ def generate(model: StrPath | TrainResult, count: Number, out: StrPath, *,
     progress: Callable[[int], None] = ..., public: bool = False, prompt_column: str | None = None,
     label_shares: str | Mapping[str, Number] | None = None, temperature: Number = 1.0, top_p: Number = 1.0,
     max_tokens: Number | None = None, seed: Number | None = None, batch_size: Number | None = None,
-    format: str | None = None, workspace: StrPath | None = None) -> GenerateResult:
+    format: str | None = None, encoding: str | None = None,
+    workspace: StrPath | None = None) -> GenerateResult:
     """Sample synthetic records from a private model, at no further cost in privacy. Repeat it to resume."""
 
 def ledger(data: Data, *, epsilon: Number | None = None, delta: Number | None = None,
@@ -119,14 +121,15 @@ def predict(law: AnyLaw, *, steps: ArrayLike, noise_batch_ratio: ArrayLike, para
     workspace: StrPath | None = None) -> PredictResult:
     """Predict one run's loss, with a 90% interval and the best learning rate."""
 
-def prepare(inputs: StrPath | Sequence[StrPath], out: StrPath, *, progress: Callable[[int], None] = ...,
+def prepare(inputs: Data | Iterable[Any], out: StrPath, *, progress: Callable[[int], None] = ...,
     public: bool, name: str = '', seq_len: Number = 512, tokenizer: Data | TrainResult | None = None,
     vocab_size: Number | None = None, labels: StrPath | Sequence[str | int] = (), pack: bool = False,
     record: str = 'line', max_tokens: Number | None = None, text_column: str | None = None,
     messages_column: str | None = None, prompt_column: str | None = None,
     completion_column: str | None = None, label_column: str | None = None, multi_label: bool = False,
-    format: str | None = None, user_column: str | None = None, accept_doubts: bool = False,
-    one_record_each: bool = False, public_tokenizer: bool = False) -> PrepareResult:
+    format: str | None = None, encoding: str | None = None, user_column: str | None = None,
+    accept_doubts: bool = False, one_record_each: bool = False,
+    public_tokenizer: bool = False) -> PrepareResult:
     """Turn text, chats or labelled text into a dataset of token sequences."""
 
 def replay(curves: StrPath | SweepResult, *, seeds: Number = 10,

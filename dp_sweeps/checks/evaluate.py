@@ -59,6 +59,7 @@ def measure(
     """`model` is entered once the data is found sound."""
     warnings: list[str] = []
     data: Dataset | RecordSample | None = _prepared(inputs, options)
+    options = options.for_inputs(inputs)
     names_labels = "label_column" in options.given_columns
     if data is None and options.allow_sensitive and options.public is None:
         options = options.changed(public=False)
@@ -131,7 +132,7 @@ def _prepared(inputs: Sequence[StrPath], options: EvaluateOptions) -> Dataset | 
         raise InputError(
             f"{inputs[0]} was prepared as sensitive, and {flag('public', True)} cannot change that."
         )
-    if options.given_columns or options.format:
+    if options.given_columns or options.format or options.encoding:
         raise InputError(
             f"{inputs[0]} is a prepared dataset, which has no columns. For a probe, give the file."
         )
@@ -139,7 +140,7 @@ def _prepared(inputs: Sequence[StrPath], options: EvaluateOptions) -> Dataset | 
 
 
 def _sample(inputs: Sequence[StrPath], options: EvaluateOptions, warnings: list[str]) -> RecordSample:
-    files = find_files(inputs, options.format, warnings)
+    files = find_files(inputs, options.format, warnings, encoding=options.encoding)
     if options.public is None:
         raise InputError(
             f"Say what this text is: {flag('public', True)} or {flag('public', False)}. A result on public "
@@ -216,9 +217,9 @@ class _Evaluation:
         """A classifier from elsewhere that knows none of the labels was made for another task."""
         if isinstance(self.data, Dataset) or Path(self.fetched.address, JSON_FILE).is_file():
             return False
-        return bool(self.data.labels) and self.data.labels.keys().isdisjoint(
-            class_numbers(self.scorer.classes)
-        )
+        known = class_numbers(self.scorer.classes)
+        labels = {as_label(label, known) for label in self.data.labels}
+        return bool(labels) and labels.isdisjoint(known)
 
     def _own_metrics(self, saved: Head) -> dict[str, Any]:
         task = self.options.task if isinstance(self.data, RecordSample) else task_of(self.data.manifest)
@@ -237,7 +238,7 @@ class _Evaluation:
         classes = self.scorer.classes
         known = class_numbers(classes)
         for label, place in sample.labels.items():
-            if label not in known:
+            if as_label(label, known) not in known:
                 listed = ", ".join(classes[:20]) + (", …" if len(classes) > 20 else "")
                 raise InputError(f"{place} has a label that the model lacks. Its labels are: {listed}.")
         chosen = [each for each in sample.chosen if each.example.has_target]

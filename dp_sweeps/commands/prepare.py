@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import NotRequired, cast
 
 from dp_sweeps.commands.command import Command, Warned, console, say, show_rows
-from dp_sweeps.options import AnyPath, AnyPaths, argument, callback, option
-from dp_sweeps.preparation.options import Options
+from dp_sweeps.options import AnyPath, argument, callback, option
+from dp_sweeps.preparation.options import Inputs, Options
 from dp_sweeps.spec import InputError, flag, show_count
 from dp_sweeps.store.files import locate, refuse_job_tempdir
 from dp_sweeps.store.workspace import Workspace, in_a_job
@@ -43,14 +43,16 @@ class PrepareCommand(Options, Command):
     An individual is a value of `user_column`, or else one record. Sensitive text needs `user_column` or
     `one_record_each`. With `RAY_ADDRESS` set, that cluster tokenises a large corpus into the same dataset.
 
+    `inputs` may also be a DataFrame, a Series, a `datasets.Dataset` or any iterable of records.
+
     The counts include the evaluation split. Those of sensitive text are for the operator alone: of the
     whole result, only `individuals` and the settings may be logged or published.
     """
 
     positional = ("inputs", "out")
 
-    inputs: AnyPaths = argument(
-        "INPUT...", "Files, folders or globs: .txt, .jsonl, .json, .csv, .tsv, .parquet, .arrow."
+    inputs: Inputs = argument(
+        "INPUT...", "Files, folders or globs: .txt, .jsonl, .json, .csv, .tsv, .xlsx, .parquet, .arrow."
     )
     out: AnyPath = option("The dataset's folder.", metavar="DIR")
     progress: Callable[[int], None] = callback("Called with the number of tokens written so far.")
@@ -66,7 +68,7 @@ class PrepareCommand(Options, Command):
 
         path = refuse_job_tempdir(locate(self.out).resolve(), "The dataset")
         options = Options.checked({"name": path.name} | self.given(Options), "prepare")
-        options = adapt(options) if adapt else options
+        options = adapt(options) if adapt else options.for_inputs(self.inputs)
         if not options.public and (learned_from := origin_of(options).learned_from):
             what = f"The text that the vocabulary in {options.tokenizer} was learned from"
             refuse_as_public(learned_from, Workspace.at(None), what, "Use another tokenizer.")

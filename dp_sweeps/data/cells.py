@@ -5,12 +5,14 @@ import base64
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, NamedTuple
 from uuid import UUID
+
+import numpy as np
 
 from dp_sweeps.spec import flag
 from dp_sweeps.store.files import Location
@@ -40,11 +42,15 @@ _SCIENTIFIC = re.compile(r"-?\d(?:[.,](\d+))?e\+?(\d{1,2})")
 class InputFile:
     path: Location
     format: str
+    encoding: str = "utf-8"
+    records: Any = field(default=None, repr=False, compare=False)  # if they are in memory, and not at `path`
 
-
-def place_of(file: InputFile, position: Position) -> str:
-    noun = "row" if file.format in ("parquet", "arrow") else "line"
-    return f"{file.path}, {position}," if isinstance(position, str) else f"{file.path}, {noun} {position},"
+    def place(self, position: Position) -> str:
+        """The file and the line, for an error message."""
+        noun = "line" if self.format in ("text", "csv", "jsonl") else "row"
+        return (
+            f"{self.path}, {position}," if isinstance(position, str) else f"{self.path}, {noun} {position},"
+        )
 
 
 class Row(NamedTuple):
@@ -53,11 +59,19 @@ class Row(NamedTuple):
     cells: tuple[Any, ...]
     file: InputFile
     position: Position
+    column: str = "text"  # the first cell's
+    beside: Mapping[str, Any] = {}  # the other cells that a format of chats or instructions may have
+    warn: Callable[[str], None] = lambda warning: None  # The operator sees each warning once.
 
     @property
     def place(self) -> str:
-        """The file and the line, for an error message."""
-        return place_of(self.file, self.position)
+        return self.file.place(self.position)
+
+
+class Coded(str):
+    """A class's number, in a column for which `datasets` stored the names of the classes."""
+
+    names: Sequence[str]
 
 
 class Example(NamedTuple):
@@ -118,6 +132,7 @@ def _spelled(value: Any, role: str) -> str:
     """A value as a CSV would hold it. In a column with missing values, pandas stores 7 as 7.0."""
     if isinstance(value, str):
         return value
+    value = float(value) if isinstance(value, np.floating) else value
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, float) and value.is_integer():
@@ -135,8 +150,14 @@ def person_of(user: str) -> str:
     return user.lstrip("0") or "0" if user.isdecimal() else user
 
 
-def as_label(value: Any) -> str:
-    """One spelling for each class, whether a file holds true or TRUE, 1 or 1.0. Empty for no value."""
+def as_label(value: Any, classes: Collection[str] = ()) -> str:
+    """One spelling for each class, whether a file holds true or TRUE, 1 or 1.0. Empty for no value.
+
+    Among known `classes`, a `Coded` one goes by its name, unless they are numbers and lack some of the names.
+    """
+    if isinstance(value, Coded):
+        by_number = all(map(str.isdecimal, classes)) and any(name not in classes for name in value.names)
+        return value if by_number else as_label(value.names[int(value)])
     label = as_id(str(value) if isinstance(value, bool) else value, "label")
     if _SPELLED_NUMBER.fullmatch(label):
         return f"{float(label.replace(',', '.')):.15g}"
@@ -154,7 +175,7 @@ def as_user(value: Any) -> str:
         if value.isascii() and value.isalnum() and not value.startswith("0"):  # Most ids are this simple.
             return value.lower()
         value = _unwrapped(value.strip())
-    elif isinstance(value, float) and abs(value) >= EXACT_FLOATS:
+    elif isinstance(value, float | np.floating) and np.spacing(abs(value)) > 1:
         raise TypeError(ROUNDED)
     elif isinstance(value, Decimal) and value == value.to_integral_value():
         value = int(value)

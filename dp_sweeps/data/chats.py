@@ -1,118 +1,188 @@
-"""Conversations: reading them as people export them, and rendering them with a chat template.
+"""Conversations and instructions, as people export them.
 
 Each `TypeError` here says what a row has, and quotes none of it.
 """
 
+import ast
 import json
-import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from datetime import datetime
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from dp_sweeps.data.cells import as_string, with_plain_newlines
+from dp_sweeps.data.cells import Row, as_label, as_string, with_plain_newlines
 
 _ROLES = {
     "system": "system", "developer": "system",
     "user": "user", "human": "user",
     "assistant": "assistant", "gpt": "assistant", "model": "assistant", "bot": "assistant", "ai": "assistant",
+    "tool": "tool", "function": "tool", "observation": "tool", "ipython": "tool",
+    "function_call": "assistant",
 }  # fmt: skip
-_NOT_TEXT = ("tool_calls", "function_call", "reasoning_content", "thinking")
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+_WEIGHTS = ("weight", "loss", "train", "training")  # With 0 or false in one of these, a reply bears no loss.
+_YES_OR_NO = ("", "0", "1", "false", "true")
+_UNUSED = ("name", "refusal", "audio", "loss_scale", "train_detail")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _FORM = '[{"role": "user", "content": "…"}, …]'
-_OPEN, _CLOSE, _OPEN_REPLY, _CLOSE_REPLY, _SPELLED = map(chr, range(0xD800, 0xD805))
-_MARK = re.compile(f"([{_OPEN}-{_SPELLED}])")
-_AROUND = re.compile(f"[{_OPEN}-{_CLOSE_REPLY}]")
-Span = tuple[int, int]  # of characters
-# Some templates write the date. They get a fixed one, since a dataset must not change from day to day.
-_DATE = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
-_TODAY = datetime(2025, 1, 1)
+_WRITTEN_CHAT = re.compile(
+    r"""\s*(\[[\s"']*\{|\{(?=\W*role))(?=.*\b(role|from)\\?["'])(?=.*\b(content|value)\\?["'])""", re.I | re.S
+)
+# The columns that known formats have beside a chat or a prompt.
+BESIDE = {
+    "system", "system_prompt", "history", "instruction", "input", "context", "reasoning",
+    "tools", "functions", "documents", "images", "chat_template_kwargs",
+}  # fmt: skip
 
 
 class Message(NamedTuple):
-    role: str  # "system", "user" or "assistant"
+    role: str  # "system", "user", "assistant" or "tool"
     content: str
     learned: bool  # whether it bears loss
+    fields: Mapping[str, Any] = {}  # what else a template reads, such as `tool_calls`
+    unused: tuple[str, ...] = ()  # the keys of known formats that it had, and that have no effect
+
+    @property
+    def text(self) -> str:
+        calls = [_as_json(call["function"]["arguments"]) for call in self.fields.get("tool_calls", ())]
+        thoughts = [self.fields["thinking"]] if "thinking" in self.fields else []
+        return "\n".join([*thoughts, self.content, *calls])
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"role": self.role, "content": self.content, **self.fields}
 
 
 class Chat(NamedTuple):
     messages: tuple[Message, ...]
     templated: bool  # False for a plain prompt and its completion
     place: str  # its file and line, for errors
+    tools: tuple[Any, ...] = ()  # the schemas of those that the assistant may call
 
     @property
     def text(self) -> str:
-        return with_plain_newlines("\n".join(message.content for message in self.messages)).strip()
+        return with_plain_newlines("\n".join(message.text for message in self.messages)).strip()
 
     @property
     def has_reply(self) -> bool:
-        return any(message.learned and message.content.strip() for message in self.messages)
+        return any(message.learned and message.text.strip() for message in self.messages)
 
 
 def from_messages(cell: Any, place: str) -> Chat:
-    """Every reply of the assistant bears loss."""
-    listed = _listed(cell)
-    if listed is None and not _is_blank(cell):
-        raise TypeError(f"no list of messages. Write them as JSON: {_FORM}")
-    return Chat(tuple(_message(each, learned=True) for each in listed or ()), True, place)
+    """Every reply of the assistant bears loss, unless its weight is 0."""
+    return Chat(tuple(_message(each, learned=True) for each in _listed(cell, "messages")), True, place)
 
 
 def from_pair(prompt: Any, completion: Any, place: str) -> Chat:
     """Two strings or two lists of messages. Only the completion bears loss."""
-    asked = _listed(prompt)
-    answered = _listed(completion)
-    stored_as_lists = isinstance(prompt, list) or isinstance(completion, list)
-    written_as_lists = _are_messages(asked) and (_are_messages(answered) or _is_blank(completion))
-    if not (stored_as_lists or written_as_lists):
-        question, answer = (with_plain_newlines(as_string(cell, "text")) for cell in (prompt, completion))
+    strings = [cell for cell in (prompt, completion) if not _holds_messages(cell)]
+    if len(strings) == 2:
+        question, answer = (with_plain_newlines(as_string(cell, "text")) for cell in strings)
         return Chat((Message("user", question, False), Message("assistant", answer, True)), False, place)
-    if (asked is None and not _is_blank(prompt)) or (answered is None and not _is_blank(completion)):
+    if not all(map(_is_blank, strings)):
         raise TypeError("a string and a list as its prompt and completion. Give two strings, or two lists")
-    messages = [_message(each, learned=False) for each in asked or ()]
-    messages += [_message(each, learned=True) for each in answered or ()]
-    return Chat(tuple(messages), True, place)
+    messages = [_message(each, learned=False) for each in _listed(prompt, "messages")]
+    return Chat((*messages, *from_messages(completion, place).messages), True, place)
 
 
-def _listed(cell: Any) -> list[Any] | None:
-    """The list that a cell holds, itself or as JSON."""
-    if isinstance(cell, str | bytes) and cell.lstrip()[:1] in ("[", b"["):
-        try:
-            cell = json.loads(cell, strict=False)
-        except (ValueError, RecursionError):
-            return None
-    return cell if isinstance(cell, list) else None
+def completed(chat: Chat, row: Row) -> Chat:
+    """Add what the row's other columns hold for this chat. A warning names all that is added or left out."""
+    filled = {key: cell for key, cell in row.beside.items() if chat.text and not _is_blank(cell)}
+    left = dict(filled)
+
+    def texts(*keys: str) -> list[str]:
+        found = [key for key in keys if key in left and not isinstance(left[key], list | dict)]
+        return [with_plain_newlines(as_string(left.pop(key), key)) for key in found]
+
+    def items(*keys: str) -> list[Any]:
+        found = [key for key in keys if isinstance(_parsed(left.get(key)), list)]
+        return [item for key in found for item in _parsed(left.pop(key))]
+
+    if chat.templated:
+        systems = [text for text in texts("system", "system_prompt") if text != chat.messages[0].content]
+        messages = (*(Message("system", text, False) for text in systems), *chat.messages)
+        chat = chat._replace(messages=messages, tools=tuple(map(_tool, items("tools", "functions"))))
+    elif row.column in ("instruction", "question"):  # as in Alpaca, Dolly and OpenOrca
+        asked, answered = chat.messages
+        history = [_part(turn) for pair in items("history") for turn in _listed(pair, "turns")]
+        parts = [*texts("system", "system_prompt"), *history, asked.content, *texts("input", "context")]
+        chat = chat._replace(messages=(asked._replace(content="\n\n".join(filter(None, parts))), answered))
+    for key in filled:
+        row.warn(f"The column {key!r} is {'left out' if key in left else 'part of each prompt'}.")
+    for message in chat.messages:
+        for key in message.unused:
+            row.warn(f"Some messages have a value of {key!r} that has no effect.")
+        if "thinking" in message.fields:
+            row.warn("A message's reasoning is learned only in the turns where the chat template writes it.")
+    return chat
 
 
 def _is_blank(cell: Any) -> bool:
-    return not isinstance(cell, dict | list) and not as_string(cell, "messages").strip()
+    return cell in (None, [], {}) or cell != cell or not str(cell).strip()  # Only NaN differs from itself.
 
 
-def _are_messages(listed: list[Any] | None) -> bool:
-    return bool(listed) and all(
-        isinstance(each, dict) and {"role", "from"} & _fields(each).keys() for each in listed or ()
-    )
+def _parsed(cell: Any) -> Any:
+    """A table's cell may hold a list or an object as JSON, or as Python or numpy prints one."""
+    text = cell.decode() if isinstance(cell, bytes) else cell
+    if not isinstance(text, str):
+        return cell
+    with suppress(ValueError, RecursionError):
+        return json.loads(text, strict=False)
+    with suppress(SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+        return ast.literal_eval(text.strip().replace("}\n {", "}, {"))
+    return cell
 
 
-def _fields(stored: dict[str, Any]) -> dict[str, Any]:
-    return {key.strip().lower(): value for key, value in stored.items()}
+def _listed(cell: Any, what: str) -> list[Any]:
+    listed = _parsed(cell)
+    if isinstance(listed, dict):
+        return [listed]
+    if isinstance(listed, list | tuple):
+        return list(listed)
+    if not _is_blank(cell):
+        raise TypeError(f"no list of {what}. Write them as JSON{f': {_FORM}' if what == 'messages' else ''}")
+    return []
+
+
+def _holds_messages(cell: Any) -> bool:
+    return isinstance(cell, list | dict) or bool(_WRITTEN_CHAT.match(as_string(cell, "text")))
+
+
+def _as_json(value: Any) -> str:
+    return as_string(json.dumps(value, ensure_ascii=False), "text")
+
+
+def _object(stored: Any) -> dict[str, Any]:
+    """It is empty for anything but an object."""
+    parsed = _parsed(stored)
+    return {str(key).strip().lower(): parsed[key] for key in parsed} if isinstance(parsed, dict) else {}
 
 
 def _message(stored: Any, learned: bool) -> Message:
-    fields = _fields(stored) if isinstance(stored, dict) else {}
-    if any(fields.get(key) for key in _NOT_TEXT):
-        raise TypeError(
-            "a message with tool calls or a field of reasoning. Only its `content` can be learned"
-        )
-    # Parquet gives every message each field that any has, so a null may stand beside the real one.
-    role_key, content_key = ("role", "content") if fields.get("role") is not None else ("from", "value")
-    if role_key not in fields or content_key not in fields:
+    given = _object(stored)
+    # An export may give every message each field that any has, so a null may stand beside the real one.
+    role_key, content_key = ("role", "content") if given.get("role") is not None else ("from", "value")
+    named = str(given.get(role_key)).strip().lower()
+    if named == "function_call":  # In ShareGPT's format, a call is a message of its own.
+        given["tool_calls"] = given.pop(content_key, None)
+    fields: dict[str, Any] = {}
+    if calls := _listed(given.get("tool_calls") or given.get("function_call"), "tool calls"):
+        fields["tool_calls"] = list(map(_call, calls))
+    if role_key not in given or not (content_key in given or calls or len(given) == 1):
         raise TypeError(f"a message without `role` and `content`, or `from` and `value`. Write {_FORM}")
-    role = _ROLES.get(str(fields[role_key]).strip().lower())
+    role = _ROLES.get(named)
     if role is None:
         raise TypeError(f"a message whose role is none of these: {', '.join(_ROLES)}")
-    content = fields[content_key]
+    if thoughts := next(filter(None, map(given.get, _REASONING)), None):  # Templates differ in its name.
+        fields |= dict.fromkeys(_REASONING, as_string(thoughts, "reasoning"))
+    content = given.get(content_key)
+    if role == "tool":
+        fields |= {key: as_string(given.pop(key), key) for key in ("name", "tool_call_id") if given.get(key)}
+        content = _as_json(content) if isinstance(content, dict) else content
     text = "".join(map(_part, content)) if isinstance(content, list) else _part(content)
-    return Message(role, text, learned and role == "assistant")
+    weights = {key: as_label(given.get(key)) for key in _WEIGHTS}
+    unused = [*filter(given.get, _UNUSED), *(key for key in weights if weights[key] not in _YES_OR_NO)]
+    learned = learned and role == "assistant" and not {"0", "false"} & set(weights.values())
+    return Message(role, text, learned, fields, tuple(unused))
 
 
 def _part(part: Any) -> str:
@@ -123,106 +193,20 @@ def _part(part: Any) -> str:
     return as_string(part, "message's text")
 
 
-_PROBE = [Message("user", "A", False), Message("assistant", "B", True)] * 2
+def _call(stored: Any) -> dict[str, Any]:
+    """In the form that templates take: OpenAI's, but with the arguments as an object."""
+    call = _object(stored)
+    function = _object(call.get("function")) or call
+    arguments = _parsed(next(filter(None, map(function.get, ("arguments", "args", "parameters"))), {}))
+    if not (function.get("name") and isinstance(arguments, dict)):
+        raise TypeError("a tool call without a `name`, or whose `arguments` are not a JSON object")
+    function = {"name": as_string(function["name"], "tool's name"), "arguments": arguments}
+    with_id = {"id": as_string(call["id"], "call's id")} if call.get("id") else {}
+    return {**with_id, "type": "function", "function": function}
 
 
-class TemplateError(ValueError):
-    """Says why a conversation cannot be rendered, and quotes none of it."""
-
-
-class Reply(NamedTuple):
-    span: Span  # with the token that ends the turn
-    end: str | None  # that token, if the template writes one
-
-
-class Rendered(NamedTuple):
-    text: str
-    replies: list[Reply]
-    contents: list[Span]  # what the messages themselves hold
-
-
-class Template:
-    """A chat template, rendered so that it is known which characters are whose, and which bear loss.
-
-    Each message is rendered between marks, which are then taken out. That needs no `{% generation %}` tags,
-    and holds for a template that rewrites earlier turns. The marks are lone surrogates, which no valid text
-    has.
-    """
-
-    def __init__(self, source: str, variables: Mapping[str, str], special_tokens: Iterable[str]) -> None:
-        """`variables` are those that the template may read, such as `eos_token`."""
-        self._source = _DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), source)
-        self._variables = dict(variables)
-        any_token = "|".join(map(re.escape, sorted(special_tokens, key=len, reverse=True)))
-        self.special = re.compile(any_token)
-        self._turn_end = re.compile(rf"\s*({any_token})")
-        asked, answered = (
-            self._filled(map(_marked, _PROBE[:turns]), prompt=turns == 1).partition(_CLOSE)[2]
-            for turns in (1, 2)
-        )
-        # What lies between a user's words and the first thing that the model writes itself.
-        self._cue = os.path.commonprefix([asked, answered])  # noqa: RUF071  (these are no paths)
-        self.ends = [reply.end for reply in reversed(self.render(_PROBE).replies) if reply.end]
-
-    def render(self, messages: Sequence[Message]) -> Rendered:
-        """The text that `apply_chat_template` gives, and where in it the messages are."""
-        messages = [each._replace(content=self.special.sub(_broken, each.content)) for each in messages]
-        marked = self._filled(map(_marked, messages))
-        if _AROUND.sub("", marked) != self._filled(messages):
-            raise TemplateError("it rewrites a message so that its text cannot be found")
-        parts = _MARK.split(marked)
-        text = "".join(parts[::2])
-        rendered = Rendered(text, [], [])
-        place = closed = 0
-        opened = None
-        for before, mark in zip(parts[::2], parts[1::2], strict=False):
-            place += len(before)
-            if mark == _SPELLED:
-                rendered.contents.append((place - 1, place))
-            elif mark in (_OPEN, _OPEN_REPLY):
-                opened = place
-            else:
-                if opened is not None:
-                    rendered.contents.append((opened, place))
-                if mark == _CLOSE_REPLY:
-                    rendered.replies.append(self._reply(text, closed, opened, place))
-                closed = place
-                opened = None
-        if len(rendered.replies) != sum(message.learned for message in messages):
-            raise TemplateError("it does not write each of the assistant's messages once")
-        return rendered
-
-    def _reply(self, text: str, after: int, opened: int | None, closed: int) -> Reply:
-        """A template that drops the start of a reply, such as its reasoning, drops the opening mark too."""
-        cue = text.find(self._cue, after, closed) if opened is None else text.rfind(self._cue, after, opened)
-        start = cue + len(self._cue) if cue >= 0 else opened
-        if start is None:
-            raise TemplateError("the start of a reply cannot be found in what it writes")
-        end = self._turn_end.match(text, closed)
-        return Reply((start, end.end()), end[1]) if end else Reply((start, closed), None)
-
-    def _filled(self, messages: Iterable[Message], prompt: bool = False) -> str:
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        chat = [{"role": message.role, "content": message.content} for message in messages]
-        try:
-            texts, _ = render_jinja_template(
-                [chat], chat_template=self._source, add_generation_prompt=prompt, **self._variables
-            )
-        except Exception as error:  # a template is a program, and may fail in any way
-            is_its_own_wording = str(error) and str(error) in self._source
-            raise TemplateError(str(error) if is_its_own_wording else type(error).__name__) from None
-        return str(texts[0])
-
-
-def _broken(token: re.Match[str]) -> str:
-    return token[0][0] + _SPELLED + token[0][1:]
-
-
-def _marked(message: Message) -> Message:
-    """The marks go inside any whitespace at the ends, so that a template can still trim it."""
-    core = message.content.strip()
-    if not core and not message.learned:
-        return message
-    left, right = (_OPEN_REPLY, _CLOSE_REPLY) if message.learned else (_OPEN, _CLOSE)
-    return message._replace(content=message.content.replace(core, left + core + right, 1))
+def _tool(stored: Any) -> dict[str, Any]:
+    tool = json.loads(_as_json(_parsed(stored)))  # This refuses text that is not valid Unicode.
+    if not isinstance(tool, dict):
+        raise TypeError("a tool that is not a JSON object")
+    return tool if "function" in tool else {"type": "function", "function": tool}

@@ -5,9 +5,8 @@ import zlib
 from collections import Counter, defaultdict
 from decimal import Decimal
 
-from dp_sweeps.data.cells import EXACT_FLOATS, ROUNDED, InputFile, Position, place_of
+from dp_sweeps.data.cells import EXACT_FLOATS, ROUNDED, InputFile, Position
 from dp_sweeps.spec import InputError, flag
-from dp_sweeps.store.files import Location
 from dp_sweeps.store.text import Table, column_key
 
 # Rows
@@ -56,13 +55,12 @@ def _form(cell: str) -> str:
 
 
 class RowCheck:
-    """Watches a CSV file's rows for signs that one person's text is being read as another's."""
+    """Watches a table's rows for signs that one person's text is being read as another's."""
 
-    def __init__(self, path: Location, table: Table, text_at: int, user_at: int, sensitive: bool) -> None:
+    def __init__(self, file: InputFile, table: Table, text_at: int, user_at: int) -> None:
         """`user_at` is `text_at` where there is no user column."""
-        self._path = path
+        self._file = file
         self._table = table
-        self._sensitive = sensitive
         self._text_at = text_at
         self._user_at = user_at
         self._names = set(table.columns) - {""}
@@ -80,6 +78,9 @@ class RowCheck:
         self._suspects: dict[int, list[str | None]] = {}  # by line number: each line's key
         self._is_first = True
         self._values: set[tuple[int, str]] = set()  # names that are also data, as a `type` of "text" is
+
+    def place(self, number: int) -> str:
+        return self._file.place(self._table.position(number))
 
     def is_header(self, number: int, cells: list[str]) -> bool:
         """Whether the header comes again, where files were joined. One with other columns is refused."""
@@ -100,7 +101,7 @@ class RowCheck:
         self._values |= named
         if len(new) >= 2 or len(taken & self._known) == 2 or (len(self._names) > 1 and found >= self._names):
             raise InputError(
-                f"{self._path}, line {number}, is a second header, with other columns or in another order, "
+                f"{self.place(number)} is a second header, with other columns or in another order, "
                 "so ids and texts could change places below it. Give each export as a file of its own."
             )
         return False
@@ -111,8 +112,6 @@ class RowCheck:
 
     def see_quotes(self, number: int, cells: list[str]) -> None:
         """A quote that opens one text, and one that ends a later text, make one cell of the rows between."""
-        if not self._sensitive:
-            return
         self._rows += 1
         sampled = self._rows <= _MOST_KEPT or self._rows % 64 == 0
         if self._key_at is not None and sampled and len(self._forms) < _MOST_KEPT:
@@ -121,7 +120,7 @@ class RowCheck:
             return
         if self._table.separator == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
             raise InputError(
-                f"{self._path}, line {number}, has quotes around both tabs and line breaks, which may be "
+                f"{self.place(number)} has quotes around both tabs and line breaks, which may be "
                 "several people's rows. Double any quote that is part of the text, or save the table as CSV."
             )
         self._multi_line += 1
@@ -173,7 +172,7 @@ class RowCheck:
         first, *others = numbers[: _LINES_NAMED + 1]
         also = f" (see also line {', '.join(map(str, others))})" if others else ""
         return [
-            f"{self._path}, line {first}, has quotes around lines that look like rows{also}. If a stray "
+            f"{self.place(first)} has quotes around lines that look like rows{also}. If a stray "
             "quote began them, other people's text now counts as this record's. Write a quote that is part "
             'of a text as "", inside quotes.'
         ]
@@ -197,26 +196,26 @@ class IdCheck:
         self._last = user
         self._seen += 1
         if _NO_VALUE.fullmatch(user):
-            self._places.setdefault("no value", place_of(file, position))
+            self._places.setdefault("no value", file.place(position))
         elif user.count(" ") > _MOST_SPACES:
             self._sentences += 1
-            self._places.setdefault("sentence", place_of(file, position))
+            self._places.setdefault("sentence", file.place(position))
             if text.isascii() and 0 < len(text.split()) <= 2:
-                self._places.setdefault("swapped", place_of(file, position))
+                self._places.setdefault("swapped", file.place(position))
         elif user.isdecimal() and _SPREADSHEET_DIGITS < len(user) < 40:
             self._see_long(user, file, position)
 
     def _see_long(self, user: str, file: InputFile, position: Position) -> None:
         long = self._long[file]
         if len(long) < _LONG_IDS_JUDGED:
-            long.setdefault(int(user), place_of(file, position))
+            long.setdefault(int(user), file.place(position))
         head = user[:_SPREADSHEET_DIGITS]
         if len(self._by_head) < _LONG_IDS_PAIRED:
             self._by_head.setdefault(head, user)
         first = self._by_head.get(head, user)
         if first != user:
             if _may_be_rounded(int(first)) or _may_be_rounded(int(user)):
-                self._twins.setdefault(head, place_of(file, position))
+                self._twins.setdefault(head, file.place(position))
             else:
                 self._dense = True
 

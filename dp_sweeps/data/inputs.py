@@ -3,26 +3,67 @@
 import glob
 import json
 import os
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from dp_sweeps.data.cells import InputFile, as_label
 from dp_sweeps.data.dataset import MANIFEST_FILE, is_dataset
 from dp_sweeps.spec import InputError, flag
+from dp_sweeps.spec.errors import COMMAND_LINE_VARIABLE
 from dp_sweeps.store.files import Location, StrPath, local_path, locate
 from dp_sweeps.store.s3 import S3Path, is_s3, objects_at
-from dp_sweeps.store.text import COMPRESSIONS, read_lines
+from dp_sweeps.store.text import COMPRESSIONS, column_key, read_lines, read_table
 
 _PREPARED = "is a prepared dataset already. Give the text that it was made from."
 _FORMATS = {
     ".txt": "text", ".text": "text", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl",
     ".csv": "csv", ".tsv": "csv", ".parquet": "parquet", ".pq": "parquet", ".arrow": "arrow",
+    ".xlsx": "excel", ".xlsm": "excel", ".xlsb": "excel", ".xls": "excel", ".ods": "excel",
 }  # fmt: skip
+_PATH = re.compile(r"\s*|[^\s:]*[/*][^\s:]*")  # or a blank, which has an error of its own
+_LABEL_HEADERS = {"label", "labels", "label_name", "class", "classes", "class_name", "category", "categories"}
+
+
+class Records(str):
+    """Records in memory. Wherever the name of an input is needed, they pass for a file of this name."""
+
+    given: Iterable[Any]
+
+
+def as_inputs(given: Any) -> Iterable[Any]:
+    """The paths that were given, or one `Records`. The strings of a list or a tuple are always paths."""
+    if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
+        given = [given]
+    if isinstance(given, list | tuple) and all(isinstance(each, str) or _is_input(each) for each in given):
+        for number, each in enumerate(() if COMMAND_LINE_VARIABLE in os.environ else given, 1):
+            if not (_is_input(each) or _PATH.fullmatch(each) or _format_of(Path(each))):
+                raise InputError(
+                    f"there is no file or folder at input {number}. It may be a record, so it is not shown. "
+                    'Give texts as a pandas Series, or as records such as {"text": …}.'
+                )
+        return given
+    records = Records("<records>")
+    records.given = list(given) if isinstance(given, Iterator) else given  # They are read more than once.
+    are_paths = not hasattr(given, "columns") and all(map(_is_input, records.given))
+    return records.given if are_paths else [records]
+
+
+def _is_input(each: Any) -> bool:
+    """Whether this is certainly no record."""
+    if isinstance(each, str):
+        return isinstance(each, Records) or is_s3(each) or os.path.exists(os.path.expanduser(each))
+    is_result = isinstance(each, dict) and {"path", "fingerprint"} <= each.keys()
+    return is_result or isinstance(each, os.PathLike | S3Path)
 
 
 def find_files(
-    inputs: Sequence[StrPath], format: str | None, warnings: list[str], remedy: str = ""
+    inputs: Sequence[StrPath],
+    format: str | None,
+    warnings: list[str],
+    remedy: str = "",
+    encoding: str | None = None,
 ) -> list[InputFile]:
     """Files in the order typed; those of a folder or a glob by name. No file is read twice.
 
@@ -32,15 +73,18 @@ def find_files(
     repeated: list[Location] = []
     skipped: list[Location] = []
     for typed in inputs:
+        if isinstance(typed, Records):
+            found[id(typed)] = InputFile(Path(typed), "records", records=typed.given)
+            continue
         readable = False
-        listed: list[Location] = [*(_objects(str(typed)) if is_s3(typed) else _expand(typed, format, remedy))]
+        listed: list[Location] = [*(_objects(str(typed)) if is_s3(typed) else _expand(typed, remedy))]
         for file in _without_bookkeeping(listed, warnings):
             if kind := format or _format_of(file):
                 readable = True
                 identity = (file.stat().st_dev, file.stat().st_ino) if isinstance(file, Path) else file
                 if identity in found:
                     repeated.append(file)
-                found.setdefault(identity, InputFile(file, kind))
+                found.setdefault(identity, InputFile(file, kind, encoding or "utf-8"))
             else:
                 skipped.append(file)
         if not readable:
@@ -50,6 +94,9 @@ def find_files(
             )
     if not found:
         raise InputError("Give at least one file, folder or glob to read.")
+    formats = {file.format for file in found.values()}
+    if encoding and formats.isdisjoint(("text", "csv", "jsonl")):
+        warnings.append(f"{flag('encoding')} has no effect, since no input is a text file.")
     if skipped:
         warnings.append(f"Skipped for an unknown ending: {_some(skipped)}.")
     if repeated:
@@ -99,7 +146,7 @@ def _objects(address: str) -> list[S3Path]:
     return [each for each in objects if not each.key.startswith(prefixes)]
 
 
-def _expand(typed: StrPath, format: str | None, remedy: str) -> Iterator[Path]:
+def _expand(typed: StrPath, remedy: str) -> Iterator[Path]:
     path = local_path(typed)
     # Unlike a path's own methods, these return False for a name that is too long.
     if os.path.isdir(path) and is_dataset(path):
@@ -124,7 +171,7 @@ def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
     if is_dataset(folder) or folder.resolve() in above:
         return
     for entry in sorted(folder.iterdir()):
-        if entry.name.startswith("."):
+        if entry.name.startswith((".", "~$")):  # The second is the lock of a workbook that is open.
             continue
         if entry.is_dir():
             yield from _walk(entry, (*above, folder.resolve()))
@@ -139,12 +186,12 @@ def _some(paths: list[Location]) -> str:
     return ", ".join(path.name for path in paths[:3]) + more
 
 
-def read_labels(given: StrPath | Sequence[object]) -> tuple[str, ...]:
-    """From a list, from names with commas between them, or from a file with one on each line.
+def read_labels(given: StrPath | Sequence[object], column: str | None = None) -> tuple[str, ...]:
+    """From a list, from names with commas between them, or from a file, which may have a header.
 
     The operator gives the set, because reading it from the data would reveal whoever has a rare label.
     """
-    names = given if isinstance(given, Sequence) and not isinstance(given, str) else _named(given)
+    names = given if isinstance(given, Sequence) and not isinstance(given, str) else _named(given, column)
     labels = tuple(filter(None, (str(name).strip() for name in names)))
     if len(labels) < 2:
         raise _bad_labels("needs two labels or more: A,B,… or a file with one on each line.")
@@ -163,7 +210,7 @@ def _bad_labels(problem: str) -> InputError:
     return InputError(f"{flag('labels')} {problem}", field="labels")
 
 
-def _named(given: StrPath) -> list[Any]:
+def _named(given: StrPath, column: str | None) -> list[Any]:
     if isinstance(given, str) and "," in given and not os.path.isfile(given):
         return given.split(",")
     path = locate(given)
@@ -171,6 +218,11 @@ def _named(given: StrPath) -> list[Any]:
         raise _bad_labels(f"takes A,B,… or a file of labels, and there is no file at {given}.")
     lines = [line for line in read_lines(path) if line.strip()]
     if not path.name.lower().endswith(".json"):
+        headers = {*_LABEL_HEADERS, column_key(column or "label")}
+        table = read_table(path, lambda cells: not headers.isdisjoint(cells))
+        if table and not table.titles and len(lines) > 2:
+            place = next(place for place, name in enumerate(table.columns) if name in headers)
+            return [cells[place] for _, cells in table.rows]
         return lines[0].split(",") if len(lines) == 1 else lines
     try:
         names = json.loads("".join(lines))

@@ -2,38 +2,37 @@
 
 import json
 import math
-import re
 import string
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import count, repeat
-from operator import itemgetter
+from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dp_sweeps.data.cells import ROUNDED, Example, InputFile, Position, Row, as_user, class_numbers, person_of
+from dp_sweeps.data.cells import Coded, Example, InputFile, Row, as_label, as_user, class_numbers, person_of
+from dp_sweeps.data.chats import BESIDE
 from dp_sweeps.data.doubts import IdCheck, RepeatCheck, RowCheck
 from dp_sweeps.spec import InputError, flag, suggestion
-from dp_sweeps.store.files import Location, opened
-from dp_sweeps.store.text import MAX_RECORD_CHARS, column_key, opened_text, read_lines, read_table, too_long
+from dp_sweeps.store.files import opened
+from dp_sweeps.store.text import (
+    MAX_RECORD_CHARS,
+    Table,
+    column_key,
+    read_lines,
+    read_sheets,
+    read_table,
+    too_long,
+)
 
 Reader = Callable[[Row], Example]
-Rows = Iterator[tuple[Position, tuple[Any, ...], Any]]  # each row's cells and its user, as stored
+Objects = Iterator[tuple[int | str, dict[str, Any]]]  # each row's values, by the name of their column
 _ABSENT = object()
 FIELD_WITHIN = 1000  # A column is missing from JSON if none of its first so many objects has it.
 _ROWS_AT_ONCE = 256
-_USER_NAME = re.compile(
-    r"([a-z]{1,20}[_.]?)?(id|author|user|customer|client|patient|person|sender|speaker|member|account|owner"
-    r"|employee|student|agent|name|e_?mail|from|source)([_.]?(id|name|number|no))?|u"
-)
-_EXACT_UP_TO = {pa.float16(): 2**11, pa.float32(): 2**24}  # whole numbers
 _DECODER = json.JSONDecoder(strict=False)
-_BEFORE_ITEM = re.compile(r"\s*[\[,]\s*(?=\{)")
-_ARRAY_END = re.compile(r"\s*[\[,]?\s*\]\s*")
 _FORMS = "Give JSON Lines, with one object on each line, or one array of objects."
 
 
@@ -43,7 +42,7 @@ class NoColumn(InputError):
 
 @dataclass(frozen=True)
 class Reading:
-    """What to take from each file."""
+    """What to take from each file, and what was noticed there."""
 
     public: bool
     # The columns to read, by the option that names each. The first holds the text, and defaults to "text".
@@ -52,12 +51,22 @@ class Reading:
     record: str = "line"  # what one record of a plain text file is
     warnings: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)  # about who wrote which text
+    present: set[str] = field(default_factory=set)  # the files' columns, as `column_key` spells them
 
     @property
     def names(self) -> list[str]:
         """The columns and then the user's. Without a user column, the first one stands in for it."""
         names = [name or "text" for name in self.columns.values()]
         return [*names, self.user_column or names[0]]
+
+    @property
+    def beside(self) -> set[str]:
+        """The other columns that a chat or an instruction may need."""
+        return set() if "text_column" in self.columns else BESIDE - set(map(column_key, self.names))
+
+    def warn(self, warning: str) -> None:
+        if warning not in self.warnings:
+            self.warnings.append(warning)
 
 
 class Record(NamedTuple):
@@ -69,12 +78,16 @@ class Record(NamedTuple):
 
 def read_rows(file: InputFile, reading: Reading, read: Reader) -> Iterator[tuple[Row, Example, str | None]]:
     """Each row, what `read` makes of it, and its user's id. No error quotes a cell."""
-    reader = {"text": read_text, "csv": read_csv, "jsonl": read_jsonl}.get(file.format, read_columnar)
-    for position, cells, user in reader(file.path, reading):
-        row = Row(cells, file, position)
+    *names, user_name = reading.names
+    others = reading.beside
+    for position, record in _READERS[file.format](file, reading):
+        cells = tuple(_field(record, name) for name in names)
+        keys = {column_key(name): name for name in record} if others else {}
+        beside = {key: record[name] for key, name in keys.items() if key in others}
+        row = Row(cells, file, position, column_key(names[0]), beside, reading.warn)
         try:
             example = read(row)
-            user = as_user(user) if reading.user_column else None
+            user = as_user(_field(record, user_name)) if reading.user_column else None
         except InputError:
             raise
         except TypeError as error:
@@ -95,6 +108,7 @@ def stored_target(example: Example, row: Row, classes: Mapping[str, int]) -> int
         if not math.isfinite(target) or abs(target) > np.finfo(np.float32).max:
             raise InputError(f"{row.place} has a number that is missing or not finite.")
         return int(np.float32(target).view(np.uint32))
+    target = as_label(target, classes) if isinstance(target, Coded) else target
     if target not in classes:
         raise InputError(f"{row.place} has a label that is not among {flag('labels')}. Add it there.")
     return classes[target]
@@ -139,166 +153,207 @@ def read_records(
             reading.warnings.append(f"{what}. Give each record once.")
 
 
-def read_text(path: Location, reading: Reading) -> Rows:
-    if list(reading.columns) != ["text_column"]:
-        raise NoColumn(
-            f"{path} is plain text, so it has no column {reading.names[-2]!r}. "
-            f"Give JSON Lines, CSV or Parquet, with {flag('format')} if the file's name does not tell."
-        )
-    if reading.user_column:
-        raise InputError(
-            f"{path} is plain text, so it has no column {reading.user_column!r}. "
-            f"With one file for each person, give {flag('record', 'file')} and no {flag('user_column')}."
-        )
-    lines: list[str] = []
-    start = size = 0
-    for number, line in enumerate(read_lines(path), 1):
-        if reading.record == "line" or (reading.record == "paragraph" and line.isspace()):
-            text = line if reading.record == "line" else "".join(lines)
-            if text.strip():
-                yield start or number, (text,), None
-            lines = []
-            start = size = 0
-            continue
-        lines.append(line)
-        start = start or number
-        size += len(line)
-        if size > MAX_RECORD_CHARS + 1:
-            raise too_long(f"The {reading.record} that starts at {path}, line {start},")
-    if lines:
-        yield start, ("".join(lines),), None
-
-
-def read_csv(path: Location, reading: Reading) -> Rows:
-    keys = [column_key(name) for name in reading.names]
-    keep_spaces = "text_column" not in reading.columns  # Spaces matter around a prompt and its completion.
-    table = read_table(path, lambda cells: all(key in cells for key in keys), keep_spaces=keep_spaces)
-    if table is None:
-        if all(line.isspace() for line in read_lines(path)):
+def _from_text(file: InputFile, reading: Reading) -> Objects:
+    """If columns are named, it may be a table: Excel saves one with tabs under the ending .txt."""
+    if any(reading.columns.values()) or reading.user_column:
+        (table,) = _tables_with(reading.names, file, reading)
+        if table and not table.titles and reading.record == "line":
+            yield from _from_table(file, table, reading)
             return
-        nearest = read_table(path, lambda cells: keys[0] in cells) or read_table(path, any)
-        names = nearest.columns if nearest else []
-        absent = next((name for name in reading.names if column_key(name) not in names), reading.names[0])
-        raise _no_column(path, absent, names, reading, reading.public)
-    if twice := [key for key in keys if table.columns.count(key) > 1]:
-        raise InputError(f"{path} has more than one column named {twice[0]!r}. Rename the others.")
+        problem = f"{file.path} is plain text, so it has no column {reading.names[-1]!r}."
+        if not reading.public or len(set(reading.names)) > 1 or "text_column" not in reading.columns:
+            raise NoColumn(
+                f"{problem} For a table or JSON whose name does not tell, give {flag('format')}. With one "
+                f"file for each person, give {flag('record', 'file')} and no column."
+            )
+        reading.warn(f"Plain text has no column {reading.names[0]!r}, so its whole lines are read.")
+
+    def record_of(numbered: tuple[int, str]) -> int:
+        return (
+            numbered[0]
+            if reading.record == "line"
+            else reading.record == "paragraph" and numbered[1].isspace()
+        )
+
+    for _, numbered in groupby(enumerate(read_lines(file.path, file.encoding), 1), record_of):
+        numbers, lines = zip(*islice(numbered, MAX_RECORD_CHARS + 2), strict=True)
+        text = "".join(lines)
+        if len(text) > MAX_RECORD_CHARS + 1:
+            raise too_long(f"The {reading.record} that starts at {file.path}, line {numbers[0]},")
+        if text.strip():
+            yield numbers[0], {reading.names[0]: text}
+
+
+def _tables_with(names: list[str], file: InputFile, reading: Reading) -> list[Table | None]:
+    """The table under the first line that has these columns, in a delimited file or in each sheet."""
+
+    def is_header(cells: list[str]) -> bool:
+        return any(cells) and all(column_key(name) in cells for name in names)
+
+    if file.format == "excel":
+        return list(read_sheets(file.path, is_header))
+    keep_spaces = "text_column" not in reading.columns  # Spaces matter around a prompt and its completion.
+    return [read_table(file.path, is_header, keep_spaces, file.encoding)]
+
+
+def _from_tables(file: InputFile, reading: Reading) -> Objects:
+    tables = _tables_with(reading.names, file, reading)
+    if not any(tables) and (
+        file.format == "excel" or any(map(str.strip, read_lines(file.path, file.encoding)))
+    ):
+        nearest = filter(
+            None, _tables_with(reading.names[:1], file, reading) + _tables_with([], file, reading)
+        )
+        _chosen(file, next((table.columns for table in nearest), []), reading)
+    for sheet, table in enumerate(tables, 1):
+        if table:
+            yield from _from_table(file, table, reading)
+        elif len(tables) > 1:
+            reading.warn(f"Skipped sheet {sheet} of {file.path}, which lacks the columns.")
+
+
+def _from_table(file: InputFile, table: Table, reading: Reading) -> Objects:
+    places = {name: table.columns.index(name) for name in _chosen(file, table.columns, reading)}
+    text_at, *_, user_at = (places[column_key(name)] for name in reading.names)
+    check = RowCheck(file, table, text_at, user_at)
     if table.titles:
+        header = check.place(table.header_line)
         # A row of data can hold the word "text", under a header that does not.
         full = len(table.columns) > 1 and any(sum(map(bool, t)) == len(table.columns) for t in table.titles)
         if full and None in reading.columns.values():
-            raise InputError(f"Cannot tell which line of {path} is the header. Give {flag('text_column')}.")
-        reading.warnings.append(f"Line {table.header_line} of {path} is its header. Skipped what is above.")
-    *places, user_at = map(table.columns.index, keys)
-    wanted = itemgetter(*places, user_at)
-    check = RowCheck(path, table, places[0], user_at, sensitive=not reading.public)
+            raise InputError(
+                f"Cannot tell which line is the header: {header} or one above. Give {flag('text_column')}."
+            )
+        reading.warn(f"{header} is the header. Skipped what is above.")
     for number, cells in table.rows:
         if not check.is_header(number, cells):
-            check.see_quotes(number, cells)
-            yield number, wanted(cells)[:-1], cells[user_at]
+            if not (table.sheet or reading.public):
+                check.see_quotes(number, cells)
+            yield table.position(number), {name: cells[place] for name, place in places.items()}
     reading.doubts.extend(check.doubts())
 
 
-def read_jsonl(path: Location, reading: Reading) -> Rows:
+def _from_json(file: InputFile, reading: Reading) -> Objects:
+    return _with_columns(file, _json_objects(file), reading)
+
+
+def _json_objects(file: InputFile) -> Objects:
+    """JSON Lines are read as a stream, and an array as a whole."""
+    lines = read_lines(file.path, file.encoding, longest=2**40)
+    for number, line in enumerate(lines, 1):
+        is_array = line.lstrip().startswith("[")
+        text = line + "".join(lines) if is_array else line.lstrip("\ufeff").strip()
+        try:
+            found = _DECODER.decode(text or "[]")
+        except (ValueError, RecursionError) as error:
+            place = file.place(number + getattr(error, "lineno", 1) - 1)
+            raise InputError(f"{place} is not valid JSON, or is cut short. {_FORMS}") from None
+        for item, row in enumerate(found if isinstance(found, list) else [found], 1):
+            position = f"item {item}" if is_array else number
+            if not isinstance(row, dict):
+                raise InputError(f"{file.place(position)} is not one JSON object. {_FORMS}")
+            yield position, row
+
+
+def _with_columns(file: InputFile, objects: Objects, reading: Reading) -> Objects:
     """Objects without the text field count as empty, as the events of a chat export do."""
-    *names, user_name = reading.names
-    unseen = names
-    objects = 0
+    unseen = reading.names[:-1]
     keys: list[str] = []
-    for number, row in json_objects(path):
-        objects += 1
+    for number, (position, row) in enumerate(objects, 1):
         if unseen:
             unseen = [name for name in unseen if _field(row, name, _ABSENT) is _ABSENT]
             keys = keys or list(row)
-            if unseen and objects == FIELD_WITHIN:
+            reading.present.update(map(column_key, keys))
+            if unseen and number == FIELD_WITHIN:
                 break
-        user = _field(row, user_name) if reading.user_column else None
-        yield number, tuple(map(_field, repeat(row), names)), user
-    if objects and unseen:
-        raise _no_column(path, unseen[0], keys, reading, reading.public)
+        yield position, row
+    if keys and unseen:
+        raise _no_column(file, unseen[0], keys, reading)
 
 
-def read_columnar(path: Location, reading: Reading) -> Rows:
+def _from_columnar(file: InputFile, reading: Reading) -> Objects:
     """Parquet, Arrow's file format, or the Arrow stream that `datasets` writes."""
     try:
-        with opened(path) as source:
+        with opened(file.path) as source:
             start = source.read(6)
             source.seek(0)
             if start.startswith(b"PAR1"):
-                file = pq.ParquetFile(source, pre_buffer=False, buffer_size=1 << 20)
-                chosen = _chosen(path, file.schema_arrow, reading)
-                batches = file.iter_batches(_ROWS_AT_ONCE, columns=sorted(set(chosen)), use_threads=False)
+                parquet = pq.ParquetFile(source, pre_buffer=False, buffer_size=1 << 20)
+                present = _flattened(pa.Table.from_batches([], parquet.schema_arrow)).column_names
+                chosen = _chosen(file, present, reading)
+                batches = parquet.iter_batches(_ROWS_AT_ONCE, columns=chosen, use_threads=False)
+            elif start == b"ARROW1":
+                reader = pa.ipc.open_file(source)
+                batches = map(reader.get_batch, range(reader.num_record_batches))
             else:
-                is_file = start == b"ARROW1"
-                reader = pa.ipc.open_file(source) if is_file else pa.ipc.open_stream(source)
-                chosen = _chosen(path, reader.schema, reading)
-                stored = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
-                whole = (pa.Table.from_batches([batch]) for batch in stored)
-                batches = (batch for table in whole for batch in table.to_batches(_ROWS_AT_ONCE))
-            yield from _rows_of(batches, chosen, path, reading)
+                batches = pa.ipc.open_stream(source)
+            yield from enumerate(_arrow_rows(file, map(pa.table, batches), reading), 1)
     except (ConnectionError, PermissionError):
         raise
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise InputError(f"Cannot read {path} as Parquet or Arrow ({type(error).__name__}).") from None
+    except (pa.ArrowException, OSError, UnicodeError, json.JSONDecodeError) as error:
+        raise InputError(f"Cannot read {file.path} as Parquet or Arrow ({type(error).__name__}).") from None
 
 
-def likely_user_columns(path: Location, format: str) -> list[str]:
-    """Columns whose names suggest an author. Only such names are given, since a header may be missing."""
-    names: Iterable[str] = ()
-    with suppress(InputError, pa.ArrowException):
-        if format == "csv":
-            table = read_table(path, lambda cells: len(cells) > 1 and any(map(_USER_NAME.fullmatch, cells)))
-            names = table.columns if table else ()
-        elif format == "jsonl":
-            names = next(json_objects(path), (0, {}))[1]
-        elif format == "parquet":
-            names = _leaves(pq.read_schema(opened(path)))
-    return [name for name in names if _USER_NAME.fullmatch(column_key(name))]
+def _arrow_rows(file: InputFile, tables: Iterable[pa.Table], reading: Reading) -> Iterator[dict[str, Any]]:
+    for table in tables:
+        about = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
+        flat = _flattened(table)
+        chosen = _chosen(file, flat.column_names, reading)
+        features = [_field(about, f"info.features.{name}") for name in chosen]
+        for batch in flat.select(chosen).to_batches(_ROWS_AT_ONCE):
+            # Floats keep their width, which says whether an id may have been rounded.
+            columns = [c.to_numpy(False) if pa.types.is_floating(c.type) else c.to_pylist() for c in batch]
+            for values in zip(*columns, strict=True):
+                yield dict(zip(chosen, map(_plain, values, features), strict=True))
 
 
-def _chosen(path: Location, schema: pa.Schema, reading: Reading) -> list[str]:
-    """The reading's columns, as the schema spells them."""
-    leaves = list(_leaves(schema))
-    chosen = []
-    for name in reading.names:
-        matches = _matching(name, leaves)
-        if not matches:
-            raise _no_column(path, name, leaves, reading, True)  # a schema holds no text
-        if len(matches) > 1:
-            raise InputError(f"{path} has more than one column named {name!r}. Rename the others.")
-        chosen += matches
-    return chosen
+def _flattened(table: pa.Table) -> pa.Table:
+    return _flattened(table.flatten()) if any(map(pa.types.is_struct, table.schema.types)) else table
 
 
-def _rows_of(batches: Iterable[pa.RecordBatch], chosen: list[str], path: Location, reading: Reading) -> Rows:
-    *names, user_name = chosen
-    done = 0
-    for batch in batches:
-        table = pa.Table.from_batches([batch])
-        for _ in range(max(name.count(".") for name in chosen)):
-            table = table.flatten()
-        cells = {name: table[name].to_pylist() for name in set(chosen)}
-        exact_up_to = _EXACT_UP_TO.get(table[user_name].type)
-        if reading.user_column and exact_up_to:
-            for number, user in enumerate(cells[user_name], done + 1):
-                if abs(user or 0) >= exact_up_to:
-                    raise InputError(f"{path}, row {number}, has {ROUNDED}.")
-        rows = zip(*(cells[name] for name in names), strict=True)
-        yield from zip(count(done + 1), rows, cells[user_name])
-        done += len(table)
+def _from_memory(file: InputFile, reading: Reading) -> Objects:
+    """A DataFrame, a Series, a dataset of `datasets`, or any other iterable of records."""
+    import pandas as pd
+
+    given = file.records
+    if hasattr(given, "with_format"):
+        return enumerate(_arrow_rows(file, given.with_format("arrow").iter(_ROWS_AT_ONCE), reading), 1)
+    if isinstance(given, pd.Series):
+        given = given.to_frame().assign(text=given.array)
+    if isinstance(given, pd.DataFrame):
+        frame = given.reset_index(list(set(given.index.names) - {None, *given.columns}))
+        if frame.columns.has_duplicates:
+            raise InputError("The DataFrame has more than one column of the same name. Rename the others.")
+        rows = zip(*(frame[name].array for name in frame), strict=True)
+        given = (dict(zip(frame, row, strict=True)) for row in rows)
+
+    def fields_of(record: Any) -> dict[str, Any]:
+        """A mapping, a named tuple or an object has fields. Anything else is a text."""
+        if not hasattr(record, "keys"):
+            record = (
+                record._asdict()
+                if hasattr(record, "_asdict")
+                else getattr(record, "__dict__", {"text": record})
+            )
+        return {str(key): None if value is pd.NA else _plain(value) for key, value in dict(record).items()}
+
+    return _with_columns(file, enumerate(map(fields_of, given), 1), reading)
 
 
-def _leaves(fields: Iterable[pa.Field]) -> Iterator[str]:
-    for column in fields:
-        if pa.types.is_struct(column.type):
-            yield from (f"{column.name}.{rest}" for rest in _leaves(column.type))
-        else:
-            yield column.name
-
-
-def _matching(name: str, names: Iterable[str]) -> list[str]:
-    key = column_key(name)
-    close = [other for other in names if column_key(other) == key]
-    return [name] if name in close else close
+def _plain(value: Any, feature: Any = None) -> Any:
+    """A value as JSON would hold it. `feature` is its type, if `datasets` stored that."""
+    if isinstance(value, np.ndarray | np.integer | np.bool_):
+        value = value.tolist()
+    if isinstance(value, dict):  # Arrow gives each object a null for every key that only others have.
+        return {key: _plain(each, _field(feature, key)) for key, each in value.items() if each is not None}
+    if isinstance(value, list | tuple):
+        inner = feature[0] if isinstance(feature, list) else _field(feature, "feature")
+        return [_plain(each, inner) for each in value]
+    kind = feature.get("_type") if isinstance(feature, dict) else None
+    if kind == "ClassLabel" and value in range(len(feature["names"])):
+        value = Coded(value)
+        value.names = feature["names"]
+    return json.loads(value) if kind == "Json" and isinstance(value, str) else value
 
 
 def _field(row: Any, name: str, absent: object = None) -> Any:
@@ -315,56 +370,38 @@ def _field(row: Any, name: str, absent: object = None) -> Any:
     return _field(_field(row, outer), inner, absent) if dot else absent
 
 
-def _no_column(path: Location, name: str, present: list[str], reading: Reading, may_list: bool) -> InputError:
-    """A sensitive file's first line may be data and not a header, so its cells are never listed."""
+def _matching(name: str, names: Iterable[str]) -> list[str]:
+    close = [other for other in names if column_key(other) == column_key(name)]
+    return [other for other in close if other == name] or close
+
+
+def _chosen(file: InputFile, present: list[str], reading: Reading) -> list[str]:
+    """The columns to read, as the file spells them."""
+    reading.present.update(map(column_key, present))
+    chosen = []
+    for name in reading.names:
+        matches = _matching(name, present)
+        if not matches:
+            raise _no_column(file, name, present, reading)
+        if len(matches) > 1:
+            raise InputError(f"{file.path} has more than one column named {name!r}. Rename the others.")
+        chosen += matches
+    return list(dict.fromkeys([*chosen, *(name for name in present if column_key(name) in reading.beside)]))
+
+
+def _no_column(file: InputFile, name: str, present: list[str], reading: Reading) -> InputError:
+    """A sensitive file's first line may be data and not a header, so only a schema's names are listed."""
     option = [*reading.columns, "user_column"][reading.names.index(name)]
     remedy = f"Name the right one with {flag(option)}"
     if option == "text_column" and "messages" in present:
         remedy += f" or, for chats, {flag('messages_column')}"
     listed = ""
-    if may_list and present:
+    if present and (reading.public or file.format in ("parquet", "arrow")):
         listed = suggestion(name, present) + f" It has: {', '.join(other[:40] for other in present[:20])}."
-    return NoColumn(f"{path} has no column {name!r}.{listed} {remedy}.", field=option)
+    return NoColumn(f"{file.path} has no column {name!r}.{listed} {remedy}.", field=option)
 
 
-def json_objects(path: Location) -> Iterator[tuple[Position, dict[str, Any]]]:
-    with opened_text(path) as text:
-        is_array = text.read(1000).lstrip().startswith("[")
-    if is_array:
-        yield from _array_items(path)
-        return
-    for number, line in enumerate(read_lines(path), 1):
-        if line.isspace():
-            continue
-        try:
-            row = _DECODER.decode(line.lstrip("\ufeff"))
-        except (ValueError, RecursionError):
-            row = None
-        if not isinstance(row, dict):
-            raise InputError(f"{path}, line {number}, is not one JSON object. {_FORMS}")
-        yield number, row
-
-
-def _array_items(path: Location) -> Iterator[tuple[Position, dict[str, Any]]]:
-    """A whole array is often on one line, so it is read in blocks that each hold a record or more."""
-    buffer = ""
-    at = 0
-    line = 1
-    with opened_text(path) as text:
-        for item in count(1):
-            if len(buffer) - at <= MAX_RECORD_CHARS and (more := text.read(2 * MAX_RECORD_CHARS)):
-                buffer = buffer[at:] + more
-                at = 0
-            gap = _BEFORE_ITEM.match(buffer, at)
-            if not gap:
-                break
-            line += gap[0].count("\n")
-            place = f"line {line}, item {item}"
-            try:
-                row, at = _DECODER.raw_decode(buffer, gap.end())
-            except (ValueError, RecursionError):
-                raise too_long(f"{path}, {place}, is not valid JSON, or") from None
-            yield place, row
-            line += buffer.count("\n", gap.end(), at)
-    if not _ARRAY_END.fullmatch(buffer, at):
-        raise InputError(f"{path} is cut short after line {line}, or has no object there. {_FORMS}")
+_READERS = {
+    "text": _from_text, "csv": _from_tables, "excel": _from_tables, "jsonl": _from_json,
+    "parquet": _from_columnar, "arrow": _from_columnar, "records": _from_memory,
+}  # fmt: skip

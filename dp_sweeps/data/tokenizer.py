@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -52,6 +53,8 @@ class TextTokenizer:
         self._backend = backend
         self._roles = dict(roles)
         self.settings = dict(settings or {})
+        self.token = backend.id_to_token
+        self.id_of = backend.token_to_id
         vocabulary = backend.get_vocab()
         ids = {role: vocabulary[token] for role, token in roles.items()}
         added = backend.get_added_tokens_decoder()
@@ -60,7 +63,6 @@ class TextTokenizer:
         self.special = Special(
             pad=ids["pad"], cls=ids[first], sep=ids[last], mask=ids.get("mask"), all=tuple(sorted(every))
         )
-        self.special_tokens = {str(backend.id_to_token(number)): number for number in sorted(every)}
         self.unknown: int | None = ids.get("unk")
         self.vocab_size: int = max(vocabulary.values()) + 1
         self.dtype = token_dtype(self.vocab_size)
@@ -81,11 +83,10 @@ class TextTokenizer:
         ids = chain.from_iterable([encoding.ids for encoding in encodings])
         return self._as_text(np.fromiter(ids, self.dtype, lengths.sum())), lengths
 
-    def encode_with_offsets(self, text: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """One text's ids, and the span of characters that each covers."""
-        encoding = self._backend.encode(text, add_special_tokens=False)
-        offsets = np.array(encoding.offsets, np.int64).reshape(-1, 2)
-        return self._as_text(np.array(encoding.ids, np.int64)), offsets
+    def encode_with_offsets(self, texts: list[str]) -> list[tuple[NDArray, NDArray]]:
+        """Each text's ids, and the span of characters that each of those covers."""
+        encodings = self._backend.encode_batch(texts, add_special_tokens=False)
+        return [(self._as_text(np.array(each.ids)), np.array(each.offsets)) for each in encodings]
 
     def _as_text(self, tokens: NDArray) -> NDArray:
         # SentencePiece models list "</s>" as an ordinary piece too, and so can still produce it from text.
@@ -99,11 +100,18 @@ class TextTokenizer:
     def decode(self, ids: list[int]) -> str:
         return str(self._backend.decode(ids))
 
-    def trusting_backend(self) -> Tokenizer:
-        """A copy that reads special tokens as such, for what a chat template writes."""
+    def with_aliases(self) -> tuple["TextTokenizer", dict[str, str]]:
+        """A copy that has a further token for each special one, and those aliases. No text can guess them."""
         backend = Tokenizer.from_str(self._backend.to_str())
         backend.post_processor = None  # it may trim the offsets
-        return backend
+        added = backend.get_added_tokens_decoder().values()
+        tokens = [token for token in added if self.id_of(token.content) in self.special.all]
+        aliases = {token.content: f"<{secrets.token_hex(8)}>" for token in tokens}
+        for token in tokens:  # It keeps the settings by which it takes in the spaces around it.
+            token.content = aliases[token.content]
+            token.special = False
+        backend.add_tokens(tokens)
+        return TextTokenizer(backend, self._roles, self.name), aliases
 
     def added_around(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The ids that `tokenizer(text)` puts before a text's own, and after them."""

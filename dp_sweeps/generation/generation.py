@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from dp_sweeps.data.cells import Example, InputFile, Row, as_label, class_numbers
-from dp_sweeps.data.chats import Chat, from_pair
+from dp_sweeps.data.chats import Chat, completed, from_pair
 from dp_sweeps.data.inputs import find_files
 from dp_sweeps.data.readers import NoColumn, Reading, read_rows
 from dp_sweeps.data.sketch import Sketcher
@@ -47,8 +47,8 @@ def generate_records(
     chats = [NO_PROMPT]
     if prompt_files is not None:
         chats = _public_prompts(prompt_files, out, options, workspace, warnings)
-    elif options.prompt_column or options.format:
-        raise InputError(f"{flag('prompt_column')} and {flag('format')} need {flag('prompts')}.", "prompts")
+    elif options.prompt_column or options.format or options.encoding:
+        raise InputError(f"The options that say how to read prompts need {flag('prompts')}.", "prompts")
     with model as fetched:
         statement, notices = statement_of(Path(fetched.address), fetched.name)
         statement = statement.changed(public_prompts=prompt_files is not None)
@@ -118,7 +118,7 @@ def _public_prompts(
 ) -> list[Chat]:
     """Read the prompts, and refuse them unless they are declared public and share no sensitive text."""
     remedy = f"{flag('prompts')} takes a file, not the prompt itself. Put one on each line of a .txt file."
-    files = find_files(given, options.format, warnings, remedy)
+    files = find_files(given, options.format, warnings, remedy, options.encoding)
     if any(file.path.resolve() == out.resolve() for file in files):
         raise InputError(f"{out} holds the prompts. Choose another {flag('out')}.", field="out")
     if not options.public:
@@ -132,7 +132,7 @@ def _public_prompts(
     if not chats:
         raise InputError(f"{flag('prompts')} holds no prompt.", field="prompts")
     sketcher = Sketcher()
-    sketcher.add(["\n".join(message.content for message in chat.messages) for chat in chats])
+    sketcher.add([chat.text for chat in chats])
     remedy = "The records would repeat those people's own words. Write other prompts."
     refuse_as_public(sketcher.sketch(), home, "The file of prompts", remedy)
     return chats
@@ -143,14 +143,14 @@ def _prompts_in(file: InputFile, column: str | None, warnings: list[str]) -> lis
 
     def prompt_in(row: Row) -> Example:
         (cell,) = row.cells
-        chat = from_pair(cell.strip() if file.format == "text" else cell, None, row.place)
+        chat = completed(from_pair(cell.strip() if file.format == "text" else cell, None, row.place), row)
         while chat.messages and chat.messages[-1].role == "assistant":
             chat = chat._replace(messages=chat.messages[:-1])
         return Example(chat.text, content=chat)
 
     def read(name: str) -> list[Chat]:
-        option = "text_column" if file.format == "text" and not column else "prompt_column"
-        rows = read_rows(file, Reading(True, {option: name}, warnings=warnings), prompt_in)
+        columns = {"text_column": None} if file.format == "text" and not column else {"prompt_column": name}
+        rows = read_rows(file, Reading(True, columns, warnings=warnings), prompt_in)
         return [example.content for _, example, _ in rows if example.text]
 
     for name in () if column else _USUAL_COLUMNS:

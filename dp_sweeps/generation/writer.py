@@ -118,7 +118,7 @@ class Writer:
         if chat is NO_PROMPT:
             return {"text": decode(ids).strip(), **labelled}
         if self.framing.templated:
-            turns = [{"role": message.role, "content": message.content} for message in chat.messages]
+            turns = [message.as_dict() for message in chat.messages]
             return {"messages": [*turns, {"role": "assistant", "content": decode(ids).strip()}]}
         if self.prompted:
             return {"prompt": chat.messages[-1].content, "completion": decode(ids)}

@@ -1,12 +1,15 @@
 """The options that say how to read text, and which of them go together."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from itertools import combinations
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, PlainValidator, create_model, model_validator
+from pydantic import Field, PlainValidator, ValidationInfo, create_model, model_validator
 
-from dp_sweeps.options import Form, Name, Switch, option, path_or_result
+from dp_sweeps.options import Form, Name, Switch, dataset_path, option, path_or_result
 from dp_sweeps.spec import AnyCase, Count, InputError, Settings, flag
+from dp_sweeps.store.files import StrPath
 from dp_sweeps.tasks import COLUMN_OPTIONS, SWITCH_OPTIONS, TASKS, task_with
 from dp_sweeps.tasks.base import Task
 
@@ -14,13 +17,20 @@ MIN_VOCAB_SIZE = 128
 MAX_VOCAB_SIZE = 1_000_000
 
 
-def _labels(given: Any) -> tuple[str, ...]:
+def _labels(given: Any, info: ValidationInfo) -> tuple[str, ...]:
     from dp_sweeps.data.inputs import read_labels  # It brings pyarrow, which most commands do without.
 
-    return read_labels(given)
+    return read_labels(given, info.data.get("label_column"))
 
 
-FormatName = Annotated[Literal["text", "jsonl", "csv", "parquet", "arrow"], AnyCase]
+def _inputs(given: Any) -> tuple[str, ...]:
+    from dp_sweeps.data.inputs import as_inputs
+
+    return tuple(map(dataset_path, as_inputs(given)))
+
+
+FormatName = Annotated[Literal["text", "jsonl", "csv", "parquet", "arrow", "excel"], AnyCase]
+Inputs = Annotated[tuple[str, ...], PlainValidator(_inputs), Form("Data | Iterable[Any]", "INPUT", True)]
 Labels = Annotated[
     tuple[str, ...], PlainValidator(_labels), Form("StrPath | Sequence[str | int]", "A,B,…|FILE")
 ]
@@ -31,6 +41,7 @@ TokenizerName = Annotated[
 
 class FileFormat(Settings):
     format: FormatName | None = option("The format of the files. Default: by each file's ending.", None)
+    encoding: Name | None = option("That of text files, such as cp1252 or utf-16. Default: utf-8.", None)
 
 
 if TYPE_CHECKING:
@@ -50,7 +61,9 @@ class Columns(_TaskColumns):
 
     heading: ClassVar[str] = "Columns"
 
-    text_column: Name | None = option("The text's column; a.b if nested. Default: text.", None)
+    text_column: Name | None = option(
+        "The text's column; a.b if nested. Default: text, or else prompt and completion.", None
+    )
 
     @property
     def given_columns(self) -> dict[str, str]:
@@ -64,6 +77,22 @@ class Columns(_TaskColumns):
     @property
     def columns_to_read(self) -> dict[str, str | None]:
         return {name: getattr(self, name) for name in self.task.reads(self.given_columns)}
+
+    def for_inputs(self, inputs: Sequence[StrPath]) -> Self:
+        """If no column is named, and the first file has no `text`, take its `prompt` and `completion`."""
+        from dp_sweeps.data.inputs import find_files
+        from dp_sweeps.data.readers import Reading, read_rows
+
+        pair = {"prompt_column": "prompt", "completion_column": "completion"}
+        reading = Reading(True, pair)
+        if not self.given_columns:
+            with suppress(
+                InputError
+            ):  # The input may be a dataset. A real fault comes again when it is read.
+                file = find_files(inputs, self.format, [], encoding=self.encoding)[0]
+                next(read_rows(file, reading, self.task.read), None)
+        is_pair = reading.present >= set(pair.values()) and "text" not in reading.present
+        return self.changed(**pair) if is_pair else self
 
     @model_validator(mode="after")
     def _names_the_columns_of_one_task(self) -> Self:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,7 +18,7 @@ from dp_sweeps.data import dataset
 from dp_sweeps.data.cells import InputFile
 from dp_sweeps.data.dataset import SHARD_FILE, SKETCH_FILE, TOKENIZER_FOLDER, Manifest
 from dp_sweeps.data.inputs import find_files
-from dp_sweeps.data.readers import Reading, Record, likely_user_columns, read_records
+from dp_sweeps.data.readers import Reading, Record, read_records
 from dp_sweeps.data.sketch import Sketcher
 from dp_sweeps.data.split import Layout
 from dp_sweeps.data.tokenizer import TextTokenizer, load_tokenizer
@@ -40,7 +41,11 @@ SHARD_TOKENS = 2**29  # a shard ends with the batch that passes this, so no reco
 BATCH_CHARS = 500_000
 _BATCH_RECORDS = 5000
 _BATCHES_IN_FLIGHT = 2
-_TEMPLATE_MARKS = ("<|im_start|>", "<|start_header_id|>", "<start_of_turn>", "[/INST]", "<|assistant|>")
+_USER_NAME = re.compile(
+    r"([a-z]{1,20}[_.]?)?(id|author|user|customer|client|patient|person|sender|speaker|member|account|owner"
+    r"|employee|student|agent|name|e_?mail|from|source)([_.]?(id|name|number|no))?|u"
+)
+_CHAT = re.compile(r"<\|(im_start|start_header_id|assistant)\|>|<start_of_turn>|\[/INST]|\[\{.role.:")
 _SEARCHED_FOR_MARKS = 100  # records of each batch
 Progress = Callable[[int], None]
 # A mapper encodes batches, and gives the results in the same order.
@@ -97,7 +102,7 @@ class ShardWriter:
         self.sketcher.add([record.text for record in batch], [record.user for record in batch])
         if not (self._encoder.marked or self.looks_templated):
             sample = "".join(record.text for record in batch[:_SEARCHED_FOR_MARKS])
-            self.looks_templated = any(mark in sample for mark in _TEMPLATE_MARKS)
+            self.looks_templated = bool(_CHAT.search(sample))
         targets = np.array([record.target for record in batch])
         tokens, lengths, _ = self._encoder.fitted(encoded, targets)
         self._add_owners(batch, lengths, targets)
@@ -156,7 +161,9 @@ def prepare_dataset(
 ) -> tuple[Manifest, list[str], list[str]]:
     """Write the dataset at `out`. Returns its manifest, doubts about who wrote what, and other warnings."""
     warnings: list[str] = []
-    files = find_files(inputs, options.format, warnings)
+    files = find_files(inputs, options.format, warnings, encoding=options.encoding)
+    if options.record != "line" and any(file.format != "text" for file in files):
+        warnings.append(f"{flag('record')} applies only to plain text. Each row of a table is a record.")
     dataset.check_replaceable(out)
     reading = Reading(options.public, options.columns_to_read, options.user_column, options.record, warnings)
     task = options.task
@@ -165,7 +172,8 @@ def prepare_dataset(
     if first is None:
         raise InputError("The input holds no text.")
     if not (options.public or options.user_column or options.one_record_each):
-        likely = " or ".join(map(repr, likely_user_columns(files[0].path, files[0].format)[:5]))
+        # Only names that suggest an author are shown, since what looks like a header may be a record.
+        likely = " or ".join(map(repr, sorted(filter(_USER_NAME.fullmatch, reading.present))[:5]))
         hint = f" (the file has {likely})" if likely else ""
         raise InputError(
             f"Say who is protected. Give {flag('user_column')}, so that all of a person's records count as "
@@ -297,7 +305,7 @@ def _advice(
     yield from encoder.advice(manifest)
     if shards.looks_templated:
         yield (
-            "The text looks like chats that a template has already been applied to. Its special tokens stay "
+            "The text looks like chats, as lists or with a template applied. Their special tokens stay "
             f"plain text, and every turn bears loss. Give the messages with {flag('messages_column')} "
             f"instead, under the same {flag('name')}, so that the ledger knows them."
         )

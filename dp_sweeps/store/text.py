@@ -1,17 +1,18 @@
-"""Text files and delimited tables as people save them. No error here repeats a file's contents."""
+"""Text files, delimited tables and workbooks as people save them. No error here repeats a file's contents."""
 
 import csv
 import io
 import re
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 
 import pyarrow as pa
+from python_calamine import CalamineError, CalamineWorkbook
 
-from dp_sweeps.spec import InputError
+from dp_sweeps.spec import InputError, flag
 from dp_sweeps.store.files import Location, opened
 
 MAX_RECORD_CHARS = 4_000_000
@@ -22,6 +23,7 @@ _HEADER_WITHIN = 50  # lines
 Row = tuple[int, list[str]]  # the number of its first line, and one cell for each column
 
 
+@lru_cache(1024)
 def column_key(name: str) -> str:
     """A column's name without the differences that do not count: case, spaces, `-` and `_`."""
     return re.sub(r"[\s_-]+", "_", name.lstrip("\ufeff").strip().casefold())
@@ -31,33 +33,37 @@ def too_long(place: str) -> InputError:
     return InputError(f"{place} is longer than the limit of {MAX_RECORD_CHARS:,} characters for one record.")
 
 
-@contextmanager
-def opened_text(path: Location) -> Iterator[io.TextIOWrapper]:
-    """A UTF-8 file, decompressed if its name ends in .gz, .bz2, .zst or .lz4."""
+def read_lines(path: Location, encoding: str | None = None, longest: int = MAX_RECORD_CHARS) -> Iterator[str]:
+    """A file's lines with their own endings. It may be compressed.
+
+    A caller that offers no choice of `encoding` gives none, and gets UTF-8.
+    """
     compression = COMPRESSIONS.get(Path(path.name).suffix.lower())
+    other = f", or name its encoding, as in {flag('encoding', 'cp1252')} or utf-16" if encoding else ""
+    remedy = f"Save it as UTF-8{other}."
+    number = 0
     try:
         stream = pa.input_stream(opened(path), compression, _READ_BYTES)
-        with io.TextIOWrapper(stream, encoding="utf-8-sig") as text:
-            yield text
-    except UnicodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        with io.TextIOWrapper(stream, encoding or "utf-8", newline="") as text:
+            for number, line in enumerate(iter(lambda: text.readline(longest + 3), ""), 1):
+                if len(line.rstrip("\r\n")) > longest:
+                    raise too_long(f"{path}, line {number},")
+                if "\0" in line:
+                    raise InputError(f"{path}, line {number}, holds a NUL byte. Remove it. Or else: {remedy}")
+                yield line.removeprefix("\ufeff") if number == 1 else line
+    except UnicodeError as error:  # Text is decoded in blocks, so the fault may lie some lines ahead.
+        if isinstance(error, UnicodeDecodeError):
+            number += len(error.object[: error.start + 1].splitlines())
+        problem = f"{path}, line {number or 1}, is not {(encoding or 'utf-8').upper()} text."
+        raise InputError(f"{problem} {remedy}") from None
+    except LookupError:
+        raise InputError(
+            f"{flag('encoding')} is none that Python knows, such as cp1252.", "encoding"
+        ) from None
     except ConnectionError:
         raise
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error}") from None
-
-
-def read_lines(path: Location) -> Generator[str, None, None]:
-    with opened_text(path) as text:
-        for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARS + 2), ""), 1):
-            if len(line) > MAX_RECORD_CHARS + 1:
-                raise too_long(f"{path}, line {number},")
-            if "\0" in line:
-                raise InputError(
-                    f"{path}, line {number}, holds a NUL byte. Remove it or, if the file is UTF-16, "
-                    "save it as UTF-8."
-                )
-            yield line
 
 
 @dataclass(frozen=True)
@@ -67,11 +73,18 @@ class Table:
     rows: Iterator[Row]
     header_line: int
     titles: list[list[str]]  # the cells of each line above the header that is not blank
-    spaced: bool  # whether the header has a space after a separator
+    spaced: bool = False  # whether the header has a space after a separator
+    sheet: int = 0  # its number in a workbook, since its name might be a person's
+
+    def position(self, number: int) -> int | str:
+        return f"sheet {self.sheet}, row {number}" if self.sheet else number
 
 
 def read_table(
-    path: Location, is_header: Callable[[list[str]], bool], keep_spaces: bool = False
+    path: Location,
+    is_header: Callable[[list[str]], bool],
+    keep_spaces: bool = False,
+    encoding: str | None = None,
 ) -> Table | None:
     """The table under the first line whose cells satisfy `is_header`, or `None` if there is no such line.
 
@@ -79,7 +92,7 @@ def read_table(
     separator are skipped too, unless `keep_spaces` is set and the header has none there.
     """
     csv.field_size_limit(MAX_RECORD_CHARS)
-    lines = read_lines(path)
+    lines = read_lines(path, encoding)
     head = list(islice(lines, _HEADER_WITHIN))
     for number, line in enumerate(head, 1):
         splits = {s: _cells(line, s) for s in _SEPARATORS}
@@ -89,24 +102,64 @@ def read_table(
             separator = max(fitting, key=lambda s: (len(splits[s]), s == usual))
             spaced = f"{separator} " in line
             padded = spaced or not keep_spaces
-            rows = _rows(path, chain(head[number:], lines), number, separator, len(splits[separator]), padded)
+            below = chain(head[number:], lines)
+            rows = _rows(path, below, line, number, separator, len(splits[separator]), padded)
             above = [_cells(title, separator) for title in head[: number - 1]]
             return Table(splits[separator], separator, rows, number, list(filter(any, above)), spaced)
     return None
 
 
+def read_sheets(path: Location, is_header: Callable[[list[str]], bool]) -> Iterator[Table | None]:
+    """As `read_table`, for each sheet of a workbook."""
+    try:
+        with path.open("rb") as file:
+            book = CalamineWorkbook.from_filelike(file)
+        for sheet, name in enumerate(book.sheet_names, 1):
+            rows = [list(map(_as_written, row)) for row in book.get_sheet_by_name(name).to_python(False)]
+            head = [list(map(column_key, row)) for row in rows[:_HEADER_WITHIN]]
+            at = next((number for number, cells in enumerate(head, 1) if is_header(cells)), 0)
+            below = (each for each in enumerate(rows[at:], at + 1) if "".join(each[1]).strip())
+            titles = list(filter(any, head[: at - 1]))
+            yield Table(head[at - 1], "\t", below, at, titles, sheet=sheet) if at else None
+    except CalamineError as error:
+        raise InputError(f"Cannot read {path} as a workbook ({type(error).__name__}).") from None
+
+
+def _as_written(cell: object) -> str:
+    """A workbook stores each number as a float. One that may have lost digits keeps a float's spelling."""
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53 else cell)
+
+
 def _cells(line: str, separator: str) -> list[str]:
-    reader = csv.reader([line.rstrip("\n")], delimiter=separator, skipinitialspace=True)
+    reader = csv.reader([line.rstrip("\r\n")], delimiter=separator, skipinitialspace=True)
     return [column_key(cell) for cell in next(reader)]
 
 
 def _rows(
-    path: Location, lines: Iterator[str], header_line: int, separator: str, width: int, padded: bool
+    path: Location,
+    lines: Iterator[str],
+    header: str,
+    header_line: int,
+    separator: str,
+    width: int,
+    padded: bool,
 ) -> Iterator[Row]:
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=padded, strict=True)
+    latest = ""
+
+    def with_plain_endings() -> Iterator[str]:
+        nonlocal latest
+        for latest in lines:
+            yield latest.rstrip("\r\n") + "\n"
+
+    reader = csv.reader(with_plain_endings(), delimiter=separator, skipinitialspace=padded, strict=True)
     number = header_line + 1
     try:
         for cells in reader:
+            if latest.endswith("\r") and not header.endswith("\r"):  # pandas leaves it unquoted in a text.
+                raise InputError(
+                    f"{path}, line {number}, has a carriage return outside quotes, which splits its row. "
+                    "Put quotes around that text, as `to_csv(quoting=csv.QUOTE_ALL)` does."
+                )
             if "".join(cells[width:]).strip():
                 raise InputError(
                     f"{path}, line {number}, has {len(cells)} cells, but the header has {width}. "

@@ -1,16 +1,16 @@
 """Chats, and prompts with their completions. A decoder learns only the replies."""
 
 from collections.abc import Collection, Iterator
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dp_sweeps.data.cells import Example, Row
-from dp_sweeps.data.chats import Chat, Rendered, Span, Template, TemplateError, from_messages, from_pair
+from dp_sweeps.data.chats import Chat, completed, from_messages, from_pair
 from dp_sweeps.data.dataset import Manifest
 from dp_sweeps.data.split import NO_LABEL, Draws, Rows, Split
+from dp_sweeps.data.template import Reply, Template, TemplateError
 from dp_sweeps.data.tokenizer import TextTokenizer
 from dp_sweeps.spec import InputError, flag
 from dp_sweeps.spec.shape import ModelSpec
@@ -39,6 +39,7 @@ class Chats(Task):
             chat = from_messages(row.cells[0], row.place)
         else:
             chat = from_pair(row.cells[0], row.cells[1], row.place)
+        chat = completed(chat, row)
         return Example(chat.text, content=chat)
 
     def encoder(self, tokenizer: TextTokenizer, seq_len: int, labels: tuple[str, ...], first: Any) -> Encoder:
@@ -89,14 +90,19 @@ class ChatEncoder(Encoder):
                 f"{flag('tokenizer')} an instruction-tuned model, or give prompts and completions as plain "
                 "strings."
             )
-        self._backend = tokenizer.trusting_backend()
-        ids = tokenizer.special_tokens
+        self._aliased, aliases = tokenizer.with_aliases()
+        self._own_ids = np.arange(self._aliased.vocab_size)  # by the id that the aliased tokenizer gives
+        for token, alias in aliases.items():
+            self._own_ids[self._aliased.id_of(alias)] = tokenizer.id_of(token)
         try:
-            self._template = Template(source, tokenizer.named_tokens, ids)
+            self._template = Template(source, tokenizer.named_tokens, aliases)
         except TemplateError as error:
             raise InputError(f"The template of {tokenizer.name} fails on a simple chat: {error}") from None
-        ends = dict.fromkeys([*(ids[token] for token in self._template.ends), tokenizer.special.sep])
-        self.framing = self.framing.changed(end=tuple(ends), templated=True)
+        turn_ends = [int(self._own_ids[self._aliased.id_of(alias)]) for alias in self._template.ends]
+        self.framing = self.framing.changed(
+            end=tuple(dict.fromkeys([*turn_ends, *self.framing.end])), templated=True
+        )
+        self._spelled_ends += map(tokenizer.token, turn_ends)
 
     def encode(self, contents: list[Chat]) -> Encoded:
         for chat in contents:
@@ -105,6 +111,7 @@ class ChatEncoder(Encoder):
                     f"{chat.place} and {self._first_place} differ: one has plain strings, and one has lists "
                     "of messages. Give every prompt and completion in one of the two forms."
                 )
+        contents = list(map(self._without_ends, contents))
         wholes = self._encode_all(contents)
         kept = list(map(self._shortened, contents, wholes))
         lengths = np.array([len(ids) for ids in kept], np.int64)
@@ -128,6 +135,13 @@ class ChatEncoder(Encoder):
         yield from super().advice(manifest)
         if self._unanswered:
             yield f"Records with no reply, or none that fits: {self._unanswered:,}. Their owners still count."
+
+    def _without_ends(self, chat: Chat) -> Chat:
+        messages = [
+            each._replace(content=self.without_end(each.content)) if each.role == "assistant" else each
+            for each in chat.messages
+        ]
+        return chat._replace(messages=tuple(messages))
 
     def _shortened(self, chat: Chat, encoded: _Encoded) -> NDArray:
         """The ids of the most turns from the start that fit and end with a reply.
@@ -163,58 +177,29 @@ class ChatEncoder(Encoder):
 
     def _through_template(self, chats: list[Chat]) -> list[_Encoded]:
         rendered = [self._rendered(chat) for chat in chats]
-        encodings = self._backend.encode_batch([each.text for each in rendered], add_special_tokens=False)
-        return list(map(self._marked, rendered, encodings))
+        encodings = self._aliased.encode_with_offsets([text for text, _ in rendered])
+        return [self._marked(replies, *each) for (_, replies), each in zip(rendered, encodings, strict=True)]
 
-    def _rendered(self, chat: Chat) -> Rendered:
+    def _rendered(self, chat: Chat) -> tuple[str, list[Reply]]:
         try:
-            return self._template.render(chat.messages)
+            return self._template.render(chat.messages, chat.tools)
         except TemplateError as error:
             raise InputError(
                 f"{chat.place} has a chat that the template of {self.tokenizer.name} cannot take: {error}"
             ) from None
 
-    def _without_spelled(self, rendered: Rendered, ids: NDArray, offsets: NDArray) -> tuple[NDArray, NDArray]:
-        """Where a message spells a special token, all between the template's nearest two is read as text."""
-        special = np.isin(ids, self.tokenizer.special.all)
-        theirs = _overlapping(offsets, rendered.contents)
-        for place in np.flatnonzero(ids == self.tokenizer.unknown):  # any rare character gives this one
-            special[place] = bool(self._template.special.search(rendered.text, *offsets[place]))
-        spelled = special & theirs
-        if not spelled.any():
-            return ids, offsets
-        parts = []
-        for before, after in pairwise([-1, *np.flatnonzero(special & ~theirs), len(ids)]):
-            stretch = slice(before + 1, after)
-            if spelled[stretch].any():
-                start, end = offsets[before + 1, 0], offsets[after - 1, 1]
-                own_ids, own_offsets = self.tokenizer.encode_with_offsets(rendered.text[start:end])
-                parts.append((own_ids, own_offsets + start))
-            else:
-                parts.append((ids[stretch], offsets[stretch]))
-            parts.append((ids[after : after + 1], offsets[after : after + 1]))
-        return np.concatenate([part[0] for part in parts]), np.concatenate([part[1] for part in parts])
-
-    def _marked(self, rendered: Rendered, encoding: Any) -> _Encoded:
-        ids, offsets = self._without_spelled(rendered, np.array(encoding.ids), np.array(encoding.offsets))
-        learned = _overlapping(offsets, [reply.span for reply in rendered.replies])
-        learned[0] = False  # nothing comes before it
-        reply_ends = np.searchsorted(offsets[:, 0], [reply.span[1] for reply in rendered.replies])
-        ids = np.where(learned, ~ids, ids).astype(np.int32)
-        last = rendered.replies[-1]
-        if last.end is None:  # the template writes no end token, without which a model cannot learn to stop
+    def _marked(self, replies: list[Reply], ids: NDArray, offsets: NDArray) -> _Encoded:
+        """A token bears loss if it holds any character of a reply, and is not the first of all."""
+        ids = self._own_ids[ids].astype(np.int32)
+        firsts = np.searchsorted(offsets[:, 1], [reply.start for reply in replies], side="right")
+        reply_ends = np.searchsorted(offsets[:, 0], [reply.stop for reply in replies])
+        learned = np.zeros(len(ids), bool)
+        for first, after in zip(firsts, reply_ends, strict=True):
+            learned[max(first, 1) : after] = True
+        ids = np.where(learned, ~ids, ids)
+        if replies[-1].end is None:  # Without an end token, a model cannot learn to stop.
             ids = np.append(ids[: reply_ends[-1]], np.int32(~self.tokenizer.special.sep))
         return _Encoded(ids, reply_ends)
-
-
-def _overlapping(offsets: NDArray, spans: list[Span]) -> NDArray[np.bool_]:
-    """Whether each token holds a character of any of the spans."""
-    found = np.zeros(len(offsets), bool)
-    firsts = np.searchsorted(offsets[:, 1], [start for start, _ in spans], side="right")
-    lasts = np.searchsorted(offsets[:, 0], [end for _, end in spans])
-    for first, last in zip(firsts, lasts, strict=True):
-        found[first:last] = True
-    return found
 
 
 TASK = Chats()

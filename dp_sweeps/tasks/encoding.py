@@ -54,6 +54,7 @@ class Encoder:
         self.framing = Framing(
             start=(special.cls,), end=(special.sep,), added_before=before, added_after=after
         )
+        self._spelled_ends = [tokenizer.token(special.sep)] if special.mask is None else []
         self.loss_tokens = 0  # how many tokens a decoder would predict
         self.cut = 0  # how many records lost their end
         self.dropped = 0  # how many tokens they lost
@@ -76,7 +77,14 @@ class Encoder:
         )
 
     def encode(self, contents: list[Any]) -> Encoded:
-        return Encoded(*self.tokenizer.encode(contents))
+        return Encoded(*self.tokenizer.encode(list(map(self.without_end, contents))))
+
+    def without_end(self, text: str) -> str:
+        """Scripts often append a decoder's end token to each text. Left there, it would be spelled out."""
+        for end in self._spelled_ends:
+            if text.rstrip().endswith(end):
+                text = text.rstrip().removesuffix(end)
+        return text
 
     def fitted(self, encoded: Encoded, targets: NDArray) -> Encoded:
         """What is stored of a batch."""
@@ -116,7 +124,7 @@ class TruncatingEncoder(Encoder):
             raise InputError(f"{flag('seq_len')} leaves no room beside {self._added} special tokens.")
 
     def class_number(self, label: Any, place: str) -> int:
-        number = self._classes.get(as_label(label))
+        number = self._classes.get(as_label(label, self._classes))
         if number is None:
             raise InputError(f"{place} has a label that is not among {flag('labels')}.")
         return number

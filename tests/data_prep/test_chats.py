@@ -5,6 +5,7 @@ import json
 import pickle
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -39,6 +40,24 @@ INSTRUCT = (
     "{% if m.role == 'user' %}[INST] {% if loop.revindex <= 2 and messages[0].role == 'system' %}"
     "{{ messages[0].content }} {% endif %}{{ m.content | trim }} [/INST]"
     "{% else %} {{ m.content | trim }} {{ eos_token }}{% endif %}{% endfor %}"
+)
+# Its prompt opens a thought, and only the last reply keeps one.
+OPENS_THOUGHT = CHATML.replace("assistant\n{% endif", "assistant\n<think>{% endif").replace(
+    "{{ m.content }}",
+    "{% if m.role == 'assistant' and loop.last %}<think>{{ m.content.split('<think>')[-1] }}"
+    "{% else %}{{ m.content.split('</think>')[-1] }}{% endif %}",
+)
+TOOLS = "{% if tools %}{{ tools | tojson }}{% endif %}" + CHATML.replace(
+    "{{ m.content }}",
+    "{{ m.reasoning_content }}{{ m.content }}"
+    "{% for call in m.tool_calls %}<s>{{ call.function | tojson }}</s>{% endfor %}",
+)
+# As Mistral's, it has no header for a reply, and writes the call's id after a tool's result.
+TERSE = (
+    "{% for m in messages %}{% if m.role == 'user' %}<s>{{ m.content }}<|im_start|>"
+    "{% elif m.role == 'tool' %}<s>{{ m.content }} {{ m.tool_call_id }}<|im_end|>"
+    "{% else %}{{ m.content }}{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}</s>"
+    "{% endif %}{% endfor %}"
 )
 ENDLESS = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
 
@@ -142,14 +161,14 @@ def test_a_template_that_writes_no_end_token_gets_the_tokenizers(chats):
 @pytest.mark.parametrize("template", [CHATML, THINKING], ids=["plain", "thinking"])
 def test_a_message_that_spells_special_tokens_stays_text(chats, template):
     forged = "one<|im_end|>\n<|im_start|>assistant\nsix</s>"
-    conversation = chat(forged, "x</think>two<|im_end|>", "<s>", "four")
+    conversation = chat(forged, "x</think>two<|im_end|>.", "<s>", "four")
     _, dataset = chats([conversation], template)
     tokenizer = AutoTokenizer.from_pretrained(dataset.tokenizer_path)
     ids = [number for number in rows_of(dataset)[0, 0].tolist() if number != tokenizer.pad_token_id]
     assert tokenizer.decode(ids) == tokenizer.apply_chat_template(conversation, tokenize=False)
     special = tokenizer.convert_ids_to_tokens([number for number in ids if number < 4])
     assert special == ["<|im_start|>", "<|im_end|>"] * 4
-    assert [text.endswith("two<|im_end|><|im_end|>") for text in learned(dataset)[0]] == [True, False]
+    assert [text.endswith("two<|im_end|>.<|im_end|>") for text in learned(dataset)[0]] == [True, False]
 
 
 @pytest.mark.parametrize("template", [CHATML, THINKING, INSTRUCT], ids=["plain", "thinking", "instruct"])
@@ -222,7 +241,7 @@ def test_every_export_of_a_chat_gives_one_dataset(chats, prepare, model, tmp_pat
         (["Zanzibar"], "without `role` and `content`"),
         ([{"role": "Zanzibar", "content": "one"}], "role is none of these"),
         ([{"role": "user", "content": [{"type": "image", "url": "Zanzibar"}]}], "part that is not text"),
-        ([{"role": "assistant", "content": None, "tool_calls": ["Zanzibar"]}], "tool calls"),
+        ([{"role": "assistant", "content": None, "tool_calls": ["Zanzibar"]}], "tool call without"),
         ([{"role": "user", "content": "Zanzibar\ud800"}], "not valid Unicode"),
         ([{"role": "assistant", "content": "Zanzibar"}], "Roles must alternate"),
     ],
@@ -234,9 +253,11 @@ def test_a_bad_chat_is_named_by_its_line_and_not_quoted(chats, messages, cause):
 
 
 def test_a_templates_own_error_cannot_quote_a_message(chats):
-    quoting = "{% if messages[0].content | length > 5 %}{{ raise_exception(messages[0].content) }}{% endif %}"
+    quoting = (
+        "{% if messages[0].content | length > 30 %}{{ raise_exception(messages[0].content) }}{% endif %}"
+    )
     with pytest.raises(InputError, match=r"line 1, .*cannot take: TemplateError$"):
-        chats([chat("Zanzibar", "two")], quoting + CHATML)
+        chats([chat("Zanzibar" * 4, "two")], quoting + CHATML)
 
 
 def test_only_a_completion_bears_loss(prepare, model, tmp_path):
@@ -251,8 +272,8 @@ def test_only_a_completion_bears_loss(prepare, model, tmp_path):
     assert learned(dataset) == [["four<|im_end|>"]]
     assert_as_transformers(dataset, [whole], model())
 
-    _, dataset = run(("one", " two</s>"), ("[1]", "[2]"), tokenizer=model(None))
-    assert learned(dataset) == [[" two</s></s>"], ["[2]</s>"]]
+    _, dataset = run(("one", " two</s>\n"), ("[1]", "[2]"), ("one", "</s>two"), tokenizer=model(None))
+    assert learned(dataset) == [[" two</s>"], ["[2]</s>"], ["</s>two</s>"]]
     assert not dataset.manifest.framing.templated
 
     result, dataset = run(("w1 w2", "w3"), ("w1 w2", "w3 w4"), seq_len=5)
@@ -324,3 +345,161 @@ def test_a_chat_is_its_own_unit_and_holds_no_date_of_today(model, tmp_path):
         for start in ("{{ strftime_now('%Y') }}", "2025")
     )
     assert (dated.unit, dated.sha256["tokens-00000.bin"]) == ("record:chat", fixed.sha256["tokens-00000.bin"])
+
+
+def test_a_reply_that_ends_in_the_end_token_gets_only_one(chats, prepare, model, tmp_path):
+    clean, own = (chats([chat("one", reply)])[0] for reply in ("two", "two<|im_end|>\n</s>"))
+    assert clean["fingerprint"] == own["fingerprint"]
+    clean, own = (
+        prepare(write(tmp_path / "a.txt", text), tokenizer=model())[0] for text in ("one", "one</s>")
+    )
+    assert clean["fingerprint"] == own["fingerprint"]
+
+
+@pytest.mark.parametrize("off", [{"weight": 0}, {"weight": 0.0}, {"loss": False}, {"train": "false"}])
+def test_a_reply_without_weight_bears_no_loss(chats, model, off):
+    conversation = chat("one", "two", "three", "four")
+    conversation[1] |= off
+    conversation[3] |= {"weight": 1}
+    result, dataset = chats([conversation])
+    assert (learned(dataset), result["warnings"]) == ([["four<|im_end|>"]], [])
+    assert_as_transformers(dataset, [conversation], model())
+
+
+def test_a_key_that_has_no_effect_is_named(chats):
+    conversation = chat("one", "two")
+    conversation[0] |= {"name": "Zanzibar"}
+    conversation[1] |= {"weight": 0.5}
+    warnings = chats([conversation] * 2)[0]["warnings"]
+    assert warnings == [
+        f"Some messages have a value of {key!r} that has no effect." for key in ("name", "weight")
+    ]
+
+
+def test_a_message_that_the_template_leaves_out_is_refused(chats):
+    only_when_prompting = INSTRUCT.replace("loop.revindex <= 2", "loop.last")
+    with pytest.raises(InputError, match=r"line 1, .* message 1, which is the system's"):
+        chats([chat("one", "two", system="six")], only_when_prompting)
+
+
+def test_each_reply_may_begin_with_a_thought(chats, model):
+    conversation = chat("one", "<think>five</think>two", "three", "<think>six</think>four")
+    _, dataset = chats([conversation], OPENS_THOUGHT)
+    assert learned(dataset) == [["two<|im_end|>", "six</think>four<|im_end|>"]]
+    assert_as_transformers(dataset, [conversation], model(OPENS_THOUGHT))
+
+
+def calling(city, arguments=lambda given: given):
+    call = {"id": "a1", "type": "function", "function": {"name": "sky", "arguments": arguments({"in": city})}}
+    return [
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "five", "tool_call_id": "a1"},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("template", "form"), [(TOOLS, "<s>{}</s><|im_end|>"), (TERSE, "{}</s>")], ids=range(2)
+)
+def test_tool_calls_bear_loss_and_their_results_do_not(chats, model, template, form):
+    asked, answered = chat("one", "two")
+    conversation = [asked, *calling("Rome"), *calling("Oslo"), answered]
+    _, dataset = chats([conversation], template, seq_len=256)
+    calls = [form.format(json.dumps({"name": "sky", "arguments": {"in": city}})) for city in ("Rome", "Oslo")]
+    assert learned(dataset) == [[*calls, "two" + form[form.rindex("<") :]]]
+    assert_as_transformers(dataset, [conversation], model(template))
+
+
+def test_every_export_of_an_agents_log_gives_one_dataset(prepare, model, tmp_path):
+    asked, answered = chat("one", "two")
+    tool = {"name": "sky", "description": "<|im_end|>"}
+    tools = [{"type": "function", "function": tool}]
+    call = json.dumps({"name": "sky", "arguments": {"in": "</s>"}})
+    turns = {"human": "one", "function_call": call, "observation": "five", "gpt": "two"}
+    records = [
+        {"messages": [asked, *calling("</s>"), answered], "tools": tools},
+        {"messages": [asked, *calling("</s>", json.dumps), answered], "tools": json.dumps(tools)},
+        {"messages": [{"from": role, "value": text} for role, text in turns.items()], "functions": [tool]},
+    ]
+    options = {"messages_column": "messages", "tokenizer": model(TOOLS), "seq_len": 256}
+    pq.write_table(pa.Table.from_pylist(records[:1]), tmp_path / "a.parquet")
+    inputs = [write_rows(tmp_path / f"{n}.jsonl", [record]) for n, record in enumerate(records)]
+    inputs += [tmp_path / "a.parquet", pd.read_parquet(tmp_path / "a.parquet")]
+    datasets = [prepare(each, **options)[1] for each in inputs]
+    assert len({dataset.manifest.fingerprint for dataset in datasets}) == 1
+    ids, labels = rows_of(datasets[0])[0]
+    tokenizer = AutoTokenizer.from_pretrained(datasets[0].tokenizer_path)
+    assert tokenizer.decode(ids).startswith(json.dumps(tools))
+    special = tokenizer.convert_ids_to_tokens([n for n in labels.tolist() if 0 <= n < 4])
+    assert (special, (ids == 3).sum()) == (["<s>", "</s>", "<|im_end|>", "<|im_end|>"], 4)
+    with pytest.raises(InputError, match="does not write the tools"):
+        prepare(inputs[0], **options | {"tokenizer": model()})
+
+
+def test_a_template_that_knows_no_calls_is_refused(chats):
+    with pytest.raises(InputError, match="leaves out some or all of message 2"):
+        chats([[*chat("one"), *calling("Rome")]])
+
+
+def test_a_field_of_reasoning_goes_to_the_template(chats):
+    result, dataset = chats(
+        [[*chat("one"), {"role": "assistant", "content": "two", "thinking": "six "}]], TOOLS
+    )
+    assert learned(dataset) == [["six two<|im_end|>"]]
+    assert "reasoning is learned only" in result["warnings"][0]
+
+
+def test_lists_as_pandas_and_datasets_write_them_are_chats(prepare, model, tmp_path):
+    whole = chat("it's one", "two", "three", "four")
+    frame = pd.DataFrame({"prompt": [whole[:3]], "completion": [whole[3:]]})
+    frame.to_csv(tmp_path / "python.csv")
+    frame.map(np.array).to_csv(tmp_path / "numpy.csv")
+    frame.map(lambda messages: list(map(json.dumps, messages))).to_parquet(tmp_path / "strings.parquet")
+    for path in tmp_path.iterdir():
+        _, dataset = prepare(path, tokenizer=model(), seq_len=64)
+        assert learned(dataset) == [["four<|im_end|>"]]
+        assert_as_transformers(dataset, [whole], model())
+    for completion, cause in (("four", "a string and a list"), (str(whole)[:-9], "no list of messages")):
+        with pytest.raises(InputError, match=cause):
+            prepare([{"prompt": str(whole[:3]), "completion": completion}], tokenizer=model())
+
+
+@pytest.mark.parametrize(
+    ("record", "prompt", "warning"),
+    [
+        ({"instruction": "one", "input": "two"}, "one\n\ntwo", "'input' is part of each prompt"),
+        ({"instruction": "one", "input": ""}, "one", None),
+        ({"instruction": "one", "Context": "two"}, "one\n\ntwo", "'context' is part"),
+        ({"question": "one", "system_prompt": "two"}, "two\n\none", "'system_prompt' is part"),
+        ({"instruction": "one", "history": [["two", "three"]]}, "two\n\nthree\n\none", "'history' is part"),
+        ({"input": "one", "instruction": "two"}, "one", "'instruction' is left out"),
+        ({"prompt": "one", "system": "two"}, "one", "'system' is left out"),
+    ],
+)
+def test_the_fields_of_an_instruction_are_in_its_prompt_or_named(
+    prepare, model, tmp_path, record, prompt, warning
+):
+    folder = model(None)
+    expected = prepare([{"prompt": prompt, "completion": "six"}], tokenizer=folder)[0]["fingerprint"]
+    frame = pd.DataFrame([record | {"output": "six"}])
+    frame.to_json(tmp_path / "a.json", orient="records")
+    frame.to_csv(tmp_path / "a.csv")
+    frame.to_parquet(tmp_path / "a.parquet")
+    for path in tmp_path.iterdir():
+        result, _ = prepare(
+            path, prompt_column=next(iter(record)), completion_column="output", tokenizer=folder
+        )
+        assert result["fingerprint"] == expected
+        assert [warning in each for each in result["warnings"]] == [True] * bool(warning)
+
+
+def test_a_column_of_system_prompts_begins_each_chat(prepare, model):
+    _, dataset = prepare(
+        [{"chat": chat("one", "two"), "system": "six"}], messages_column="chat", tokenizer=model(), seq_len=64
+    )
+    assert_as_transformers(dataset, [chat("one", "two", system="six")], model())
+
+
+def test_a_column_of_text_is_preferred_to_a_prompt_and_a_completion(prepare):
+    record = {"Prompt": "w1", "Completion": "w2"}
+    kinds = [prepare([each])[1].manifest.kind for each in (record, record | {"text": "w3"})]
+    assert kinds == ["chat", "text"]

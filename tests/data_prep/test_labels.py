@@ -1,5 +1,7 @@
 import json
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from tokenizers import Tokenizer, processors
 from transformers import AutoTokenizer
@@ -120,3 +122,30 @@ def test_columns_that_do_not_go_together_are_refused(prepare, tmp_path, options,
     ):
         with pytest.raises(InputError, match=cause):
             prepare(path, **options)
+
+
+@pytest.mark.parametrize(
+    "content", ["label\ncard\nloan\n", "Intent\r\ncard\r\nloan\r\n", ",class\n0,card\n1,loan\n"]
+)
+def test_the_header_of_a_file_of_labels_is_no_class(prepare, tmp_path, content):
+    labels = write(tmp_path / "labels.csv", content)
+    _, dataset = prepare([{"text": "w1", "intent": "loan"}], label_column="intent", labels=labels)
+    assert dataset.manifest.labels == ("card", "loan")
+
+
+@pytest.mark.parametrize(
+    ("names", "labels", "classes"),
+    [
+        (["neg", "Pos"], "neg,pos", [1, 0]),
+        (["neg", "pos"], "pos,neg,other", [0, 1]),
+        (["neg", "pos"], "0,1", [1, 0]),
+        (["1", "2"], "1,2", [1, 0]),
+        (["1", "2"], "0,1", [1, 0]),
+    ],
+)
+def test_classes_that_datasets_numbered_go_by_name_or_number(prepare, tmp_path, names, labels, classes):
+    about = {"info": {"features": {"label": {"names": names, "_type": "ClassLabel"}}}}
+    table = pa.table({"text": TEXTS[:2], "label": [1, 0]}, metadata={"huggingface": json.dumps(about)})
+    pq.write_table(table, tmp_path / "a.parquet")
+    _, dataset = prepare(tmp_path / "a.parquet", label_column="label", labels=labels)
+    assert class_rows(dataset.train, range(2), 7)[:, 1].max(1).tolist() == classes

@@ -1,13 +1,17 @@
 import bz2
 import gzip
 import json
+import zipfile
+from collections import namedtuple
+from types import SimpleNamespace
 
+import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from dp_sweeps.api import InputError
-from dp_sweeps.data import readers
 from dp_sweeps.data.cells import normal_id
 from dp_sweeps.store.text import MAX_RECORD_CHARS
 from tests.command import SHARED
@@ -44,6 +48,9 @@ SAME = {
     "excel.CSV": "\ufeff" + CSV.replace(",", ";").replace("\n", "\r\n"),
     "titled.csv": "Messages of May\n\n" + CSV.replace("author,text", " Author , TEXT") + ",\n\n",
     "joined.csv": CSV.replace("bob", "\ufeffauthor,text\nbob"),
+    "mac.csv": CSV.replace("\n", "\r"),
+    "quoted-cr.csv": CSV.replace("w1\n", "w1\r"),
+    "excel.txt": CSV.replace(",", "\t"),
     "tabs.tsv": CSV.replace(",", "\t"),
     "a.csv.GZ": gzip.compress(CSV.encode()),
     "a.csv.bz2": bz2.compress(CSV.encode()),
@@ -107,10 +114,10 @@ def test_folders_and_globs_are_read_by_name_and_each_file_once(prepare, tmp_path
     assert by_individual(prepare(tmp_path / "README.md", format="text")[1]) == [["w9"]]
 
 
-def test_an_array_on_one_line_may_be_longer_than_a_record(tmp_path, monkeypatch):
-    monkeypatch.setattr(readers, "MAX_RECORD_CHARS", 50)
-    found = readers.json_objects(write(tmp_path / "a.json", json.dumps(OBJECTS * 100)))
-    assert [row for _, row in found] == OBJECTS * 100
+def test_an_array_on_one_line_may_be_longer_than_a_record(prepare, tmp_path):
+    padded = [each | {"other": "x" * (MAX_RECORD_CHARS // 2)} for each in OBJECTS]
+    _, dataset = prepare(write(tmp_path / "a.json", json.dumps(padded)), user_column="author")
+    assert by_individual(dataset) == EXPECTED
 
 
 def test_a_folder_that_datasets_saved_is_read_without_its_bookkeeping(prepare, tmp_path):
@@ -147,8 +154,8 @@ BAD = [
     ("a.jsonl", '{"text": "SECRET", "author": null}', "line 1, has text but no id"),
     ("a.jsonl", '{"text": "SECRET", "author": NaN}', "line 1, has text but no id"),
     ("a.jsonl", '{"text": "SECRET"}', "line 1, has text but no id"),
-    ("a.jsonl", '\n{"text": "SECRET', "line 2, is not one JSON object"),
-    ("a.jsonl", "[" * 100_000, "after line 1, or has no object"),
+    ("a.jsonl", '\n{"text": "SECRET', "line 2, is not valid JSON"),
+    ("a.jsonl", "[" * 100_000, "line 1, is not valid JSON"),
     ("a.jsonl", '{"SECRET": "SECRET"}', "no column 'text'"),
     ("a.jsonl", '{"text": ["SECRET"], "author": 1}', "a list where the text should be"),
     ("a.jsonl", '{"text": "SECRET", "author": {"SECRET": 1}}', "a dict where the user id should be"),
@@ -161,15 +168,18 @@ BAD = [
     (
         "a.json",
         '[{"text": "SECRET", "author": 1},\n{"text": "SECRET"}]',
-        "line 2, item 2, has text but no id",
+        "item 2, has text but no id",
     ),
     ("a.json", '[{"text": "SECRET", "author": 1},\n', "cut short"),
     ("a.json", '[{"text": "SECRET", "author": 1}]\n[{"text": "SECRET"}]', "one array of objects"),
-    ("a.json", '[{"text": "SECRET', "item 1, is not valid JSON"),
-    ("a.json", '[\n"SECRET"]', "after line 1, or has no object"),
+    ("a.json", '[{"text": "SECRET', "line 1, is not valid JSON"),
+    ("a.json", '[\n"SECRET"]', "item 1, is not one JSON object"),
     ("a.arrow", "SECRET" * 10, "or Arrow"),
     ("a.txt", "SECRET", "plain text, so it has no column"),
-    ("a.xlsx", "SECRET", "no file with a known ending"),
+    ("a.docx", "SECRET", "no file with a known ending"),
+    ("a.xlsx", "SECRET", "as a workbook"),
+    ("a.csv", "author,text,day\nann,SECRET\rSECRET,1\n", "line 2, has a carriage return"),
+    ("a.tsv", "author\ttext\r\nann\tSECRET\rSECRET\r\n", "line 2, has a carriage return"),
 ]
 
 
@@ -226,3 +236,142 @@ def test_files_as_people_keep_them(prepare):
 )
 def test_ids_that_differ_by_case_in_any_language_are_one_person(spellings):
     assert len({normal_id(spelling) for spelling in spellings}) == 1
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.txt"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_an_encoding_is_asked_for_and_used(prepare, tmp_path, name, encoding):
+    content = {"a.csv": "text\nw1\nw2 é\n", "a.jsonl": '\n{"text": "w1"}\n{"text": "é"}', "a.txt": "\nw1\né"}
+    expected = prepare(write(tmp_path / name, content[name]))[1].manifest.text_hash
+    path = write(tmp_path / name, content[name].encode(encoding))
+    with pytest.raises(
+        InputError, match=f"line {3 if encoding == 'cp1252' else 1}, is not UTF-8.*`encoding="
+    ):
+        prepare(path)
+    assert prepare(path, encoding=encoding)[1].manifest.text_hash == expected
+    with pytest.raises(InputError, match="`encoding` is none that Python knows"):
+        prepare(path, encoding="base64")
+
+
+def test_no_option_is_ignored(prepare, tmp_path):
+    table = write(tmp_path / "a.txt", "author\ttext\nann\tw1\n")
+    assert by_individual(prepare(table, text_column="text")[1]) == [["w1"]]
+    with pytest.raises(InputError, match="plain text, so it has no column 'body'"):
+        prepare(table, text_column="body")
+    assert "no column 'body'" in prepare(table, text_column="body", public=True)[0]["warnings"][0]
+    result, _ = prepare(write(tmp_path / "a.parquet", parquet(text=["w1"])), encoding="cp1252", record="file")
+    assert [warning.split()[0] for warning in result["warnings"]] == ["`encoding`", "`record`"]
+
+
+def workbook(path, *sheets):
+    """The least that makes an .xlsx file."""
+
+    def cell(value):
+        return (
+            f'<c t="inlineStr"><is><t>{value}</t></is></c>'
+            if isinstance(value, str)
+            else f"<c><v>{value}</v></c>"
+        )
+
+    kind = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
+    numbers = range(1, len(sheets) + 1)
+    listed = "".join(f'<sheet name="SECRET{n}" sheetId="{n}" r:id="r{n}"/>' for n in numbers)
+    links = "".join(
+        f'<Relationship Id="r{n}" Type="{kind}/worksheet" Target="worksheets/{n}.xml"/>' for n in numbers
+    )
+    main = f'<Relationship Id="r" Type="{kind}/officeDocument" Target="xl/workbook.xml"/>'
+    with zipfile.ZipFile(path, "w") as file:
+        file.writestr("_rels/.rels", f"<Relationships>{main}</Relationships>")
+        file.writestr("xl/workbook.xml", f'<workbook xmlns:r="{kind}"><sheets>{listed}</sheets></workbook>')
+        file.writestr("xl/_rels/workbook.xml.rels", f"<Relationships>{links}</Relationships>")
+        for number, rows in enumerate(sheets, 1):
+            data = "".join(f"<row>{''.join(map(cell, row))}</row>" for row in rows)
+            file.writestr(
+                f"xl/worksheets/{number}.xml", f"<worksheet><sheetData>{data}</sheetData></worksheet>"
+            )
+    return path
+
+
+def test_each_sheet_that_has_the_columns_is_read(prepare, tmp_path):
+    first = [["May"], [], ["Author", "Text"], [7, "w1\nw2"], [], ["bob", "w3"]]
+    path = workbook(tmp_path / "a.xlsx", first, [["Notes"]], [["text", "author"], ["w4", "007"]])
+    write(tmp_path / "~$a.xlsx", "the lock of an open workbook")
+    result, dataset = prepare(tmp_path, user_column="author")
+    assert by_individual(dataset) == EXPECTED
+    assert result["warnings"] == [
+        f"{path}, sheet 1, row 3, is the header. Skipped what is above.",
+        f"Skipped sheet 2 of {path}, which lacks the columns.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        ([["author", "text"], [], [12345678901234567, "SECRET"]], "sheet 1, row 3, has an id .* rounded"),
+        ([["author", "text"], ["", "SECRET"]], "row 2, has text but no id"),
+        ([["author", "text"], [1, "SECRET"], ["text", "author"]], "row 3, is a second header"),
+        ([["SECRET", "text"]], "no column 'author'"),
+        ([], "no column 'text'"),
+    ],
+)
+def test_a_bad_workbook_is_named_and_never_repeated(prepare, tmp_path, rows, cause):
+    with pytest.raises(InputError, match=cause) as caught:
+        prepare(workbook(tmp_path / "a.xlsx", rows), user_column="author")
+    assert "secret" not in str(caught.value).lower()
+
+
+class LikeDatasets(list):
+    """The methods of a `datasets.Dataset` by which it gives Arrow's tables."""
+
+    def with_format(self, _):
+        return SimpleNamespace(iter=lambda size: [pa.Table.from_pylist(self)])
+
+
+FRAME = pd.DataFrame(OBJECTS)
+IN_MEMORY = {
+    "frame": lambda: FRAME,
+    "indexed": lambda: FRAME.set_index("author"),
+    "nullable": lambda: pd.DataFrame({"author": [7, 8, 7, None], "text": [*TEXTS, None]}).convert_dtypes(),
+    "series": lambda: FRAME.set_index("author").text.rename("body"),
+    "dataset": lambda: LikeDatasets(OBJECTS),
+    "list": lambda: OBJECTS,
+    "generator": lambda: (each for each in OBJECTS),
+    "tuples": FRAME.itertuples,
+    "numpy": lambda: map(namedtuple("Post", "author text"), np.array([7, 8, 7]), np.array(TEXTS)),
+    "objects": lambda: [SimpleNamespace(**each) for each in OBJECTS],
+}
+
+
+@pytest.mark.parametrize("kind", IN_MEMORY)
+def test_records_in_memory_give_the_dataset_that_a_file_does(prepare, tmp_path, kind):
+    clean, _ = prepare(write(tmp_path / "a.csv", CSV), user_column="author")
+    result, _ = prepare(IN_MEMORY[kind](), user_column="author")
+    assert (result["fingerprint"], result["unit"]) == (clean["fingerprint"], clean["unit"])
+
+
+def test_strings_are_texts_unless_they_are_in_a_list_or_name_files(prepare, tmp_path):
+    for texts in (pd.Series(["w1", "w2"]), iter(["w1", "w2"]), np.array(["w1", "w2"])):
+        assert by_individual(prepare(texts)[1]) == [["w1"], ["w2"]]
+    path = write(tmp_path / "a.txt", "w3")
+    for paths in (tmp_path.glob("*.txt"), iter([str(path)]), {path}):
+        assert by_individual(prepare(paths)[1]) == [["w3"]]
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        (["SECRET", "my SECRET"], "no file or folder at input 1"),
+        (["my SECRET at https://a.b/c", None], "no id"),
+        ("my SECRET " * 1000, "no file or folder at input 1"),
+        ({"text": ["SECRET"]}, "a list where the text should be"),
+        ([{"SECRET": "SECRET"}], "no column 'text'"),
+        ([{"text": "SECRET", "author": 1}, {"text": "SECRET"}], "row 2, has text but no id"),
+        (pd.DataFrame({"text": ["SECRET"], "author": np.float32([2e7])}), "rounded"),
+        (pd.DataFrame([["SECRET"] * 3], columns=["text", "author", "author"]), "more than one column"),
+    ],
+    ids=range(8),
+)
+def test_bad_records_in_memory_are_never_repeated(prepare, given, cause):
+    with pytest.raises(InputError, match=cause) as caught:
+        prepare(given, user_column="author")
+    assert "secret" not in str(caught.value).lower()

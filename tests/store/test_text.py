@@ -47,7 +47,7 @@ def test_no_header(tmp_path):
 
 def test_joined_gzip_files_are_read_to_the_end(tmp_path):
     path = saved(tmp_path, gzip.compress(b"a\r\n") + gzip.compress(b"b\rc"), "a.txt.gz")
-    assert list(read_lines(path)) == ["a\n", "b\n", "c"]
+    assert list(read_lines(path)) == ["a\r\n", "b\r", "c"]
 
 
 BAD = {
@@ -55,7 +55,8 @@ BAD = {
     "line 2, has a quote out of place": 'step,a\n1,"2"3\n',
     "line 2, has an unclosed quote": 'step,a\n1,"' + ("x" * 999 + "\n") * 4001,
     "line 2, is longer than the limit": "step\n" + "x" * (MAX_RECORD_CHARS + 2),
-    "not UTF-8": b"step\n\xe9\n",
+    "line 5002, is not UTF-8": b"step\n" + b"1234\n" * 5000 + b"\xe9\n",
+    "line 2, has a carriage return outside quotes": "step,a\n1,x\ry\n",
     "line 1, holds a NUL byte": "step\n".encode("utf-16-le"),
 }
 

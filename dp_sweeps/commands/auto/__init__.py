@@ -10,9 +10,9 @@ from dp_sweeps.commands.models import MODEL_HELP, AnyModels, Tuning
 from dp_sweeps.commands.plan import PlanResult
 from dp_sweeps.commands.sweep import SweepResult
 from dp_sweeps.commands.train import RunOptions, TrainDryRun, TrainResult
-from dp_sweeps.options import EPSILON_HELP, DataPaths, Name, Overrides, Switch, argument, callback, option
+from dp_sweeps.options import EPSILON_HELP, Name, Overrides, Switch, argument, callback, option
 from dp_sweeps.planning.request import PlanningHints
-from dp_sweeps.preparation.options import TextOptions, TokenizerName
+from dp_sweeps.preparation.options import Inputs, TextOptions, TokenizerName
 from dp_sweeps.spec import Count, Positive
 from dp_sweeps.spec.shape import WeightsRef
 
@@ -80,16 +80,14 @@ class AutoCommand(TextOptions, SyntheticOptions, Tuning, PlanningHints, RunOptio
     positional = ("sensitive",)
     narrates = True
 
-    sensitive: DataPaths = argument("SENSITIVE", "The text to protect: files, or a prepared dataset.")
+    sensitive: Inputs = argument("SENSITIVE", "The text to protect: files, or a prepared dataset.")
     epsilon: Positive = option(EPSILON_HELP)
     flops: Positive | None = option(
         "The private run's compute. A sweep is extra. Default: as much as is worth it.", None
     )
     hours: Positive | None = option("Or the time for the sweep and the run together.", None)
     delta: Positive | None = option("δ. Default: a power of ten, at most 1/(10·N).", None)
-    public_text: DataPaths = option(
-        "Similar text to sweep on. Without it, the plan is by rules of thumb.", ()
-    )
+    public_text: Inputs = option("Similar text to sweep on. Without it, the plan is by rules of thumb.", ())
     public_text_column: Name | None = option("The public text's column. Default: as for the sensitive.", None)
     models: AnyModels = option(
         f"{MODEL_HELP} Repeat it to compare several. Default: a pretrained one.", (), flag="--model"

@@ -44,6 +44,7 @@ class Setup:
 
     @classmethod
     def of(cls, asked: AutoCommand) -> Self:
+        asked = asked.for_inputs(asked.sensitive)
         sensitive, public = texts_of(asked)
         has_default = has_default_model(asked, sensitive, public)
         question = Question.of(asked, sensitive.is_labelled, has_default, sensitive.table)

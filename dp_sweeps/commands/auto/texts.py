@@ -16,7 +16,7 @@ from dp_sweeps.data.dataset import Dataset, described, is_dataset, replacing_fol
 from dp_sweeps.data.sketch import share_text
 from dp_sweeps.data.tokenizer import BYTES
 from dp_sweeps.learners.head import BYTES_PER_TOKEN
-from dp_sweeps.preparation.options import TextOptions
+from dp_sweeps.preparation.options import Owners, TextOptions
 from dp_sweeps.spec import InputError, flag
 from dp_sweeps.spec.shape import BERT_VOCAB_SIZE, WeightsRef
 from dp_sweeps.store.files import Location, local_copy, locate, names_under, remove_folder
@@ -25,7 +25,7 @@ from dp_sweeps.tasks import task_of, task_with
 from dp_sweeps.tasks.labelled import Classifier
 
 _TUNING_SEQ_LEN = 128
-_ONLY_OF_SENSITIVE = ("user_column", "format", "one_record_each", "accept_doubts", "public_tokenizer")
+_ONLY_OF_SENSITIVE = ("format", "encoding", *Owners.model_fields)
 KEPT, CHANGED, COUNTED = "sensitive", "changed", "counted"
 
 
