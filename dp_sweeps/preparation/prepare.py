@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dp_sweeps.data import dataset
-from dp_sweeps.data.cells import InputFile
+from dp_sweeps.data.cells import InputFile, person_of
 from dp_sweeps.data.dataset import SHARD_FILE, SKETCH_FILE, TOKENIZER_FOLDER, Manifest
 from dp_sweeps.data.inputs import find_files
 from dp_sweeps.data.readers import Reading, Record, read_records
@@ -53,21 +54,22 @@ Mapper = Callable[[Encoder, Iterator[list[Any]]], Generator[Encoded, None, None]
 
 
 class ShardWriter:
-    def __init__(self, folder: Path, encoder: Encoder, owners: index.Owners, options: Options) -> None:
+    def __init__(self, folder: Path, encoder: Encoder, options: Options) -> None:
         self._folder = folder
         self._encoder = encoder
         self._tokenizer = tokenizer = encoder.tokenizer
-        self._owners = owners
+        self._people: dict[str, int] = {}  # numbered as they first appear. Their ids never reach a disk.
+        self._rows: list[NDArray] = []  # of the index, for each batch
         self._options = options
         self._counts = np.zeros(tokenizer.vocab_size, np.int64)  # of the ids that a model learns
         self.sketcher = Sketcher(sensitive=not options.public)
         self.digest = hashlib.sha256()
         self.shards: list[int] = []  # the number of tokens in each
-        self.records = self.empty = self.tokens = 0
+        self.records = self.empty = self.tokens = self.individuals = 0
         self.looks_templated = False
 
-    def write(self, records: Iterable[Record], mapper: Mapper, progress: Progress) -> None:
-        """Write all the records, or those up to the one that reaches `max_tokens`."""
+    def write(self, records: Iterable[Record], mapper: Mapper, progress: Progress) -> NDArray:
+        """Write all the records, or those up to the one that reaches `max_tokens`. Returns their index."""
         max_tokens = self._options.max_tokens
         waiting: deque[list[Record]] = deque()
 
@@ -81,7 +83,8 @@ class ShardWriter:
                 self._add(waiting.popleft(), encoded, max_tokens)
                 progress(self.tokens)
                 if max_tokens and self.tokens >= max_tokens:
-                    return
+                    break
+        return np.concatenate(self._rows)
 
     @property
     def unknown_share(self) -> float:
@@ -110,7 +113,8 @@ class ShardWriter:
             return
         if not self.shards or self.shards[-1] >= SHARD_TOKENS:
             self.shards.append(0)
-        index.append(self._folder / SHARD_FILE.format(len(self.shards) - 1), tokens)
+        with (self._folder / SHARD_FILE.format(len(self.shards) - 1)).open("ab") as file:
+            file.write(tokens.tobytes())
         self.shards[-1] += len(tokens)
         self.tokens += len(tokens)
         self._counts += np.bincount(self._encoder.learned_ids(tokens), minlength=len(self._counts))
@@ -121,13 +125,14 @@ class ShardWriter:
         kept = np.array([bool(record.text) for record in batch]) if self._encoder.marked else lengths > 0
         self.records += int(kept.sum())
         self.empty += int((~kept).sum())
-        if (
-            not self._options.public
-        ):  # An owner counts even without text, so that N says nothing about the text.
-            kept = np.array([bool(record.user) or not self._owners.by_user for record in batch])
-        starts = self.tokens + np.cumsum(lengths) - lengths
-        users = [batch[number].user for number in np.flatnonzero(kept).tolist()]
-        self._owners.add(users, starts[kept].tolist(), lengths[kept].tolist(), targets[kept].tolist())
+        by_user = self._options.user_column
+        if not self._options.public:  # An owner counts even without text, so N says nothing about the text.
+            kept = np.array([bool(record.user) or not by_user for record in batch])
+        users = [person_of(record.user or "") for record in compress(batch, kept)]
+        numbers = [self._people.setdefault(user, len(self._people)) for user in users if by_user]
+        owners = numbers if by_user else self.individuals + np.arange(len(users))
+        self.individuals = len(self._people) if by_user else self.individuals + len(users)
+        self._rows.append(index.records_of(lengths[kept], targets[kept], owners, self.tokens))
 
 
 def encode_here(encoder: Encoder, batches: Iterator[list[Any]]) -> Generator[Encoded, None, None]:
@@ -185,13 +190,12 @@ def prepare_dataset(
     origin = origin_of(options)
     encoder = task.encoder(tokenizer, options.seq_len, options.labels or task.outputs, first.content)
     with waiting_out_outages(), dataset.replacing_folder(out, private=not options.public) as folder:
-        with index.grouping_by_owner(folder, bool(options.user_column)) as owners:
-            shards = ShardWriter(folder, encoder, owners, options)
-            shards.write(read_records(files, reading, task.read, options.labels), mapper, progress)
-            _refuse_useless(shards, encoder, options)
-            layout = encoder.layout(task.name, options.pack)
-            splits = index.write_splits(folder, owners, layout, encoder.width, hold_out=options.public)
-            doubts = [*reading.doubts, *_doubts_about_one_id(owners.largest_share(), shards.records)]
+        shards = ShardWriter(folder, encoder, options)
+        rows = shards.write(read_records(files, reading, task.read, options.labels), mapper, progress)
+        _refuse_useless(shards, encoder, options)
+        layout = encoder.layout(task.name, options.pack)
+        splits = index.write_splits(folder, rows, layout, encoder.width, hold_out=options.public)
+        doubts = [*reading.doubts, *_doubts_about_one_id(rows["individual"], shards.records)]
         _refuse_doubts(doubts, options)
         sketch = with_vocabulary(shards.sketcher.sketch(), origin, options)
         tokenizer.save(folder / TOKENIZER_FOLDER)
@@ -213,7 +217,7 @@ def prepare_dataset(
             vocab_size=tokenizer.vocab_size,
             unigram_loss=shards.unigram_loss() if options.public else None,
             records=shards.records,
-            individuals=splits.individuals,
+            individuals=shards.individuals,
             shards=tuple(shards.shards),
             train=splits.train,
             eval=splits.eval,
@@ -248,7 +252,8 @@ def _trained(files: list[InputFile], reading: Reading, options: Options) -> Text
         return train_wordpiece(texts(), options.vocab_size or _BERT_VOCAB_SIZE)
 
 
-def _doubts_about_one_id(largest_share: float, records: int) -> Iterator[str]:
+def _doubts_about_one_id(owners: NDArray, records: int) -> Iterator[str]:
+    largest_share = np.bincount(owners).max() / len(owners)
     if largest_share > 0.5 and records >= _ENOUGH_RECORDS:
         yield (
             f"One id owns most of the records: {largest_share:.0%}. Check that {flag('user_column')} "
