@@ -44,7 +44,7 @@ _LAUNCHER_FILE = "~/ray_bootstrap_config.yaml"  # `ray up` leaves it on the head
 _MOST_PATIENCE = 1e6  # seconds. A collective counts its timeout in 32 bits of milliseconds.
 _MOST_NODES = 1000  # A group of workers that has no limit counts as this many.
 _log = logging.getLogger(__name__)
-_loaded: dict[str, Encoder] = {}  # the encoders that this worker has fetched, by fingerprint
+_loaded: dict[str, Encoder] = {}  # the encoders that this worker has fetched, by their references
 Node = dict[str, float]  # a node's resources
 T = TypeVar("T")
 
@@ -275,21 +275,22 @@ def encode_on_cluster(encoder: Encoder, batches: Iterator[list[Any]]) -> Generat
             return encoded or encoder.encode(texts)
 
         for texts in batches:
-            waiting.append((texts, task.remote(encoder.fingerprint, shared, texts)))
+            waiting.append((texts, task.remote(shared, texts)))
             if len(waiting) == _IN_FLIGHT:
                 yield oldest()
         while waiting:
             yield oldest()
 
 
-def _encode(fingerprint: str, shared: list[Any], texts: list[Any]) -> Encoded | None:
+def _encode(shared: list[Any], texts: list[Any]) -> Encoded | None:
     """`shared` wraps a reference, which Ray would otherwise load anew for each batch."""
     import ray
 
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the task holds one core
-    if fingerprint not in _loaded:
-        _loaded[fingerprint] = ray.get(shared[0])
+    key = shared[0].hex()
+    if key not in _loaded:
+        _loaded[key] = ray.get(shared[0])
     try:
-        return _loaded[fingerprint].encode(texts)
+        return _loaded[key].encode(texts)
     except BaseException:  # Ray would log the message, which may quote the text. The driver raises it again.
         return None

@@ -75,21 +75,13 @@ class PrepareCommand(Options, Command):
         mapper = encode_on_cluster if joins() else encode_here
         manifest, doubts, warnings = prepare_dataset(self.inputs, path, options, mapper, self.progress)
         eval_sequences = manifest.eval.sequences if manifest.eval else 0
-        result = {
+        stated = {"name", "public", "records", "individuals", "unit", "seq_len", "tokenizer", "vocab_size"}
+        result = manifest.model_dump(include={*stated, "fingerprint"}) | {
             "path": str(path),
-            "name": manifest.name,
-            "public": manifest.public,
-            "records": manifest.records,
-            "individuals": manifest.individuals,
-            "unit": manifest.unit,
             "sequences": manifest.train.sequences + eval_sequences,
             "eval_sequences": eval_sequences,
             "tokens": sum(manifest.shards),
             "loss_tokens": manifest.loss_tokens or 0,
-            "seq_len": manifest.seq_len,
-            "tokenizer": manifest.tokenizer,
-            "vocab_size": manifest.vocab_size,
-            "fingerprint": manifest.fingerprint,
             "doubts": doubts,
             "warnings": doubts + warnings,
         }

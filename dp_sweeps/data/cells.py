@@ -175,7 +175,7 @@ def as_user(value: Any) -> str:
         if value.isascii() and value.isalnum() and not value.startswith("0"):  # Most ids are this simple.
             return value.lower()
         value = _unwrapped(value.strip())
-    elif isinstance(value, float | np.floating) and np.spacing(abs(value)) > 1:
+    elif isinstance(value, float | np.floating) and math.fabs(value) >= 2 / np.finfo(type(value)).eps:
         raise TypeError(ROUNDED)
     elif isinstance(value, Decimal) and value == value.to_integral_value():
         value = int(value)

@@ -41,7 +41,7 @@ INDEX_ROW = np.dtype([*INDEX_ROW_V1.descr, ("label", "<u4"), ("ends", "?")])
 FIRSTS_ROW = np.dtype("<i8")
 _OURS = re.compile(
     r"(manifest|ledger-address|sketch)\.json|tokens-\d+\.bin|(train|eval)-(index|packs|firsts)\.bin"
-    r"|tokenizer(/tokenizer(_config)?\.json)?|(.*/)?\.DS_Store"
+    r"|tokenizer/tokenizer(_config)?\.json|(.*/)?\.DS_Store"
 )
 
 
@@ -246,12 +246,8 @@ def check_replaceable(out: Location) -> None:
         raise InputError(
             f"{out} cannot be replaced as a whole. Give {flag('out')} a folder inside it.", "out"
         )
-    if isinstance(out, S3Path):
-        names = (file.relative_to(out) for file in out.files())
-    else:
-        names = (entry.relative_to(out).as_posix() for entry in out.rglob("*"))
     ours = is_dataset(out)
-    for name in names:
+    for name in names_under(out):
         if not (ours and _OURS.fullmatch(name)):
             raise InputError(f"{out} holds {name}, which is no part of a dataset. Choose an empty folder.")
 

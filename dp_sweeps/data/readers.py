@@ -6,6 +6,7 @@ import string
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, islice
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,8 @@ Objects = Iterator[tuple[int | str, dict[str, Any]]]  # each row's values, by th
 _ABSENT = object()
 FIELD_WITHIN = 1000  # A column is missing from JSON if none of its first so many objects has it.
 _ROWS_AT_ONCE = 256
+# Numbered lines of plain text are one record while they have the same key.
+_RECORD_KEYS: dict[str, Any] = {"line": itemgetter(0), "paragraph": lambda n: n[1].isspace(), "file": bool}
 _DECODER = json.JSONDecoder(strict=False)
 _FORMS = "Give JSON Lines, with one object on each line, or one array of objects."
 
@@ -80,7 +83,7 @@ def read_rows(file: InputFile, reading: Reading, read: Reader) -> Iterator[tuple
     """Each row, what `read` makes of it, and its user's id. No error quotes a cell."""
     *names, user_name = reading.names
     others = reading.beside
-    for position, record in _READERS[file.format](file, reading):
+    for position, record in _with_columns(file, _READERS[file.format](file, reading), reading):
         cells = tuple(_field(record, name) for name in names)
         keys = {column_key(name): name for name in record} if others else {}
         beside = {key: record[name] for key, name in keys.items() if key in others}
@@ -168,14 +171,9 @@ def _from_text(file: InputFile, reading: Reading) -> Objects:
             )
         reading.warn(f"Plain text has no column {reading.names[0]!r}, so its whole lines are read.")
 
-    def record_of(numbered: tuple[int, str]) -> int:
-        return (
-            numbered[0]
-            if reading.record == "line"
-            else reading.record == "paragraph" and numbered[1].isspace()
-        )
-
-    for _, numbered in groupby(enumerate(read_lines(file.path, file.encoding), 1), record_of):
+    for _, numbered in groupby(
+        enumerate(read_lines(file.path, file.encoding), 1), _RECORD_KEYS[reading.record]
+    ):
         numbers, lines = zip(*islice(numbered, MAX_RECORD_CHARS + 2), strict=True)
         text = "".join(lines)
         if len(text) > MAX_RECORD_CHARS + 1:
@@ -198,13 +196,10 @@ def _tables_with(names: list[str], file: InputFile, reading: Reading) -> list[Ta
 
 def _from_tables(file: InputFile, reading: Reading) -> Objects:
     tables = _tables_with(reading.names, file, reading)
-    if not any(tables) and (
-        file.format == "excel" or any(map(str.strip, read_lines(file.path, file.encoding)))
-    ):
-        nearest = filter(
-            None, _tables_with(reading.names[:1], file, reading) + _tables_with([], file, reading)
-        )
-        _chosen(file, next((table.columns for table in nearest), []), reading)
+    if not any(tables):
+        nearest = [*_tables_with(reading.names[:1], file, reading), *_tables_with([], file, reading)]
+        if any(nearest) or (file.format == "csv" and "".join(read_lines(file.path, file.encoding)).strip()):
+            _chosen(file, next((table.columns for table in nearest if table), []), reading)
     for sheet, table in enumerate(tables, 1):
         if table:
             yield from _from_table(file, table, reading)
@@ -234,10 +229,6 @@ def _from_table(file: InputFile, table: Table, reading: Reading) -> Objects:
 
 
 def _from_json(file: InputFile, reading: Reading) -> Objects:
-    return _with_columns(file, _json_objects(file), reading)
-
-
-def _json_objects(file: InputFile) -> Objects:
     """JSON Lines are read as a stream, and an array as a whole."""
     lines = read_lines(file.path, file.encoding, longest=2**40)
     for number, line in enumerate(lines, 1):
@@ -329,15 +320,12 @@ def _from_memory(file: InputFile, reading: Reading) -> Objects:
 
     def fields_of(record: Any) -> dict[str, Any]:
         """A mapping, a named tuple or an object has fields. Anything else is a text."""
-        if not hasattr(record, "keys"):
-            record = (
-                record._asdict()
-                if hasattr(record, "_asdict")
-                else getattr(record, "__dict__", {"text": record})
-            )
-        return {str(key): None if value is pd.NA else _plain(value) for key, value in dict(record).items()}
+        if hasattr(record, "_asdict"):
+            record = record._asdict()
+        fields = dict(record) if hasattr(record, "keys") else getattr(record, "__dict__", {"text": record})
+        return {str(key): None if value is pd.NA else _plain(value) for key, value in fields.items()}
 
-    return _with_columns(file, enumerate(map(fields_of, given), 1), reading)
+    return enumerate(map(fields_of, given), 1)
 
 
 def _plain(value: Any, feature: Any = None) -> Any:

@@ -155,7 +155,7 @@ class Sketcher:
         self._ids = _Sampler(ID_SAMPLES)
         self._key = machine_key() if sensitive else None
         self._records = 0
-        self._line_hashes = 0
+        self._line_hashes = 0  # their sum, which neither the lines' order nor their grouping changes
 
     def add(self, texts: Sequence[str], users: Sequence[str | None] = ()) -> None:
         """A record without a user is an individual of its own."""
@@ -181,14 +181,9 @@ class Sketcher:
             ids = [user.encode(errors="surrogatepass") for user in chosen]
             self._ids.add(_hashed(ids, np.full(len(ids), weight, np.uint64), key), [None] * len(ids))
 
-    @property
-    def text_hash(self) -> str:
-        """The sum of the lines' hashes, so that neither their order nor their grouping changes it."""
-        return f"{self._line_hashes % 2**128:032x}"
-
     def sketch(self) -> Sketch:
         return Sketch(
-            text_hash=self.text_hash,
+            text_hash=f"{self._line_hashes % 2**128:032x}",
             text=self._text.sample(),
             common=self._text.sample(_MANY_AUTHORS),
             ids=self._ids.sample(),

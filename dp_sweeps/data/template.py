@@ -54,8 +54,8 @@ class Template:
         # A reasoning model's last turn may begin otherwise than its earlier ones.
         self._cues = [self._cue([_ASKED], [_ANSWERED]), self._cue([_ASKED], [_THOUGHT, _ASKED, _ANSWERED])]
         _, replies = self.render([_ASKED, _ANSWERED] * 2)
-        self.ends = [reply.end for reply in reversed(replies) if reply.end]
-        self._call_ends = list(self.ends)
+        self._call_ends = [reply.end for reply in reversed(replies) if reply.end]
+        self.ends = [token for end in self._call_ends for token in aliases if aliases[token] == end]
         with suppress(TemplateError, IndexError):  # Many templates know no tools.
             after_call = self._filled([_marked(_ASKED, 0), _marked(_CALLED, 1)]).rpartition("\ud801")[2]
             self._call_ends += self._alias.findall(after_call)[-1:]

@@ -53,8 +53,6 @@ class TextTokenizer:
         self._backend = backend
         self._roles = dict(roles)
         self.settings = dict(settings or {})
-        self.token = backend.id_to_token
-        self.id_of = backend.token_to_id
         vocabulary = backend.get_vocab()
         ids = {role: vocabulary[token] for role, token in roles.items()}
         added = backend.get_added_tokens_decoder()
@@ -63,6 +61,8 @@ class TextTokenizer:
         self.special = Special(
             pad=ids["pad"], cls=ids[first], sep=ids[last], mask=ids.get("mask"), all=tuple(sorted(every))
         )
+        self.id_of = vocabulary.__getitem__
+        self.end_token = roles[last]
         self.unknown: int | None = ids.get("unk")
         self.vocab_size: int = max(vocabulary.values()) + 1
         self.dtype = token_dtype(self.vocab_size)
@@ -100,18 +100,22 @@ class TextTokenizer:
     def decode(self, ids: list[int]) -> str:
         return str(self._backend.decode(ids))
 
-    def with_aliases(self) -> tuple["TextTokenizer", dict[str, str]]:
-        """A copy that has a further token for each special one, and those aliases. No text can guess them."""
+    def with_aliases(self) -> tuple["TextTokenizer", dict[str, str], NDArray]:
+        """A copy that has a further token for each special one, which no text can guess.
+
+        It comes with those aliases, and with this tokenizer's id for each of the copy's.
+        """
         backend = Tokenizer.from_str(self._backend.to_str())
         backend.post_processor = None  # it may trim the offsets
-        added = backend.get_added_tokens_decoder().values()
-        tokens = [token for token in added if self.id_of(token.content) in self.special.all]
-        aliases = {token.content: f"<{secrets.token_hex(8)}>" for token in tokens}
-        for token in tokens:  # It keeps the settings by which it takes in the spaces around it.
+        added = {n: token for n, token in backend.get_added_tokens_decoder().items() if n in self.special.all}
+        aliases = {token.content: f"<{secrets.token_hex(8)}>" for token in added.values()}
+        for token in added.values():  # It keeps the settings by which it takes in the spaces around it.
             token.content = aliases[token.content]
             token.special = False
-        backend.add_tokens(tokens)
-        return TextTokenizer(backend, self._roles, self.name), aliases
+        backend.add_tokens(list(added.values()))
+        own_ids = np.arange(self.vocab_size + len(added), dtype=np.int32)
+        own_ids[np.array(list(map(backend.token_to_id, aliases.values())))] = list(added)
+        return TextTokenizer(backend, self._roles, self.name), aliases, own_ids
 
     def added_around(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The ids that `tokenizer(text)` puts before a text's own, and after them."""

@@ -35,9 +35,8 @@ def write_splits(folder: Path, records: NDArray, layout: Layout, width: int, hol
     pieces = _cut(records[_is_first(records) | (records["length"] > 0)], width)
     opens = _packed(pieces, width, layout.separators) if layout.packed else np.ones(len(pieces), bool)
     people = _held_out(np.bincount(records["individual"], records["length"])) if hold_out else None
-    held = (
-        _every_fiftieth(np.cumsum(opens) - 1) & hold_out if people is None else people[pieces["individual"]]
-    )
+    sequences = _every_fiftieth(np.cumsum(opens) - 1) & hold_out
+    held = sequences if people is None else people[pieces["individual"]]
     train, train_hash = _write_split(folder, "train", layout, pieces[~held], opens[~held])
     held_out, held_out_hash = _write_split(folder, "eval", layout, pieces[held], opens[held])
     assert train
@@ -129,9 +128,12 @@ def _write_split(
     if not len(pieces):
         return None, digest
     (folder / dataset.INDEX_FILE.format(name)).write_bytes(pieces.data)
-    edges = {dataset.FIRSTS_FILE: is_first[opens]} | ({dataset.PACKS_FILE: opens} if layout.packed else {})
-    for file, begins in edges.items():
-        (folder / file.format(name)).write_bytes(
-            np.flatnonzero(np.append(begins, True)).astype(FIRSTS_ROW).data
-        )
+    (folder / dataset.FIRSTS_FILE.format(name)).write_bytes(_edges(is_first[opens]))
+    if layout.packed:
+        (folder / dataset.PACKS_FILE.format(name)).write_bytes(_edges(opens))
     return SplitSize(sequences=int(opens.sum()), individuals=int(is_first.sum())), digest
+
+
+def _edges(begins: NDArray[np.bool_]) -> bytes:
+    """Where each group begins, and then where the last ends."""
+    return np.flatnonzero(np.append(begins, True)).astype(FIRSTS_ROW).tobytes()

@@ -5,7 +5,7 @@ A model publishes its vocabulary, so that must never come from sensitive text.
 
 import string
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
@@ -87,7 +87,7 @@ def train_wordpiece(texts: Iterable[str], vocab_size: int) -> TextTokenizer:
     learner = Tokenizer(models.WordPiece(unk_token="[UNK]"))
     learner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     trainer = trainers.WordPieceTrainer(vocab_size=vocab_size, special_tokens=fixed, show_progress=False)
-    learner.train_from_iterator(_repeated(words), trainer)
+    learner.train_from_iterator(words.elements(), trainer)
     tokenizer.model = models.WordPiece(learner.get_vocab(with_added_tokens=False), unk_token="[UNK]")
     tokenizer.add_special_tokens(list(_ROLES.values()))
     tokenizer.post_processor = processors.BertProcessing(
@@ -138,10 +138,3 @@ def _alphabet(words: Counter[str], vocab_size: int) -> set[str]:
     least = _RAREST_SHARE * counts.total()
     others = sorted((-n, character) for character, n in counts.items() if character not in alphabet)
     return alphabet.union(character for negated, character in others[:room] if -negated >= least)
-
-
-def _repeated(words: Counter[str]) -> Iterator[str]:
-    """Each word as often as it was counted, since the trainer takes text and not counts."""
-    for word, count in words.items():
-        for done in range(0, count, 1000):
-            yield f"{word} " * min(1000, count - done)

@@ -197,13 +197,13 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_bytes(path: Location, content: bytes) -> Location:
+def write_bytes(path: Location, content: bytes | mmap) -> Location:
     def on_disk() -> None:
         with replacing(path) as scratch:
             scratch.write_bytes(content)
 
     if isinstance(path, S3Path):
-        path.write_bytes(content)
+        path.write_bytes(bytes(content))
     else:
         retry_outages(on_disk)
     return path
@@ -306,19 +306,11 @@ def fetch_unnamed(source: S3Path, sha256: str) -> mmap | None:
 
 def fetch_once(source: S3Path, sha256: str, copy: Path) -> Path | None:
     """Keep a public object as `copy` in the cache. Returns `None`, and keeps nothing, if the hash differs."""
-
-    def fetch() -> None:
-        with scratch_folder() as folder:
-            fetched = folder / copy.name
-            source.download(fetched)
-            if sha256_of(fetched) == sha256:
-                sync(fetched)
-                _move(fetched, copy)
-
     if not copy.exists():
         with file_lock(cache_folder() / "locks" / hashlib.sha256(bytes(copy)).hexdigest()[:32]):
-            if not copy.exists():  # Another process may have fetched it meanwhile.
-                retry_outages(fetch)
+            # Another process may have fetched it meanwhile.
+            if not copy.exists() and (content := fetch_unnamed(source, sha256)):
+                write_bytes(copy, content)
     return copy if copy.exists() else None
 
 

@@ -3,7 +3,6 @@
 Requests use boto3's own credentials, region and endpoint. Its errors become `OSError`s.
 """
 
-import io
 import os
 import re
 import uuid
@@ -118,8 +117,17 @@ class S3Path:
         keys = (each["Key"] for each in self._listing().get("Contents", ()))
         return [replace(self, key=key) for key in keys if not key.endswith("/")]
 
-    def open(self, mode: Literal["rb"]) -> io.BufferedReader:
-        return io.BufferedReader(_Ranges(self), _READ_BYTES)
+    def open(self, mode: Literal["rb"]) -> Any:
+        """It reads one version of the object, by a request for each range, so that it survives an outage."""
+        from fsspec.spec import AbstractBufferedFile
+
+        stat = self.stat()
+
+        class Ranges(AbstractBufferedFile):
+            def _fetch_range(self, start: int, end: int) -> bytes:
+                return self.path.read_bytes(Range=f"bytes={start}-{end - 1}", IfMatch=stat.etag)
+
+        return Ranges(None, self, mode, _READ_BYTES, size=stat.st_size)
 
     def read_bytes(self, **options: str) -> bytes:
         names = {"Bucket": self.bucket, "Key": self.key}
@@ -165,9 +173,9 @@ class S3Path:
 
     def check_writable(self) -> None:
         """Fail now if nothing can be written under this prefix."""
-        names = {"Bucket": self.bucket, "Key": f"{self._prefix}.probe/"}  # no file, should a kill leave it
-        request(self, lambda s3: s3.put_object(**names, Body=b""))
-        request(self, lambda s3: s3.delete_object(**names))
+        probe = self / ".probe/"  # no file, should a kill leave it
+        probe.write_bytes(b"")
+        probe.unlink(missing_ok=True)
 
     def mkdir(self, mode: int = 0, *, parents: bool, exist_ok: bool) -> None:
         """Do nothing: a prefix need not be created, and the bucket controls access to it."""
@@ -184,33 +192,6 @@ class S3Path:
         return request(
             self, lambda s3: s3.get_paginator("list_objects_v2").paginate(**options).build_full_result()
         )
-
-
-class _Ranges(io.RawIOBase):
-    """Reads one version of an object by a ranged request for each read, so that it survives an outage."""
-
-    def __init__(self, path: S3Path) -> None:
-        self._path = path
-        self._stat = path.stat()
-        self._place = 0
-
-    def readable(self) -> bool:
-        return True
-
-    seekable = readable
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._place = offset + (0, self._place, self._stat.st_size)[whence]
-        return self._place
-
-    def readinto(self, buffer: Any) -> int:
-        end = min(self._place + len(buffer), self._stat.st_size)
-        if end <= self._place:
-            return 0
-        content = self._path.read_bytes(Range=f"bytes={self._place}-{end - 1}", IfMatch=self._stat.etag)
-        buffer[: len(content)] = content
-        self._place += len(content)
-        return len(content)
 
 
 @cache

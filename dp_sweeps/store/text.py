@@ -20,6 +20,7 @@ COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 _SEPARATORS = ",;\t|"
 _READ_BYTES = 1 << 20  # on S3, each read is a request
 _HEADER_WITHIN = 50  # lines
+IsHeader = Callable[[list[str]], bool]  # It is given a line's cells, as `column_key` spells them.
 Row = tuple[int, list[str]]  # the number of its first line, and one cell for each column
 
 
@@ -57,9 +58,7 @@ def read_lines(path: Location, encoding: str | None = None, longest: int = MAX_R
         problem = f"{path}, line {number or 1}, is not {(encoding or 'utf-8').upper()} text."
         raise InputError(f"{problem} {remedy}") from None
     except LookupError:
-        raise InputError(
-            f"{flag('encoding')} is none that Python knows, such as cp1252.", "encoding"
-        ) from None
+        raise InputError(f"{flag('encoding')} is none that Python knows, such as cp1252.") from None
     except ConnectionError:
         raise
     except OSError as error:
@@ -81,10 +80,7 @@ class Table:
 
 
 def read_table(
-    path: Location,
-    is_header: Callable[[list[str]], bool],
-    keep_spaces: bool = False,
-    encoding: str | None = None,
+    path: Location, is_header: IsHeader, keep_spaces: bool = False, encoding: str | None = None
 ) -> Table | None:
     """The table under the first line whose cells satisfy `is_header`, or `None` if there is no such line.
 
@@ -101,15 +97,13 @@ def read_table(
             usual = "\t" if ".tsv" in path.name.lower() else ","
             separator = max(fitting, key=lambda s: (len(splits[s]), s == usual))
             spaced = f"{separator} " in line
-            padded = spaced or not keep_spaces
-            below = chain(head[number:], lines)
-            rows = _rows(path, below, line, number, separator, len(splits[separator]), padded)
+            rows = _rows(path, chain(head[number - 1 :], lines), number, separator, spaced or not keep_spaces)
             above = [_cells(title, separator) for title in head[: number - 1]]
             return Table(splits[separator], separator, rows, number, list(filter(any, above)), spaced)
     return None
 
 
-def read_sheets(path: Location, is_header: Callable[[list[str]], bool]) -> Iterator[Table | None]:
+def read_sheets(path: Location, is_header: IsHeader) -> Iterator[Table | None]:
     """As `read_table`, for each sheet of a workbook."""
     try:
         with path.open("rb") as file:
@@ -136,14 +130,11 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _rows(
-    path: Location,
-    lines: Iterator[str],
-    header: str,
-    header_line: int,
-    separator: str,
-    width: int,
-    padded: bool,
+    path: Location, lines: Iterator[str], header_line: int, separator: str, padded: bool
 ) -> Iterator[Row]:
+    """The first of the `lines` is the header."""
+    header = next(lines)
+    width = len(_cells(header, separator))
     latest = ""
 
     def with_plain_endings() -> Iterator[str]:

@@ -1,6 +1,5 @@
 """Where dp-sweeps keeps its records: a workspace, which MLflow only mirrors, and this machine's state."""
 
-import fcntl
 import hashlib
 import logging
 import os
@@ -9,7 +8,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
@@ -266,12 +265,9 @@ def machine_id() -> str:
     return hashlib.sha256(machine_key()).hexdigest()[:16]
 
 
-@contextmanager
-def machine_lock() -> Iterator[None]:
+def machine_lock() -> AbstractContextManager[None]:
     """Wait until no other process on this machine holds it."""
-    with (state_folder() / "key").open("rb") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield
+    return file_lock(state_folder() / "lock")
 
 
 def base_file(sha256: str) -> Path:

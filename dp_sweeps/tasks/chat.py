@@ -90,19 +90,14 @@ class ChatEncoder(Encoder):
                 f"{flag('tokenizer')} an instruction-tuned model, or give prompts and completions as plain "
                 "strings."
             )
-        self._aliased, aliases = tokenizer.with_aliases()
-        self._own_ids = np.arange(self._aliased.vocab_size)  # by the id that the aliased tokenizer gives
-        for token, alias in aliases.items():
-            self._own_ids[self._aliased.id_of(alias)] = tokenizer.id_of(token)
+        self._aliased, aliases, self._own_ids = tokenizer.with_aliases()
         try:
             self._template = Template(source, tokenizer.named_tokens, aliases)
         except TemplateError as error:
             raise InputError(f"The template of {tokenizer.name} fails on a simple chat: {error}") from None
-        turn_ends = [int(self._own_ids[self._aliased.id_of(alias)]) for alias in self._template.ends]
-        self.framing = self.framing.changed(
-            end=tuple(dict.fromkeys([*turn_ends, *self.framing.end])), templated=True
-        )
-        self._spelled_ends += map(tokenizer.token, turn_ends)
+        self._spelled_ends += self._template.ends
+        ends = dict.fromkeys([*map(tokenizer.id_of, self._template.ends), tokenizer.special.sep])
+        self.framing = self.framing.changed(end=tuple(ends), templated=True)
 
     def encode(self, contents: list[Chat]) -> Encoded:
         for chat in contents:
@@ -190,7 +185,7 @@ class ChatEncoder(Encoder):
 
     def _marked(self, replies: list[Reply], ids: NDArray, offsets: NDArray) -> _Encoded:
         """A token bears loss if it holds any character of a reply, and is not the first of all."""
-        ids = self._own_ids[ids].astype(np.int32)
+        ids = self._own_ids[ids]
         firsts = np.searchsorted(offsets[:, 1], [reply.start for reply in replies], side="right")
         reply_ends = np.searchsorted(offsets[:, 0], [reply.stop for reply in replies])
         learned = np.zeros(len(ids), bool)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -54,16 +53,10 @@ class Encoder:
         self.framing = Framing(
             start=(special.cls,), end=(special.sep,), added_before=before, added_after=after
         )
-        self._spelled_ends = [tokenizer.token(special.sep)] if special.mask is None else []
+        self._spelled_ends = [tokenizer.end_token] if special.mask is None else []
         self.loss_tokens = 0  # how many tokens a decoder would predict
         self.cut = 0  # how many records lost their end
         self.dropped = 0  # how many tokens they lost
-
-    @property
-    def fingerprint(self) -> str:
-        """Equal fingerprints mean equal results, so a worker may keep an encoder under it."""
-        parts = (type(self), self.tokenizer.fingerprint, self.tokenizer.settings, self.seq_len, self.labels)
-        return hashlib.sha256(repr((*parts, self.framing)).encode()).hexdigest()[:32]
 
     def layout(self, kind: str, packed: bool = False) -> Layout:
         return Layout(

@@ -84,8 +84,6 @@ def test_the_driver_encodes_what_a_worker_loses(ray, monkeypatch):
     driver = os.getpid()
 
     class Crashing:
-        fingerprint = "crashing"
-
         def encode(self, texts):
             if os.getpid() != driver:
                 os._exit(1)
@@ -98,8 +96,6 @@ def test_reading_stays_a_fixed_way_ahead_and_an_error_stays_out_of_ray(ray, voca
     monkeypatch.setattr(cluster, "LOCAL_BATCHES", 0)
 
     class Quoting:
-        fingerprint = "quoting"
-
         def encode(self, texts):
             raise ValueError(texts)
 

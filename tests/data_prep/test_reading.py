@@ -311,7 +311,7 @@ def test_each_sheet_that_has_the_columns_is_read(prepare, tmp_path):
         ([["author", "text"], ["", "SECRET"]], "row 2, has text but no id"),
         ([["author", "text"], [1, "SECRET"], ["text", "author"]], "row 3, is a second header"),
         ([["SECRET", "text"]], "no column 'author'"),
-        ([], "no column 'text'"),
+        ([], "holds no text"),
     ],
 )
 def test_a_bad_workbook_is_named_and_never_repeated(prepare, tmp_path, rows, cause):
