@@ -128,7 +128,7 @@ def _parsed(cell: Any) -> Any:
     with suppress(ValueError, RecursionError):
         return json.loads(text, strict=False)
     with suppress(SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
-        return ast.literal_eval(text.strip().replace("}\n {", "}, {"))
+        return ast.literal_eval(re.sub(r"(?<=[}'])\n (?=[{'])", ", ", text.strip()))
     return cell
 
 

@@ -220,7 +220,7 @@ def _named(given: StrPath, column: str | None) -> list[Any]:
     if not path.name.lower().endswith(".json"):
         headers = {*_LABEL_HEADERS, column_key(column or "label")}
         table = read_table(path, lambda cells: not headers.isdisjoint(cells))
-        if table and not table.titles and len(lines) > 2:
+        if table and len(lines) > 2 and (_format_of(path) == "csv" or not table.titles):
             place = next(place for place, name in enumerate(table.columns) if name in headers)
             return [cells[place] for _, cells in table.rows]
         return lines[0].split(",") if len(lines) == 1 else lines

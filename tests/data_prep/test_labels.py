@@ -125,7 +125,7 @@ def test_columns_that_do_not_go_together_are_refused(prepare, tmp_path, options,
 
 
 @pytest.mark.parametrize(
-    "content", ["label\ncard\nloan\n", "Intent\r\ncard\r\nloan\r\n", ",class\n0,card\n1,loan\n"]
+    "content", ["label\ncard\nloan\n", "Intent\r\ncard\r\nloan\r\n", "Mine\n,class\n0,card\n1,loan\n"]
 )
 def test_the_header_of_a_file_of_labels_is_no_class(prepare, tmp_path, content):
     labels = write(tmp_path / "labels.csv", content)
