@@ -16,7 +16,6 @@ from dp_sweeps.store.files import Location, StrPath, local_path, locate
 from dp_sweeps.store.s3 import S3Path, is_s3, objects_at
 from dp_sweeps.store.text import COMPRESSIONS, column_key, read_lines, read_table
 
-_PREPARED = "is a prepared dataset already. Give the text that it was made from."
 _FORMATS = {
     ".txt": "text", ".text": "text", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl",
     ".csv": "csv", ".tsv": "csv", ".parquet": "parquet", ".pq": "parquet", ".arrow": "arrow",
@@ -77,8 +76,8 @@ def find_files(
             found[id(typed)] = InputFile(Path(typed), "records", records=typed.given)
             continue
         readable = False
-        listed: list[Location] = [*(_objects(str(typed)) if is_s3(typed) else _expand(typed, remedy))]
-        for file in _without_bookkeeping(listed, warnings):
+        listed: list[Location] = [*(objects_at(str(typed)) if is_s3(typed) else _expand(typed, remedy))]
+        for file in _without_bookkeeping(_without_prepared(listed, typed), warnings):
             if kind := format or _format_of(file):
                 readable = True
                 identity = (file.stat().st_dev, file.stat().st_ino) if isinstance(file, Path) else file
@@ -136,39 +135,31 @@ def _without_bookkeeping(files: list[Location], warnings: list[str]) -> list[Loc
     return kept
 
 
-def _objects(address: str) -> list[S3Path]:
-    """The objects at an S3 address, without those of prepared datasets."""
-    objects = objects_at(address)
-    datasets = [each.parent for each in objects if each.name == MANIFEST_FILE and is_dataset(each.parent)]
-    if S3Path.at(address) in datasets:
-        raise InputError(f"{address} {_PREPARED}")
-    prefixes = tuple((folder / "").key for folder in datasets)
-    return [each for each in objects if not each.key.startswith(prefixes)]
+def _without_prepared(files: list[Location], typed: StrPath) -> list[Location]:
+    datasets = {file.parent for file in files if file.name == MANIFEST_FILE and is_dataset(file.parent)}
+    if locate(typed) in datasets:
+        raise InputError(f"{typed} is a prepared dataset already. Give the text that it was made from.")
+    return [file for file in files if datasets.isdisjoint([file.parent, file.parent.parent])]
 
 
 def _expand(typed: StrPath, remedy: str) -> Iterator[Path]:
     path = local_path(typed)
-    # Unlike a path's own methods, these return False for a name that is too long.
-    if os.path.isdir(path) and is_dataset(path):
-        raise InputError(f"{path} {_PREPARED}")
     if not str(typed).strip():
         raise InputError("An input's name is empty.")
     pattern = os.path.expanduser(str(typed))
+    # Unlike a path's own method, this returns False for a name that is too long.
     matches = [path] if os.path.exists(path) else sorted(map(local_path, glob.glob(pattern, recursive=True)))
     if not matches:
         raise InputError(f"There is no file or folder at {typed}. {remedy}".rstrip())
     for match in matches:
-        if match.is_dir():
-            yield from _walk(match, ())
-        elif not match.is_file():
+        if not (match.is_dir() or match.is_file()):
             raise InputError(f"{match} is not a regular file. Save a pipe's text to a file first.")
-        elif match == path or not any(map(is_dataset, match.parents[:2])):
-            yield match
+        yield from _walk(match, ()) if match.is_dir() else [match]
 
 
 def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
-    """Every file that is neither hidden nor part of a prepared dataset. Links are followed, loops are not."""
-    if is_dataset(folder) or folder.resolve() in above:
+    """Every file that is not hidden. Links are followed, loops are not."""
+    if folder.resolve() in above:
         return
     for entry in sorted(folder.iterdir()):
         if entry.name.startswith((".", "~$")):  # The second is the lock of a workbook that is open.

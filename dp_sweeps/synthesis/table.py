@@ -106,7 +106,7 @@ class _Rows(Labelled):
             return Example("")
         cell = []
         for (column, numbers), value in zip(self._numbers.items(), row.cells[width:], strict=True):
-            if (number := numbers.get(as_label(value))) is None:
+            if (number := numbers.get(as_label(value, numbers))) is None:
                 option = flag("labels" if column == self._table.label_column else "keep")
                 raise InputError(f"{row.place} has no value in {column!r} that {option} lists.")
             cell.append(self._table.values[column][number])
@@ -115,4 +115,6 @@ class _Rows(Labelled):
 
 
 def _transcript(chat: Chat) -> str:
+    if any(message.fields or message.role == "tool" for message in chat.messages):
+        raise TypeError("tool calls or a field of reasoning, which a synthetic chat cannot hold")
     return "\n".join(f"{message.role.title()}: {message.content.strip()}" for message in chat.messages)
