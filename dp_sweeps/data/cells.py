@@ -21,6 +21,7 @@ _VARIATION_SELECTORS = re.compile("[\ufe00-\ufe0f\U000e0100-\U000e01ef]")
 _DOTTED_OR_DOTLESS_I = re.compile("[i\u0131]\u0307?")  # Turkish pairs its cases otherwise than English
 _SPELLED_NUMBER = re.compile(r"-?\d+([.,]0{1,2}|(\.\d+)?e[+-]\d\d)")
 _NO_VALUE = re.compile(r"nan|null|#n/a|#[a-z/0]+[!?]")  # "none" and "NA" may well be classes
+TEXT_FORMATS = ("text", "csv", "jsonl")
 Position = int | str  # a line's or a row's number, or else its whole wording
 
 ROUNDED = (
@@ -47,7 +48,7 @@ class InputFile:
 
     def place(self, position: Position) -> str:
         """The file and the line, for an error message."""
-        noun = "line" if self.format in ("text", "csv", "jsonl") else "row"
+        noun = "line" if self.format in TEXT_FORMATS else "row"
         return (
             f"{self.path}, {position}," if isinstance(position, str) else f"{self.path}, {noun} {position},"
         )
@@ -108,8 +109,6 @@ def plain_text(row: Row) -> Example:
 
 
 def as_string(value: Any, role: str) -> str:
-    if isinstance(value, str) and value.isascii():
-        return value
     text = value.decode() if isinstance(value, bytes) else _spelled(value, role)
     text.encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes
     return text
@@ -191,8 +190,6 @@ def as_user(value: Any) -> str:
 
 def _unwrapped(text: str) -> str | bytes:
     """What a CSV's cell stands for. pandas writes bytes as Python does, and databases write base64."""
-    if text.isalnum():
-        return text
     if kept := _KEPT_AS_TEXT.fullmatch(text):
         return kept[1] or kept[2] or ""
     if _AS_BASE64.fullmatch(text):

@@ -74,9 +74,10 @@ def from_messages(cell: Any, place: str) -> Chat:
 
 def from_pair(prompt: Any, completion: Any, place: str) -> Chat:
     """Two strings or two lists of messages. Only the completion bears loss."""
-    strings = [cell for cell in (prompt, completion) if not _holds_messages(cell)]
+    scalars = [as_string(cell, "text") for cell in (prompt, completion) if not isinstance(cell, list | dict)]
+    strings = [text for text in scalars if not _WRITTEN_CHAT.match(text)]
     if len(strings) == 2:
-        question, answer = (with_plain_newlines(as_string(cell, "text")) for cell in strings)
+        question, answer = map(with_plain_newlines, strings)
         return Chat((Message("user", question, False), Message("assistant", answer, True)), False, place)
     if not all(map(_is_blank, strings)):
         raise TypeError("a string and a list as its prompt and completion. Give two strings, or two lists")
@@ -141,10 +142,6 @@ def _listed(cell: Any, what: str) -> list[Any]:
     if not _is_blank(cell):
         raise TypeError(f"no list of {what}. Write them as JSON{f': {_FORM}' if what == 'messages' else ''}")
     return []
-
-
-def _holds_messages(cell: Any) -> bool:
-    return isinstance(cell, list | dict) or bool(_WRITTEN_CHAT.match(as_string(cell, "text")))
 
 
 def _as_json(value: Any) -> str:

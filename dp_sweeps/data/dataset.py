@@ -85,9 +85,6 @@ class Manifest(Layout):
                 "decoder's loss includes their ends. Prepare it again."
             )
 
-    def write(self, folder: Path) -> None:
-        DATASET.write(folder / MANIFEST_FILE, self.model_dump())
-
 
 def read_manifest(folder: Location) -> Manifest:
     path = folder / MANIFEST_FILE

@@ -59,7 +59,7 @@ class RowCheck:
 
     def __init__(self, file: InputFile, table: Table, text_at: int, user_at: int) -> None:
         """`user_at` is `text_at` where there is no user column."""
-        self._file = file
+        self.place = lambda number: file.place(table.position(number))
         self._table = table
         self._text_at = text_at
         self._user_at = user_at
@@ -78,9 +78,6 @@ class RowCheck:
         self._suspects: dict[int, list[str | None]] = {}  # by line number: each line's key
         self._is_first = True
         self._values: set[tuple[int, str]] = set()  # names that are also data, as a `type` of "text" is
-
-    def place(self, number: int) -> str:
-        return self._file.place(self._table.position(number))
 
     def is_header(self, number: int, cells: list[str]) -> bool:
         """Whether the header comes again, where files were joined. One with other columns is refused."""

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dp_sweeps.data.cells import InputFile, as_label
+from dp_sweeps.data.cells import TEXT_FORMATS, InputFile, as_label
 from dp_sweeps.data.dataset import MANIFEST_FILE, is_dataset
 from dp_sweeps.spec import InputError, flag
 from dp_sweeps.spec.errors import COMMAND_LINE_VARIABLE
@@ -75,26 +75,24 @@ def find_files(
         if isinstance(typed, Records):
             found[id(typed)] = InputFile(Path(typed), "records", records=typed.given)
             continue
-        readable = False
         listed: list[Location] = [*(objects_at(str(typed)) if is_s3(typed) else _expand(typed, remedy))]
-        for file in _without_bookkeeping(_without_prepared(listed, typed), warnings):
+        listed = _without_bookkeeping(_without_prepared(listed, typed), warnings)
+        for file in listed:
             if kind := format or _format_of(file):
-                readable = True
                 identity = (file.stat().st_dev, file.stat().st_ino) if isinstance(file, Path) else file
                 if identity in found:
                     repeated.append(file)
                 found.setdefault(identity, InputFile(file, kind, encoding or "utf-8"))
             else:
                 skipped.append(file)
-        if not readable:
+        if set(listed) <= set(skipped):
             raise InputError(
                 f"{typed} holds no file with a known ending: {', '.join(_FORMATS)}. Text may be compressed "
                 f"({', '.join(COMPRESSIONS)}). For another ending, give {flag('format')}."
             )
     if not found:
         raise InputError("Give at least one file, folder or glob to read.")
-    formats = {file.format for file in found.values()}
-    if encoding and formats.isdisjoint(("text", "csv", "jsonl")):
+    if encoding and not any(file.format in TEXT_FORMATS for file in found.values()):
         warnings.append(f"{flag('encoding')} has no effect, since no input is a text file.")
     if skipped:
         warnings.append(f"Skipped for an unknown ending: {_some(skipped)}.")
@@ -185,20 +183,16 @@ def read_labels(given: StrPath | Sequence[object], column: str | None = None) ->
     names = given if isinstance(given, Sequence) and not isinstance(given, str) else _named(given, column)
     labels = tuple(filter(None, (str(name).strip() for name in names)))
     if len(labels) < 2:
-        raise _bad_labels("needs two labels or more: A,B,… or a file with one on each line.")
+        raise InputError("needs two labels or more: A,B,… or a file with one on each line.")
     spellings: dict[str, str] = {}
     for label in labels:
         spelling = as_label(label)
         if not spelling:
-            raise _bad_labels(f"holds {label!r}, which tables write for no value. Rename that class.")
+            raise InputError(f"holds {label!r}, which tables write for no value. Rename that class.")
         if spelling in spellings:
-            raise _bad_labels(f"holds one class twice, as {spellings[spelling]!r} and {label!r}.")
+            raise InputError(f"holds one class twice, as {spellings[spelling]!r} and {label!r}.")
         spellings[spelling] = label
     return labels
-
-
-def _bad_labels(problem: str) -> InputError:
-    return InputError(f"{flag('labels')} {problem}", field="labels")
 
 
 def _named(given: StrPath, column: str | None) -> list[Any]:
@@ -206,7 +200,7 @@ def _named(given: StrPath, column: str | None) -> list[Any]:
         return given.split(",")
     path = locate(given)
     if not path.is_file():
-        raise _bad_labels(f"takes A,B,… or a file of labels, and there is no file at {given}.")
+        raise InputError(f"takes A,B,… or a file of labels, and there is no file at {given}.")
     lines = [line for line in read_lines(path) if line.strip()]
     if not path.name.lower().endswith(".json"):
         headers = {*_LABEL_HEADERS, column_key(column or "label")}

@@ -11,10 +11,11 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import Self
+from typing import Annotated, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import Field
 
 from dp_sweeps.data.cells import person_of
 from dp_sweeps.data.dataset import SKETCH_FILE, TRAINED_PREFIX, Dataset
@@ -40,12 +41,13 @@ _UNIQUE_ID = re.compile(r".+@.+|(?=.*\d).{16,}")  # An e-mail address or a UUID 
 _ASCII_MARKS = bytes(code for code in range(128) if not chr(code).isalnum() and chr(code) != "\n")
 _BEYOND_ASCII = re.compile(r"[\x80-\U0010ffff]+")
 _DECODED_AT_ONCE = 1000
+_UINT64S = r"^([A-Za-z0-9+/]{32})*([A-Za-z0-9+/]{11}=|[A-Za-z0-9+/]{22}==)?$"  # in base64
 
 
 class Sample(Settings):
     """All of a set's items whose hashes lie in the lowest share `rate` of their range."""
 
-    encoded: str = ""  # the values as uint64, in base64
+    encoded: Annotated[str, Field(pattern=_UINT64S)] = ""
     rate: Positive = 1.0
 
     @classmethod
@@ -73,12 +75,7 @@ class Sketch(Settings):
 
     @classmethod
     def read(cls, file: Location) -> Self:
-        sketch = cls.checked(SKETCH.read(file), f"{file} is damaged")
-        try:
-            _ = sketch.text.values, sketch.common.values, sketch.ids.values, sketch.vocabulary.values
-        except ValueError:
-            raise InputError(f"{file} is damaged.") from None
-        return sketch
+        return cls.checked(SKETCH.read(file), f"{file} is damaged")
 
     def write(self, file: Location) -> None:
         SKETCH.write(file, self.model_dump())

@@ -14,7 +14,7 @@ from dp_sweeps.data.cells import plain_text
 from dp_sweeps.data.inputs import find_files
 from dp_sweeps.data.readers import Reading, read_records
 from dp_sweeps.spec import InputError
-from dp_sweeps.store.files import StrPath, local_path, replacing
+from dp_sweeps.store.files import StrPath, local_path, write_bytes
 
 _PUBLIC_CHARS = 8_000_000
 _MESSAGE_CHARS = 120  # about four of the demo's sequences
@@ -95,5 +95,4 @@ def set_aside(inputs: Sequence[StrPath], text_column: str | None, public: Path, 
 
 
 def _write_lines(path: StrPath, rows: Iterable[dict[str, object]]) -> None:
-    with replacing(local_path(path)) as scratch, scratch.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(row) + "\n" for row in rows)
+    write_bytes(local_path(path), "".join(json.dumps(row) + "\n" for row in rows).encode())

@@ -46,7 +46,7 @@ class Template:
     def __init__(self, source: str, variables: Mapping[str, str], aliases: Mapping[str, str]) -> None:
         """`variables` are those that the template may read, such as `eos_token`."""
         self._source = _DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), source)
-        self._variables = dict(variables)
+        self._variables = variables
         self._aliases = aliases
         any_token = "|".join(map(re.escape, sorted(aliases, key=len, reverse=True)))
         self._special = re.compile(f"(?:{any_token})(?!{_BREAK})")

@@ -57,15 +57,14 @@ class ShardWriter:
     def __init__(self, folder: Path, encoder: Encoder, options: Options) -> None:
         self._folder = folder
         self._encoder = encoder
-        self._tokenizer = tokenizer = encoder.tokenizer
         self._people: dict[str, int] = {}  # numbered as they first appear. Their ids never reach a disk.
         self._rows: list[NDArray] = []  # of the index, for each batch
         self._options = options
-        self._counts = np.zeros(tokenizer.vocab_size, np.int64)  # of the ids that a model learns
+        self._counts = np.zeros(encoder.tokenizer.vocab_size, np.int64)  # of the ids that a model learns
         self.sketcher = Sketcher(sensitive=not options.public)
         self.digest = hashlib.sha256()
         self.shards: list[int] = []  # the number of tokens in each
-        self.records = self.empty = self.tokens = self.individuals = 0
+        self.records = self.empty = self.tokens = 0
         self.looks_templated = False
 
     def write(self, records: Iterable[Record], mapper: Mapper, progress: Progress) -> NDArray:
@@ -84,16 +83,19 @@ class ShardWriter:
                 progress(self.tokens)
                 if max_tokens and self.tokens >= max_tokens:
                     break
-        return np.concatenate(self._rows)
+        rows = np.concatenate(self._rows)
+        if not self._options.user_column:  # Each record is an individual.
+            rows["individual"] = np.arange(len(rows))
+        return rows
 
     @property
     def unknown_share(self) -> float:
-        unknown = self._tokenizer.unknown
+        unknown = self._encoder.tokenizer.unknown
         return 0.0 if unknown is None else float(self._counts[unknown] / self._counts.sum())
 
     def unigram_loss(self) -> float:
         """The entropy of the token frequencies, in nats: the least loss of a model that ignores context."""
-        counts = np.delete(self._counts, self._tokenizer.special.all)
+        counts = np.delete(self._counts, self._encoder.tokenizer.special.all)
         shares = counts[counts > 0] / counts.sum()
         return float(shares @ np.log(1 / shares))
 
@@ -125,13 +127,10 @@ class ShardWriter:
         kept = np.array([bool(record.text) for record in batch]) if self._encoder.marked else lengths > 0
         self.records += int(kept.sum())
         self.empty += int((~kept).sum())
-        by_user = self._options.user_column
         if not self._options.public:  # An owner counts even without text, so N says nothing about the text.
-            kept = np.array([bool(record.user) or not by_user for record in batch])
-        users = [person_of(record.user or "") for record in compress(batch, kept)]
-        numbers = [self._people.setdefault(user, len(self._people)) for user in users if by_user]
-        owners = numbers if by_user else self.individuals + np.arange(len(users))
-        self.individuals = len(self._people) if by_user else self.individuals + len(users)
+            kept = np.array([bool(record.user) or not self._options.user_column for record in batch])
+        users = (person_of(record.user or "") for record in compress(batch, kept))
+        owners = [self._people.setdefault(user, len(self._people)) for user in users]
         self._rows.append(index.records_of(lengths[kept], targets[kept], owners, self.tokens))
 
 
@@ -172,8 +171,13 @@ def prepare_dataset(
     dataset.check_replaceable(out)
     reading = Reading(options.public, options.columns_to_read, options.user_column, options.record, warnings)
     task = options.task
+
+    def preview() -> Iterator[Record]:
+        """The records, without the warnings and doubts that the last pass over them will give."""
+        return read_records(files, replace(reading, warnings=[], doubts=[]), task.read, options.labels)
+
     # A wrong column is reported before any download.
-    first = next((record for record in _preview(files, reading, options) if record.text), None)
+    first = next((record for record in preview() if record.text), None)
     if first is None:
         raise InputError("The input holds no text.")
     if not (options.public or options.user_column or options.one_record_each):
@@ -186,7 +190,7 @@ def prepare_dataset(
             f"{flag('one_record_each', True)}. Someone with ten records would then get several times the "
             "stated ε."
         )
-    tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else _trained(files, reading, options)
+    tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else _trained(preview(), options)
     origin = origin_of(options)
     encoder = task.encoder(tokenizer, options.seq_len, options.labels or task.outputs, first.content)
     with waiting_out_outages(), dataset.replacing_folder(out, private=not options.public) as folder:
@@ -217,7 +221,7 @@ def prepare_dataset(
             vocab_size=tokenizer.vocab_size,
             unigram_loss=shards.unigram_loss() if options.public else None,
             records=shards.records,
-            individuals=shards.individuals,
+            individuals=int(rows["individual"].max()) + 1,
             shards=tuple(shards.shards),
             train=splits.train,
             eval=splits.eval,
@@ -225,7 +229,7 @@ def prepare_dataset(
             loss_tokens=encoder.loss_tokens,
             declared=Declarations() if options.public else declared,
         )
-        manifest.write(folder)
+        dataset.DATASET.write(folder / dataset.MANIFEST_FILE, manifest.model_dump())
         sketch.write(folder / SKETCH_FILE)
         warnings += _advice(manifest, options, encoder, shards, splits.by_individual)
         if dataset.described(out).get("fingerprint", manifest.fingerprint) != manifest.fingerprint:
@@ -233,15 +237,10 @@ def prepare_dataset(
     return manifest, doubts, warnings
 
 
-def _preview(files: list[InputFile], reading: Reading, options: Options) -> Iterator[Record]:
-    """The records, without the warnings and doubts that the last pass over them will give."""
-    return read_records(files, replace(reading, warnings=[], doubts=[]), options.task.read, options.labels)
-
-
-def _trained(files: list[InputFile], reading: Reading, options: Options) -> TextTokenizer:
+def _trained(records: Iterator[Record], options: Options) -> TextTokenizer:
     def texts() -> Iterator[str]:
         size = 0
-        for text, *_ in _preview(files, reading, options):
+        for text, *_ in records:
             if text:
                 yield text
             size += len(text)

@@ -77,7 +77,9 @@ def train_wordpiece(texts: Iterable[str], vocab_size: int) -> TextTokenizer:
     tokenizer = Tokenizer(models.WordPiece(unk_token="[UNK]"))
     tokenizer.normalizer = normalizers.BertNormalizer(lowercase=True)
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-    words = _count_words(_sample(texts, min(_SAMPLE_CHARS, 4000 * vocab_size)), tokenizer)
+    sample = map(tokenizer.normalizer.normalize_str, _sample(texts, min(_SAMPLE_CHARS, 4000 * vocab_size)))
+    splits = map(tokenizer.pre_tokenizer.pre_tokenize_str, sample)
+    words = Counter(word for split in splits for word, _ in split if len(word) <= _LONGEST_WORD)
     alphabet = _alphabet(words, vocab_size)
     words = Counter({word: count for word, count in words.items() if alphabet.issuperset(word)})
     inner = {character for word in words for character in word[1:]}.union(_ASCII)
@@ -111,20 +113,6 @@ def _sample(texts: Iterable[str], budget: int) -> list[str]:
                 stride *= 2
                 size = sum(map(len, kept))
     return kept
-
-
-def _count_words(texts: list[str], tokenizer: Tokenizer) -> Counter[str]:
-    spellings: Counter[str] = Counter()
-    for text in texts:
-        spellings.update(text.replace("\n", " ").split(" "))
-    normalize = tokenizer.normalizer.normalize_str
-    split = tokenizer.pre_tokenizer.pre_tokenize_str
-    words: Counter[str] = Counter()
-    for spelling, count in spellings.items():
-        for word, _ in split(normalize(spelling)):
-            if len(word) <= _LONGEST_WORD:
-                words[word] += count
-    return words
 
 
 def _alphabet(words: Counter[str], vocab_size: int) -> set[str]:

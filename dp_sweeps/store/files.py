@@ -306,11 +306,9 @@ def fetch_unnamed(source: S3Path, sha256: str) -> mmap | None:
 
 def fetch_once(source: S3Path, sha256: str, copy: Path) -> Path | None:
     """Keep a public object as `copy` in the cache. Returns `None`, and keeps nothing, if the hash differs."""
-    if not copy.exists():
-        with file_lock(cache_folder() / "locks" / hashlib.sha256(bytes(copy)).hexdigest()[:32]):
-            # Another process may have fetched it meanwhile.
-            if not copy.exists() and (content := fetch_unnamed(source, sha256)):
-                write_bytes(copy, content)
+    with file_lock(cache_folder() / "locks" / hashlib.sha256(bytes(copy)).hexdigest()[:32]):
+        if not copy.exists() and (content := fetch_unnamed(source, sha256)):
+            write_bytes(copy, content)
     return copy if copy.exists() else None
 
 

@@ -9,7 +9,6 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, Literal, NamedTuple, Self, TypeVar
@@ -215,34 +214,23 @@ def _require_conditions(folder: S3Path) -> None:
 
 def objects_at(address: str) -> list[S3Path]:
     """The object at `address`, or those under that prefix or glob, sorted by name, without hidden ones."""
+    from fsspec.utils import glob_translate
+
     path = S3Path.at(address)
-    parts = path.key.split("/") if path.key else []
-    fixed = next((n for n, part in enumerate(parts) if re.search(r"[*?[]", part)), len(parts))
+    fixed = S3Path(path.bucket, re.sub(r"/?[^/]*[*?[].*", "", path.key))  # the folders before any wildcard
     try:
         if path.is_file():
             return [path]
-        keys = sorted(file.key.split("/") for file in S3Path(path.bucket, "/".join(parts[:fixed])).files())
+        named = re.compile(f"{glob_translate(path.key)}|{glob_translate((path / '**').key)}")
+        files = [file for file in fixed.files() if named.match(file.key)]
     except ConnectionError:
         raise
-    except OSError as error:
+    except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {address}: {error}") from None
-    found = [
-        S3Path(path.bucket, "/".join(names))
-        for names in keys
-        if _matches(parts[fixed:], names[fixed:]) and not any(name.startswith(".") for name in names[fixed:])
-    ]
+    found = [file for file in files if "/." not in f"/{file.relative_to(fixed)}"]
     if not found:
         raise InputError(f"There is nothing at {address}.")
-    return found
-
-
-def _matches(pattern: list[str], names: list[str]) -> bool:
-    """Whether the pattern names this object, or a folder above it. `**` is any number of folders."""
-    if not pattern or not names:
-        return not pattern
-    if pattern[0] == "**":
-        return _matches(pattern[1:], names) or _matches(pattern, names[1:])
-    return fnmatchcase(names[0], pattern[0]) and _matches(pattern[1:], names[1:])
+    return sorted(found, key=lambda file: file.key.split("/"))
 
 
 class ConditionFailed(OSError):

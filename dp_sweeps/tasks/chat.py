@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from dp_sweeps.data.cells import Example, Row
-from dp_sweeps.data.chats import Chat, completed, from_messages, from_pair
+from dp_sweeps.data.chats import Chat, Message, completed, from_messages, from_pair
 from dp_sweeps.data.dataset import Manifest
 from dp_sweeps.data.split import NO_LABEL, Draws, Rows, Split
 from dp_sweeps.data.template import Reply, Template, TemplateError
@@ -106,7 +106,6 @@ class ChatEncoder(Encoder):
                     f"{chat.place} and {self._first_place} differ: one has plain strings, and one has lists "
                     "of messages. Give every prompt and completion in one of the two forms."
                 )
-        contents = list(map(self._without_ends, contents))
         wholes = self._encode_all(contents)
         kept = list(map(self._shortened, contents, wholes))
         lengths = np.array([len(ids) for ids in kept], np.int64)
@@ -131,13 +130,6 @@ class ChatEncoder(Encoder):
         if self._unanswered:
             yield f"Records with no reply, or none that fits: {self._unanswered:,}. Their owners still count."
 
-    def _without_ends(self, chat: Chat) -> Chat:
-        messages = [
-            each._replace(content=self.without_end(each.content)) if each.role == "assistant" else each
-            for each in chat.messages
-        ]
-        return chat._replace(messages=tuple(messages))
-
     def _shortened(self, chat: Chat, encoded: _Encoded) -> NDArray:
         """The ids of the most turns from the start that fit and end with a reply.
 
@@ -153,11 +145,15 @@ class ChatEncoder(Encoder):
 
     def _encode_all(self, chats: list[Chat]) -> list[_Encoded]:
         """A chat with no reply has nothing to learn from, and gets no ids."""
+        chats = [chat._replace(messages=tuple(map(self._unended, chat.messages))) for chat in chats]
         answered = [chat for chat in chats if chat.has_reply]
         encode = self._through_template if self.framing.templated else self._plain
         done = iter(encode(answered) if answered else ())
         nothing = _Encoded(np.zeros(0, np.int32), np.zeros(0))
         return [next(done) if chat.has_reply else nothing for chat in chats]
+
+    def _unended(self, turn: Message) -> Message:
+        return turn._replace(content=self.without_end(turn.content)) if turn.role == "assistant" else turn
 
     def _plain(self, chats: list[Chat]) -> list[_Encoded]:
         """The prompt is tokenised alone, as it will be when the model is asked to complete it."""

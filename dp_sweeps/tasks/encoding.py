@@ -1,7 +1,5 @@
 """Encoders turn records into the values that a dataset stores. `prepare` and `evaluate` both use them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -22,12 +20,12 @@ class Encoded(NamedTuple):
     lengths: NDArray[np.int64]  # how many values each record has
     dropped: NDArray | None = None  # how many tokens of each record `encode` left out, if it leaves any out
 
-    def first(self, records: int) -> Encoded:
+    def first(self, records: int) -> "Encoded":
         lengths = self.lengths[:records]
         dropped = None if self.dropped is None else self.dropped[:records]
         return Encoded(self.tokens[: lengths.sum()], lengths, dropped)
 
-    def truncated(self, most: int) -> Encoded:
+    def truncated(self, most: int) -> "Encoded":
         """With no more than `most` values of each record."""
         starts = np.cumsum(self.lengths) - self.lengths
         within = np.arange(len(self.tokens)) - np.repeat(starts, self.lengths)

@@ -34,7 +34,6 @@ class LanguageHead(Head):
     """A head over the vocabulary. The models compute its cross-entropy themselves, to save memory."""
 
     exports_adapter = True
-    peft_class: str
 
     def loading_code(self, shape: ModelSpec, adapter: bool, base: str) -> str:
         auto = f"AutoModelFor{self.architecture}"
@@ -42,8 +41,9 @@ class LanguageHead(Head):
             code = f"from transformers import {auto}, AutoTokenizer\n\n"
             code += f"model = {auto}.from_pretrained(folder)\n"
         elif shape.pretrained and shape.pretrained.revision:
-            code = f"from peft import {self.peft_class}\nfrom transformers import AutoTokenizer\n\n"
-            code += f'model = {self.peft_class}.from_pretrained(folder, dtype="float32")\n'
+            peft_class = "AutoPeftModelForCausalLM" if shape.causal else "AutoPeftModel"
+            code = f"from peft import {peft_class}\nfrom transformers import AutoTokenizer\n\n"
+            code += f'model = {peft_class}.from_pretrained(folder, dtype="float32")\n'
         else:
             code = f"from peft import PeftModel\nfrom transformers import {auto}, AutoTokenizer\n\n"
             code += f"base = {json.dumps(base, ensure_ascii=False)}  # the folder of the starting weights\n"
@@ -56,7 +56,6 @@ class LanguageHead(Head):
 class MaskedTokens(LanguageHead):
     name = "masked language model"
     architecture = "MaskedLM"
-    peft_class = "AutoPeftModel"
     pipeline = "fill-mask"
     loss_unit = "nats for each masked token"
 
@@ -67,7 +66,6 @@ class MaskedTokens(LanguageHead):
 class NextTokens(LanguageHead):
     name = "causal language model"
     architecture = "CausalLM"
-    peft_class = "AutoPeftModelForCausalLM"
     pipeline = "text-generation"
     loss_unit = "nats for each token"
 

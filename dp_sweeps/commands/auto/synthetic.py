@@ -29,7 +29,7 @@ def _kept(given: Any) -> dict[str, tuple[str, ...]]:
         try:
             kept[column.strip()] = read_labels(values)
         except InputError as error:
-            raise InputError(str(error).replace(flag("labels"), repr(column))) from None
+            raise InputError(f"{column!r} {error}") from None
     return kept
 
 
