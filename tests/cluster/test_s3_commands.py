@@ -125,6 +125,7 @@ def test_auto_keeps_its_datasets_and_its_record_in_the_workspace(train, bucket, 
 def test_a_dry_run_of_a_spec_and_data_on_s3_fetches_nothing(train, bucket, spec, monkeypatch):
     (bucket / "grid.yaml").upload(spec)
     monkeypatch.setattr(S3Path, "download", None)
+    monkeypatch.setattr(S3Path, "download_into", None)
     result = api.sweep(f"{bucket}/grid.yaml", {"data": f"{bucket}/public"}, dry_run=True)
     assert result["models"] == api.sweep(spec, dry_run=True)["models"]
     absent = api.sweep(f"{bucket}/grid.yaml", {"data": f"{bucket}/absent"}, dry_run=True)

@@ -44,8 +44,8 @@ except InputError as error:
 FETCH = """
 from dp_sweeps.data.dataset import Dataset
 from dp_sweeps.store.s3 import S3Path
-download = S3Path.download
-S3Path.download = lambda path, file: (print(path.name), download(path, file))
+download = S3Path.download_into
+S3Path.download_into = lambda path, file: (print(path.name), download(path, file))
 dataset = Dataset.open(sys.argv[1])
 print(flush=True), input()
 print(dataset.train.gather([0]).tolist())
