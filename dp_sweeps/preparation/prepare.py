@@ -8,7 +8,6 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dp_sweeps.data import dataset
-from dp_sweeps.data.cells import InputFile, person_of
+from dp_sweeps.data.cells import InputFile
 from dp_sweeps.data.dataset import SHARD_FILE, SKETCH_FILE, TOKENIZER_FOLDER, Manifest
 from dp_sweeps.data.inputs import find_files
 from dp_sweeps.data.readers import Reading, Record, read_records
@@ -54,11 +53,10 @@ Mapper = Callable[[Encoder, Iterator[list[Any]]], Generator[Encoded, None, None]
 
 
 class ShardWriter:
-    def __init__(self, folder: Path, encoder: Encoder, options: Options) -> None:
+    def __init__(self, folder: Path, encoder: Encoder, owners: index.Owners, options: Options) -> None:
         self._folder = folder
         self._encoder = encoder
-        self._people: dict[str, int] = {}  # numbered as they first appear. Their ids never reach a disk.
-        self._rows: list[NDArray] = []  # of the index, for each batch
+        self._owners = owners
         self._options = options
         self._counts = np.zeros(encoder.tokenizer.vocab_size, np.int64)  # of the ids that a model learns
         self.sketcher = Sketcher(sensitive=not options.public)
@@ -67,8 +65,8 @@ class ShardWriter:
         self.records = self.empty = self.tokens = 0
         self.looks_templated = False
 
-    def write(self, records: Iterable[Record], mapper: Mapper, progress: Progress) -> NDArray:
-        """Write all the records, or those up to the one that reaches `max_tokens`. Returns their index."""
+    def write(self, records: Iterable[Record], mapper: Mapper, progress: Progress) -> None:
+        """Write all the records, or those up to the one that reaches `max_tokens`."""
         max_tokens = self._options.max_tokens
         waiting: deque[list[Record]] = deque()
 
@@ -82,11 +80,7 @@ class ShardWriter:
                 self._add(waiting.popleft(), encoded, max_tokens)
                 progress(self.tokens)
                 if max_tokens and self.tokens >= max_tokens:
-                    break
-        rows = np.concatenate(self._rows)
-        if not self._options.user_column:  # Each record is an individual.
-            rows["individual"] = np.arange(len(rows))
-        return rows
+                    return
 
     @property
     def unknown_share(self) -> float:
@@ -115,8 +109,7 @@ class ShardWriter:
             return
         if not self.shards or self.shards[-1] >= SHARD_TOKENS:
             self.shards.append(0)
-        with (self._folder / SHARD_FILE.format(len(self.shards) - 1)).open("ab") as file:
-            file.write(tokens.tobytes())
+        index.append(self._folder / SHARD_FILE.format(len(self.shards) - 1), tokens)
         self.shards[-1] += len(tokens)
         self.tokens += len(tokens)
         self._counts += np.bincount(self._encoder.learned_ids(tokens), minlength=len(self._counts))
@@ -128,10 +121,10 @@ class ShardWriter:
         self.records += int(kept.sum())
         self.empty += int((~kept).sum())
         if not self._options.public:  # An owner counts even without text, so N says nothing about the text.
-            kept = np.array([bool(record.user) or not self._options.user_column for record in batch])
-        users = (person_of(record.user or "") for record in compress(batch, kept))
-        owners = [self._people.setdefault(user, len(self._people)) for user in users]
-        self._rows.append(index.records_of(lengths[kept], targets[kept], owners, self.tokens))
+            kept = np.array([bool(record.user) or not self._owners.by_user for record in batch])
+        starts = self.tokens + np.cumsum(lengths) - lengths
+        users = [batch[number].user for number in np.flatnonzero(kept).tolist()]
+        self._owners.add(users, starts[kept].tolist(), lengths[kept].tolist(), targets[kept].tolist())
 
 
 def encode_here(encoder: Encoder, batches: Iterator[list[Any]]) -> Generator[Encoded, None, None]:
@@ -194,12 +187,13 @@ def prepare_dataset(
     origin = origin_of(options)
     encoder = task.encoder(tokenizer, options.seq_len, options.labels or task.outputs, first.content)
     with waiting_out_outages(), dataset.replacing_folder(out, private=not options.public) as folder:
-        shards = ShardWriter(folder, encoder, options)
-        rows = shards.write(read_records(files, reading, task.read, options.labels), mapper, progress)
-        _refuse_useless(shards, encoder, options)
-        layout = encoder.layout(task.name, options.pack)
-        splits = index.write_splits(folder, rows, layout, encoder.width, hold_out=options.public)
-        doubts = [*reading.doubts, *_doubts_about_one_id(rows["individual"], shards.records)]
+        with index.grouping_by_owner(folder, bool(options.user_column)) as owners:
+            shards = ShardWriter(folder, encoder, owners, options)
+            shards.write(read_records(files, reading, task.read, options.labels), mapper, progress)
+            _refuse_useless(shards, encoder, options)
+            layout = encoder.layout(task.name, options.pack)
+            splits = index.write_splits(folder, owners, layout, encoder.width, hold_out=options.public)
+            doubts = [*reading.doubts, *_doubts_about_one_id(owners.largest_share(), shards.records)]
         _refuse_doubts(doubts, options)
         sketch = with_vocabulary(shards.sketcher.sketch(), origin, options)
         tokenizer.save(folder / TOKENIZER_FOLDER)
@@ -221,7 +215,7 @@ def prepare_dataset(
             vocab_size=tokenizer.vocab_size,
             unigram_loss=shards.unigram_loss() if options.public else None,
             records=shards.records,
-            individuals=int(rows["individual"].max()) + 1,
+            individuals=splits.individuals,
             shards=tuple(shards.shards),
             train=splits.train,
             eval=splits.eval,
@@ -251,8 +245,7 @@ def _trained(records: Iterator[Record], options: Options) -> TextTokenizer:
         return train_wordpiece(texts(), options.vocab_size or _BERT_VOCAB_SIZE)
 
 
-def _doubts_about_one_id(owners: NDArray, records: int) -> Iterator[str]:
-    largest_share = np.bincount(owners).max() / len(owners)
+def _doubts_about_one_id(largest_share: float, records: int) -> Iterator[str]:
     if largest_share > 0.5 and records >= _ENOUGH_RECORDS:
         yield (
             f"One id owns most of the records: {largest_share:.0%}. Check that {flag('user_column')} "

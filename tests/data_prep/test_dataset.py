@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from dp_sweeps.api import InputError
 from dp_sweeps.data.dataset import Dataset
+from dp_sweeps.preparation import index
 from dp_sweeps.preparation import prepare as preparing
 from tests.data_prep.samples import WORDS, by_individual, next_token_rows, spelled, write, write_jsonl
 
@@ -40,6 +41,8 @@ def test_each_individual_owns_exactly_their_own_words(prepare, tmp_path_factory,
     with pytest.MonkeyPatch.context() as patch:  # the sizes of shards and batches change nothing
         patch.setattr(preparing, "SHARD_TOKENS", 10)
         patch.setattr(preparing, "BATCH_CHARS", 20)
+        patch.setattr(index, "_RECORDS_AT_ONCE", 3)
+        patch.setattr(index, "_SEQUENCES_AT_ONCE", 4)
         again, sharded = prepare(path, user_column="author", seq_len=seq_len, pack=pack)
     order = np.random.default_rng(0).permutation(len(dataset.train))
     assert again["fingerprint"] == result["fingerprint"]
