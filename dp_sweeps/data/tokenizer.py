@@ -1,12 +1,12 @@
-"""A dataset's tokenizer: where it comes from, how it is saved, and turning text into ids."""
+"""A dataset's tokenizer: where it comes from, how it is saved, and turning text into ids quickly."""
 
 import hashlib
 import json
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,13 @@ _GENERIC_CLASS = "PreTrainedTokenizerFast"
 _KEPT = ("chat_template", "model_max_length", "clean_up_tokenization_spaces")  # of tokenizer_config.json
 Roles = dict[str, str]  # each role's token
 Parts = tuple[Tokenizer, Roles, dict[str, Any]]  # The last are the `_KEPT` settings.
+Tokenised = tuple[NDArray, NDArray[np.int64]]  # the ids of all the texts end to end, and how many each has
+_MOST_CHARS = 3_000_000  # about 300,000 words, in 45 MB
+# The last two bytes in UTF-8 of each space beyond ASCII. U+180E was one until Unicode 6.3.
+_SPACE_ENDINGS = [
+    int.from_bytes(space.encode()[-2:])
+    for space in (*filter(str.isspace, map(chr, range(0x80, 0x3001))), "\u180e")
+]
 
 
 class TextTokenizer:
@@ -70,14 +77,18 @@ class TextTokenizer:
         content = [parts["normalizer"], parts["pre_tokenizer"], parts["model"], ids, sorted(every)]
         content.append({number: token.content for number, token in added.items()})
         self.fingerprint = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
+        self._words = WordCache(self._encode_each, self.dtype) if splits_by_word(parts) else None
         self.name = name.replace("{id}", self.fingerprint[:12])
 
     def __reduce__(self) -> tuple[type, tuple]:
         """Unpickle through `__init__`, since a pickled backend forgets `encode_special_tokens`."""
         return TextTokenizer, (self._backend, self._roles, self.name, self.settings)
 
-    def encode(self, texts: list[str]) -> tuple[NDArray, NDArray[np.int64]]:
+    def encode(self, texts: list[str]) -> Tokenised:
         """The ids of all the texts end to end, and how many each text has."""
+        return self._words.encode(texts) if self._words else self._encode_each(texts)
+
+    def _encode_each(self, texts: list[str]) -> Tokenised:
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         lengths = np.fromiter(map(len, encodings), np.int64, len(texts))
         ids = chain.from_iterable([encoding.ids for encoding in encodings])
@@ -253,3 +264,79 @@ def _from_transformers(address: str) -> Parts:
     roles = {role: str(token) for role, token in tokens.items() if token}
     backend = Tokenizer.from_str(loaded.backend_tokenizer.to_str())
     return backend, roles, {key: getattr(loaded, key) for key in _KEPT}
+
+
+def splits_by_word(parts: Mapping[str, Any]) -> bool:
+    """Whether a text's ids are those of its words, end to end, under this tokenizer.json.
+
+    BERT's steps never look across a space. GPT-2's pattern joins a space to what follows it, and to no word
+    before it.
+    """
+    if any(
+        token["rstrip"] or token["content"].split() != [token["content"]] for token in parts["added_tokens"]
+    ):
+        return False
+    splitter = parts["pre_tokenizer"] or {}
+    if parts["normalizer"]:
+        return (parts["normalizer"]["type"], splitter.get("type")) == ("BertNormalizer", "BertPreTokenizer")
+    steps = [step for step in splitter.get("pretokenizers", [splitter]) if step.get("type") != "Digits"]
+    return [(s.get("type"), s.get("use_regex"), s.get("add_prefix_space")) for s in steps] == [
+        ("ByteLevel", True, False)
+    ]
+
+
+class WordCache:
+    """Tokenises each distinct word once. It is only for a tokenizer that `splits_by_word`."""
+
+    def __init__(self, encode: Callable[[list[str]], Tokenised], dtype: np.dtype) -> None:
+        self._encode = encode
+        self._dtype = dtype
+        self._ids: dict[str, bytes] = {}
+        self._chars = 0
+
+    def encode(self, texts: list[str]) -> Tokenised:
+        distinct, which, first_words = _words(texts)
+        stored = self._ids_of(distinct)
+        ids = np.frombuffer(b"".join(stored), self._dtype)
+        sizes = np.fromiter(map(len, stored), np.int64) // self._dtype.itemsize
+        edges = np.concatenate([[0], np.cumsum(sizes[which])])
+        shifts = (np.cumsum(sizes) - sizes)[which] - edges[:-1]
+        return ids[np.arange(edges[-1]) + np.repeat(shifts, sizes[which])], np.diff(edges[first_words])
+
+    def _ids_of(self, words: list[str]) -> list[bytes]:
+        if self._chars > _MOST_CHARS:
+            self._ids = {}  # Another thread goes on with the table that it has.
+            self._chars = 0
+        known = self._ids
+        stored = list(map(known.get, words))
+        places = [place for place, ids in enumerate(stored) if ids is None]
+        tokens, lengths = self._encode([words[place] for place in places])
+        content = tokens.tobytes()
+        edges = [0, *(tokens.itemsize * np.cumsum(lengths)).tolist()]
+        for place, (start, end) in zip(places, pairwise(edges), strict=True):
+            stored[place] = known[words[place]] = content[start:end]
+            self._chars += len(words[place])
+        return stored  # type: ignore[return-value]
+
+
+def _words(texts: list[str]) -> tuple[list[str], NDArray[np.int32], NDArray[np.intp]]:
+    """The distinct words; which of them each word is; and each text's first word, then the number of words.
+
+    A word has the spaces before it, of whatever kind.
+    Arrow is handed buffers, because its conversions from and to other arrays import pandas.
+    """
+    import pyarrow as pa  # It is slow to import, and every command imports this module.
+
+    encoded = [text.encode() for text in texts]
+    content = b"".join(encoded)
+    starts = np.cumsum([0, *map(len, encoded)])
+    values = np.frombuffer(content, np.uint8)
+    spaces = np.flatnonzero((values[2:] == ord(" ")) & (values[1:-1] > ord(" "))) + 2
+    endings = values[spaces - 2].astype(np.uint16) << 8 | values[spaces - 1]
+    is_edge = np.zeros(len(content) + 1, bool)
+    is_edge[starts] = is_edge[spaces[~np.isin(endings, _SPACE_ENDINGS)]] = True
+    edges = np.flatnonzero(is_edge)
+    buffers = [None, pa.py_buffer(edges), pa.py_buffer(content)]
+    words = pa.Array.from_buffers(pa.large_string(), len(edges) - 1, buffers).dictionary_encode()
+    which = np.frombuffer(words.indices.buffers()[1], np.int32, len(words))
+    return words.dictionary.to_pylist(), which, np.searchsorted(edges, starts)

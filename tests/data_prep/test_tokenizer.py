@@ -1,17 +1,22 @@
 import json
 import sys
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from dp_sweeps.api import InputError
 from dp_sweeps.data import stand_in
+from dp_sweeps.data.tokenizer import TextTokenizer, load_tokenizer
 from dp_sweeps.preparation.vocabulary import train_wordpiece
 from tests.data_prep.samples import by_individual, write
 
 BERT = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+PIECES = ["ab", "s", "12", " ", "\n", "\u00a0", "\u2009", "\u3000", "\x85", "\x1f", "'", "朝", "<end>"]
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +91,46 @@ def test_auto_tokenizer_reproduces_the_stored_sequences(prepare, texts, tmp_path
     assert (len(loaded), loaded.mask_token_id) == (400, dataset.manifest.special.mask)
     assert sorted(loaded.all_special_ids) == list(dataset.manifest.special.all)
     assert result["tokenizer"] == public["tokenizer"]
+
+
+AWKWARD = st.sampled_from(["w1", "W12", " ", " ", "\n", "\u00a0", "\u0301", "\x07", "朝", "[SEP]", "'", "Σ"])
+
+
+@given(
+    batches=st.lists(st.lists(st.lists(AWKWARD | st.text(max_size=3)).map("".join), max_size=4), max_size=4)
+)
+def test_remembered_words_give_the_ids_of_whole_texts(vocabulary, batches):
+    tokenizer = load_tokenizer(vocabulary)
+    plain = Tokenizer.from_file(f"{vocabulary}/tokenizer/tokenizer.json")
+    plain.encode_special_tokens = True
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("dp_sweeps.data.tokenizer._MOST_CHARS", 20)
+        for texts in batches:
+            expected = [plain.encode(text, add_special_tokens=False).ids for text in texts]
+            tokens, lengths = tokenizer.encode(texts)
+            assert lengths.tolist() == [len(ids) for ids in expected]
+            assert tokens.tolist() == [number for ids in expected for number in ids]
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["gpt2", "digits-apart"])
+def byte_level(request):
+    """A vocabulary that has merged runs of spaces, so a cut inside one would change the ids."""
+    backend, splitter = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel(add_prefix_space=False)
+    digits = pre_tokenizers.Digits(individual_digits=True)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([digits, splitter]) if request.param else splitter
+    trainer = trainers.BpeTrainer(initial_alphabet=splitter.alphabet(), special_tokens=["<end>"])
+    backend.train_from_iterator(map("".join, product(PIECES, repeat=3)), trainer)
+    return backend, TextTokenizer(backend, dict.fromkeys(("pad", "bos", "eos"), "<end>"), "bytes")
+
+
+def test_remembered_words_give_a_byte_level_tokenizers_ids(byte_level):
+    backend, tokenizer = byte_level
+    texts = ["", *map("".join, product(PIECES, repeat=4)), ""]
+    expected = [encoding.ids for encoding in backend.encode_batch(texts)]
+    tokens, lengths = tokenizer.encode(texts)
+    assert len(tokenizer._words._ids) < len(texts)
+    assert lengths.tolist() == [len(ids) for ids in expected]
+    assert tokens.tolist() == [number for ids in expected for number in ids]
 
 
 def test_text_that_spells_a_special_token_stays_text(prepare, tmp_path):
