@@ -1,12 +1,13 @@
 """The options that say how to read text, and which of them go together."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import combinations
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PlainValidator, ValidationInfo, create_model, model_validator
 
+from dp_sweeps.data.cells import Example
 from dp_sweeps.options import Form, Name, Switch, dataset_path, option, path_or_result
 from dp_sweeps.spec import AnyCase, Count, InputError, Settings, flag
 from dp_sweeps.store.files import StrPath
@@ -78,21 +79,23 @@ class Columns(_TaskColumns):
     def columns_to_read(self) -> dict[str, str | None]:
         return {name: getattr(self, name) for name in self.task.reads(self.given_columns)}
 
-    def for_inputs(self, inputs: Sequence[StrPath]) -> Self:
-        """If no column is named, and the first file has no `text`, take its `prompt` and `completion`."""
+    def columns_in(self, inputs: Sequence[StrPath], columns: Mapping[str, str | None]) -> set[str]:
+        """The columns of the first file, whose header is the line that has `columns`."""
         from dp_sweeps.data.inputs import find_files
         from dp_sweeps.data.readers import Reading, read_rows
 
+        reading = Reading(True, columns)
+        # The input may be a prepared dataset. A real fault comes again when it is read.
+        with suppress(InputError):
+            file = find_files(inputs, self.format, [], encoding=self.encoding)[0]
+            next(read_rows(file, reading, lambda row: Example("")), None)
+        return reading.present
+
+    def for_inputs(self, inputs: Sequence[StrPath]) -> Self:
+        """If no column is named, and the first file has no `text`, take its `prompt` and `completion`."""
         pair = {"prompt_column": "prompt", "completion_column": "completion"}
-        reading = Reading(True, pair)
-        if not self.given_columns:
-            with suppress(
-                InputError
-            ):  # The input may be a dataset. A real fault comes again when it is read.
-                file = find_files(inputs, self.format, [], encoding=self.encoding)[0]
-                next(read_rows(file, reading, self.task.read), None)
-        is_pair = reading.present >= set(pair.values()) and "text" not in reading.present
-        return self.changed(**pair) if is_pair else self
+        present = set() if self.given_columns else self.columns_in(inputs, pair)
+        return self.changed(**pair) if present >= set(pair.values()) and "text" not in present else self
 
     @model_validator(mode="after")
     def _names_the_columns_of_one_task(self) -> Self:

@@ -130,6 +130,13 @@ def test_chats_come_back_whole(asked):
     assert sum(chat[-1]["content"] == "thanks" for chat in chats) > 40
 
 
+def test_a_chat_with_a_tool_is_refused(asked):
+    turns = [{"role": role, "content": "my card"} for role in ("user", "tool", "assistant")]
+    options = {"messages_column": "chat", "one_record_each": True, "synthetic": 5, "out": "a.jsonl"}
+    with pytest.raises(InputError, match="which a synthetic chat cannot hold"):
+        api.auto([{"chat": turns}], **asked | options)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

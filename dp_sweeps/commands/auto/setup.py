@@ -2,13 +2,14 @@
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Self
 
 from dp_sweeps.commands.auto import AutoCommand, AutoDesign, counting
 from dp_sweeps.commands.auto.choices import affordable_params
 from dp_sweeps.commands.auto.design import Calls, design, first_flops, past_in
 from dp_sweeps.commands.auto.job import Job, Question
+from dp_sweeps.commands.auto.synthetic import left_out
 from dp_sweeps.commands.auto.texts import (
     COUNTED,
     KEPT,
@@ -40,7 +41,7 @@ class Setup:
     public: Text
     folder: Location
     stopwatch: Stopwatch
-    warnings: list[str] = field(default_factory=list)  # from preparing the public text
+    warnings: list[str]  # about the columns, and from preparing the public text
 
     @classmethod
     def of(cls, asked: AutoCommand) -> Self:
@@ -51,7 +52,8 @@ class Setup:
         name = name_of(asked.sensitive[0], asked.name)
         folder = refuse_job_tempdir(asked.home.root, "The workspace") / "auto" / name
         stopwatch = Stopwatch(lambda model: asked.progress({"stage": "design", "update": {"model": model}}))
-        return cls(asked, question, sensitive, public, folder, stopwatch)
+        warnings = left_out(asked, sensitive.table) if sensitive.table else []
+        return cls(asked, question, sensitive, public, folder, stopwatch, warnings)
 
     def begin(self) -> tuple[Job, Calls]:
         """The stored job, if it had the same question and texts. Once ε is spent, another needs `again`."""
@@ -159,7 +161,7 @@ class Setup:
             progress({"stage": "prepare", "update": {"encoder": encoder}})
         sensitive, public, prepared = prepare_both(job, self.sensitive, self.public, self.asked, self.folder)
         if prepared:
-            self.warnings = prepared["warnings"]
+            self.warnings = list(dict.fromkeys(self.warnings + prepared["warnings"]))
             progress({"stage": "prepare", "result": prepared})
         datasets = {"sensitive": sensitive, "public": public}
         fingerprints = {kind: dataset.manifest.fingerprint for kind, dataset in datasets.items() if dataset}

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from dp_sweeps.synthesis.table import Table
 
 _MOST_RECORDS = 1_000_000
+_MOST_NAMED = 100  # columns
 
 
 def _kept(given: Any) -> dict[str, tuple[str, ...]]:
@@ -81,3 +82,17 @@ def table_of(asked: "AutoCommand") -> "Table | None":
         values=values,
         judge=asked.judge or ENCODER,
     )
+
+
+def left_out(asked: "AutoCommand", table: "Table") -> list[str]:
+    """A warning that names the other columns. A JSON key can be data, so a job's log does not get them."""
+    from dp_sweeps.store.text import column_key
+    from dp_sweeps.store.workspace import in_a_job
+
+    kept = {column_key(name) for name in (*table.content.values(), *table.values)}
+    others = sorted(asked.columns_in(asked.sensitive, table.content) - kept - {""})
+    names = "all the other columns" if in_a_job() else ", ".join(map(repr, others[:_MOST_NAMED]))
+    warning = (
+        f"These columns are left out of the new records: {names}. To have one, give it as {flag('keep')}."
+    )
+    return [warning] if others else []
