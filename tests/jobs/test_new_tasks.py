@@ -1,7 +1,6 @@
-"""The tasks on the development page, each added to a copy of the package as one file and one line."""
+"""The example tasks of the development page, each added to a copy of the package as one file and one line."""
 
 import json
-import re
 import shutil
 import subprocess
 import sys
@@ -55,10 +54,9 @@ def folder(tmp_path_factory, weights, records):
     """Where both tasks were prepared, trained and evaluated."""
     folder = tmp_path_factory.mktemp("new-tasks")
     shutil.copytree(ROOT / "dp_sweeps", folder / "dp_sweeps")
-    page = (ROOT / "docs/reference/development.md").read_text(encoding="utf-8")
     the_list = folder / "dp_sweeps/tasks/__init__.py"
-    for name, code in re.findall(r"```python\n# dp_sweeps/tasks/(\w+).py\n(.*?)```", page, re.DOTALL):
-        (folder / f"dp_sweeps/tasks/{name}.py").write_text(code)
+    for name in ("scored", "tagged"):
+        shutil.copy(ROOT / f"tests/jobs/example_tasks/{name}.py", folder / "dp_sweeps/tasks")
         if f'"{name}",' not in the_list.read_text():
             the_list.write_text(the_list.read_text().replace('"labelled",', f'"labelled",\n    "{name}",'))
     as_table(records).to_csv(folder / "sensitive.csv", index=False)
