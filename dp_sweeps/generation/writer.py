@@ -54,6 +54,9 @@ class Writer:
         if model.config.model_type == "llama" and placement.rounds(model.config.hidden_size):
             for weight in model.parameters():  # Its buffers, which give the positions, stay exact.
                 weight.data = weight.data.bfloat16()
+        if head := model.get_output_embeddings():
+            # Given a slice of the last positions, torch would copy this layer's weights for every row.
+            head.register_forward_pre_hook(lambda _, given: given[0].contiguous())
         self._decoder = Decoder(
             model.to(placement.device), text, framing.end, options.temperature, options.top_p
         )

@@ -12,7 +12,7 @@ from dp_sweeps.synthesis.table import Table
 COUNTS, JUDGE, EVIDENCE = "counts", "judge", "evidence"  # Each is the first word of its release's name.
 CANDIDATES = 1.25, 4  # the fewest and the most, for each record that is kept
 SAMPLING_SHARE = 0.35  # of a budget in hours
-_SAMPLING_COST = 0.5  # the time to write a record, over the time to train on one
+_SAMPLING_COST = 0.25  # the time to write a record, over the time to train on one
 
 
 def side_releases(table: Table, epsilon: float, delta: float) -> list[dict[str, Any]]:

@@ -68,12 +68,12 @@ def evidence(
     }
     real = as_shares(released["sums"][len(names) :] / _LENGTHS_WEIGHT, trained)
     own = np.bincount(np.searchsorted(edges, _lengths(texts)), minlength=len(real)) / len(texts)
-    spans = [f"{low + 1} to {high}".removesuffix(f" to {low + 1}") for low, high in pairwise([0, *edges])] + [f"over {edges[-1]}"]
+    spans = [f"{low + 1} to {high}" if high > low + 1 else str(high) for low, high in pairwise([0, *edges])]
     return figures | {
         "held_out": held_out,
         "is_closer": any(_exceeds(figures[name], figures[f"held_out_{name}"]) for name in names[-2:]),
         "columns": columns,
-        "lengths": _side_by_side(spans, real, own),
+        "lengths": _side_by_side([*spans, f"over {edges[-1]}"], real, own),
     }
 
 
