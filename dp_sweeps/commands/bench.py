@@ -65,8 +65,12 @@ class BenchCommand(Command):
     steps: Count | None = option("Timed steps, of which the median counts. Default: 3 to 9.", None)
     bands: Bands = option("Time correlated noise in this many bands.", 1)
     device: Device = option("Where to run the model.", "auto")
-    precision: str | None = option("Default: bf16 on a GPU that has it.", None, metavar="float32|bf16")
-    compile: Switch | None = option("Default: only on a GPU.", None, flag="--compile/--no-compile")
+    precision: str | None = option(
+        "The precision. Default: bf16 where it is faster.", None, metavar="float32|bf16"
+    )
+    compile: Switch | None = option(
+        "Compile the step. Default: only on a GPU.", None, flag="--compile/--no-compile"
+    )
     progress: Callable[[str], None] = callback("Called with each model's name before it is timed.")
 
     def run(self) -> BenchResult:

@@ -74,7 +74,7 @@ class PredictCommand(InWorkspace):
     layers: Counts | None = option("The depth that goes with the parameters. Default: as measured.", None)
     batch_size: Counts | None = option("Examples in a step. Default: the sweep's.", None)
     bands: Counts | None = option(f"{BANDS_HELP} Default: the fewest measured.", None)
-    optimizer: Optimizer | None = option("Default: the sweep's.", None)
+    optimizer: Optimizer | None = option("The optimizer. Default: the sweep's.", None)
     seq_len: Count | None = option("Which of the law's sequence lengths, if it has several.", None)
 
     def run(self) -> PredictResult:

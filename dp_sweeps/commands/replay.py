@@ -30,9 +30,9 @@ class AimOptions(Settings):
     heading: ClassVar[str] = "The private run's budget, which fills in what a spec leaves out"
 
     epsilon: Real | None = option("The private run's ε.", None)
-    delta: Real | None = option("Its δ. Default: 1e-8.", None)
-    individuals: Count | None = option("Its number of individuals.", None)
-    flops: Real | None = option("Its compute.", None)
+    delta: Real | None = option("The private run's δ. Default: 1e-8.", None)
+    individuals: Count | None = option("The private run's number of individuals.", None)
+    flops: Real | None = option("The private run's compute, in FLOPs.", None)
 
 
 class AdaptiveOptions(Settings):

@@ -35,7 +35,7 @@ class _OverBudgets(InWorkspace):
 
     law: AnyLaw | None = argument("LAW", f"{LAW_HELP} Without one, only the accounting is analysed.", None)
     epsilons: Amounts | None = option("An ε to analyse. Repeat it for several.", None, flag="--epsilon")
-    delta: Real | None = option("Their δ, below 1/N. Default: the sweep's, or 1e-8.", None)
+    delta: Real | None = option("The δ for every ε, below 1/N. Default: the sweep's, or 1e-8.", None)
     individuals: Amounts | None = option(
         "A number of individuals. Repeat it for several.", None, metavar="COUNT"
     )

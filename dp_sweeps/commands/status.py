@@ -37,7 +37,7 @@ class StatusCommand(InWorkspace):
 
     positional = ("name",)
 
-    name: SweepName | None = argument("SWEEP", "Default: every sweep.", None)
+    name: SweepName | None = argument("SWEEP", "The sweep to show. Default: every sweep.", None)
 
     def run(self) -> StatusResult:
         home = self.home

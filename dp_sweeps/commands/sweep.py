@@ -82,7 +82,7 @@ class SweepCommand(AimOptions, AdaptiveOptions, InWorkspace):
     allow_sensitive: Switch = option("Sweep on sensitive text, giving up its privacy for good.", False)
     other_people: Switch = option("Declare that no one here is in a sensitive dataset.", False)
     replay: CurvesPath | None = option(
-        "Train nothing: replay an adaptive sweep on these.", None, only="terminal"
+        "Train nothing, and replay an adaptive sweep on these curves.", None, only="terminal"
     )
     seeds: Seeds | None = option("How many times to replay. Default: 10.", None, only="terminal")
     progress: Callable[[Any], None] = callback("Called about once a second, also from another thread.")

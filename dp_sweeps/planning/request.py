@@ -42,7 +42,7 @@ class PlanOptions(PlanningHints):
         "How batches are drawn. Default: the best.", None
     )
     bands: Bands | None = option(f"{BANDS_HELP} Default: the best.", None)
-    optimizer: Optimizer | None = option("The paper used adam. Default: the best.", None)
+    optimizer: Optimizer | None = option("The optimizer: adam or adamw. Default: the best.", None)
     seq_len: Count | None = option("Tokens in a sequence. Default: the law's best, or with no law 512.", None)
 
 

@@ -42,7 +42,9 @@ TokenizerName = Annotated[
 
 class FileFormat(Settings):
     format: FormatName | None = option("The format of the files. Default: by each file's ending.", None)
-    encoding: Name | None = option("That of text files, such as cp1252 or utf-16. Default: utf-8.", None)
+    encoding: Name | None = option(
+        "The encoding of text files, such as cp1252 or utf-16. Default: utf-8.", None
+    )
 
 
 if TYPE_CHECKING:
@@ -144,7 +146,7 @@ class Options(TextOptions):
         flag="--public/--sensitive",
     )
     name: Annotated[Name, Field(max_length=200)] = option(
-        "Its name in the ledger. Default: the folder's.", ""
+        "The data's name in the ledger. Default: the folder's.", ""
     )
     seq_len: Annotated[Count, Field(ge=3, le=2**20)] = option(
         "Tokens in a sequence, with [CLS] and [SEP].", 512

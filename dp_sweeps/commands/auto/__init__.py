@@ -85,8 +85,8 @@ class AutoCommand(TextOptions, SyntheticOptions, Tuning, PlanningHints, RunOptio
     flops: Positive | None = option(
         "The private run's compute. A sweep is extra. Default: as much as is worth it.", None
     )
-    hours: Positive | None = option("Or the time for the sweep and the run together.", None)
-    delta: Positive | None = option("δ. Default: a power of ten, at most 1/(10·N).", None)
+    hours: Positive | None = option("The time for all the work, in place of the compute.", None)
+    delta: Positive | None = option("δ, the allowance for ε to fail. Default: at most 1/(10·N).", None)
     public_text: Inputs = option("Similar text to sweep on. Without it, the plan is by rules of thumb.", ())
     public_text_column: Name | None = option("The public text's column. Default: as for the sensitive.", None)
     models: AnyModels = option(
@@ -94,7 +94,9 @@ class AutoCommand(TextOptions, SyntheticOptions, Tuning, PlanningHints, RunOptio
     )
     name: str | None = option("The data's name in the ledger and workspace. Default: the file's.", None)
     seq_len: Count | None = option("Tokens in a sequence. Default: from noisy counts of the lengths.", None)
-    tokenizer: TokenizerName | None = option("Default: the model's, or one trained on the public text.", None)
+    tokenizer: TokenizerName | None = option(
+        "A tokenizer. Default: the model's, or one trained on the public text.", None
+    )
     vocab_size: Count | None = option(
         "The size of a tokenizer that is trained. Default: by the compute.", None
     )

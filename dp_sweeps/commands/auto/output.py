@@ -32,7 +32,7 @@ def _show_design(design: "AutoDesign") -> None:
         counted = f"Noisy counts come first, take ε = {epsilon:g} of that, and choose the real length."
         rows.append(("", f"{counted} With shorter records, the same number of passes takes less time."))
     else:
-        rows.append(("", "Longer plain text is split, and other records are cut. `prepare` counts them."))
+        rows.append(("", "A longer record is cut, unless it is plain text without labels, which is split."))
     if swept := design["sweep"]:
         cost = f"{swept['flops']:.2g} FLOPs, about {show_duration(swept['seconds'] or 0)}"
         models = ", ".join(row["model"] for row in swept["models"])
