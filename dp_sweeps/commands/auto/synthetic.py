@@ -93,6 +93,6 @@ def left_out(asked: "AutoCommand", table: "Table") -> list[str]:
     others = sorted(asked.columns_in(asked.sensitive, table.content) - kept - {""})
     names = "all the other columns" if in_a_job() else ", ".join(map(repr, others[:_MOST_NAMED]))
     warning = (
-        f"These columns are left out of the new records: {names}. To have one, give it as {flag('keep')}."
+        f"These columns are left out of the new records: {names}. {flag('keep')} adds any but the author's."
     )
     return [warning] if others else []
