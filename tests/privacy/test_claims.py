@@ -35,7 +35,7 @@ def test_the_headline_covers_every_run_and_gives_way_to_a_budget(tmp_path, capsy
     assert second.headline.epsilon == adaptive > both
     opening = markdown(second).split("\n\n")[1]
     assert f"**ε = {adaptive}, δ = 1e-06**" in opening
-    assert "chosen after seeing another" in opening
+    assert "chosen after seeing another" in markdown(second).split("\n\n")[2]
     path = written(second, tmp_path)
     AccountCommand.show(api.account(statement=path))
     assert f"Guarantee          ε = {adaptive}" in capsys.readouterr().out
@@ -53,7 +53,7 @@ def test_after_a_sweep_the_headline_is_infinite(tmp_path):
     ledger(tmp_path).note_sweep("grid")
     made = statement(ledger(tmp_path), gaussian(3))
     assert (made.composed_epsilon, made.headline.epsilon) == (None, None)
-    assert "**ε = ∞" in markdown(made)
+    assert "no guarantee of differential privacy (ε = ∞" in markdown(made)
 
 
 def test_a_statement_of_version_1_is_given_the_new_figures():

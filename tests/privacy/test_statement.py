@@ -190,7 +190,7 @@ def test_every_entry_is_closed_to_earlier_releases(tmp_path):
     book = ledger(tmp_path)
     for name, own in (("before", gaussian(3)), ("banded", banded(batch_size=2500)), ("after", gaussian(3))):
         book.reserve(name, own, DELTA)
-    assert [json.loads(path.read_text())["version"] for path in sorted(book.folder.glob("0*"))] == [4, 4, 4]
+    assert [json.loads(path.read_text())["version"] for path in sorted(book.folder.glob("0*"))] == [5, 5, 5]
 
 
 def test_the_text_states_every_item_and_neither_form_has_the_hash(tmp_path):
@@ -260,7 +260,7 @@ def test_the_command_exits_with_1_on_a_tampered_figure(tmp_path):
 @pytest.mark.parametrize(
     ("name", "value", "cause"),
     [
-        ("version", 5, "version 5"),
+        ("version", 6, "version 6"),
         ("delta", 0, "δ must"),
         ("mechanism", None, "mechanism"),
         ("adjacency", "replace-one", "adjacency"),

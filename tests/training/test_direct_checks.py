@@ -142,14 +142,14 @@ def test_an_excess_of_the_size_of_rounding_is_refused(monkeypatch, precision, se
     assert "moved the clipped sum" in faults_of(job_of(), precision=precision)
 
 
-def test_kernels_that_follow_the_batchs_size_pass_only_as_bf16_rounding(monkeypatch):
+def test_kernels_that_follow_the_batchs_size_are_caught_on_a_cpu_in_either_precision(monkeypatch):
     def rounding_by_size(self, *given, forward=Embedding.forward):
         x_BSD = forward(self, *given)
         error_SD = torch.randn(x_BSD.shape[1:], generator=torch.Generator().manual_seed(len(x_BSD)))
         return x_BSD * (1 + 0.2 * error_SD)
 
     monkeypatch.setattr(Embedding, "forward", rounding_by_size)
-    assert faults_of(job_of(), precision="bf16") == ""
+    assert "moved the clipped sum" in faults_of(job_of(), precision="bf16")
     assert "moved the clipped sum" in faults_of(job_of(), precision="float32")
 
 

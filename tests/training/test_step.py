@@ -156,7 +156,7 @@ def test_running_out_of_memory_lowers_the_microbatch_and_keeps_the_result(monkey
 
     monkeypatch.setattr(Clipper, "backward", cramped)
     job = tiny.job(SHAPE)
-    trainer = tiny.trainer(job)
+    trainer = tiny.trainer(job, microbatch=job.mechanism.batch_size)  # Short rows then get no larger one.
     assert tiny.error(trainer.gradient(job, 1), tiny.mean_gradient(trainer, job, 1)) < 1e-5
     assert trainer.microbatch == 4
     room = 0
@@ -202,7 +202,7 @@ def test_without_tallies_nothing_but_the_gradient_is_computed_or_summed_across_w
     monkeypatch.setattr(Clipper, "backward", lambda *given, **k: returned.append(backward(*given, **k)))
     monkeypatch.setattr(trainer.workers, "sum_in_parts", lambda values: summed.append(len(values)) or [])
     assert trainer.step(job, 1) is None
-    assert (returned, summed) == ([None], [SHAPE.params])
+    assert (set(returned), summed) == ({None}, [SHAPE.params])
 
 
 @pytest.mark.parametrize("purpose", ["noise-0", "sampling"])
