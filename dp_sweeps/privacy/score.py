@@ -52,10 +52,14 @@ class Score(Settings):
         show = "{:.2f}".format if self.metric == "loss" else "{:.1%}".format
         other = "the untuned model" if self.metric == "loss" else "the commonest class"
         metric = self.metric.replace("f1", "mean F1 of a text")
+        verdict = ""
+        if self.is_useless:
+            verdict = f" This model is no better than {other}. Do not use it."
+        elif self.low <= self.baseline <= self.high:
+            verdict = " That interval is too wide to show that training helped."
         return (
             f"The {metric} on held-out people is {show(self.value)} (90% interval {show(self.low)} to "
-            f"{show(self.high)}), and that of {other} is about {show(self.baseline)}."
-            + (f" This model is no better than {other}. Do not use it." if self.is_useless else "")
+            f"{show(self.high)}), and that of {other} is about {show(self.baseline)}.{verdict}"
         )
 
 

@@ -30,6 +30,7 @@ def network(tmp_path_factory):
         pytest.fail(f"These are not on the PATH: {', '.join(missing)}. See docs/reference/development.md.")
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         del os.environ[name]
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  The servers share their cores with the workers.
     # A shell's background job ignores Ctrl-C, and every command that these tests start would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     return Network(tmp_path_factory.mktemp("network"))

@@ -78,7 +78,8 @@ def refuse_hopeless(plan: PlanResult) -> None:
         flops = limits.round_up(1.2 * plan["flops"] * least / examples, 2)
         raise InputError(
             f"This compute shows {shape.name} only {examples:,} examples, {examples / individuals:.2%} of "
-            f"the individuals, which is too few to learn from. No privacy was spent. The least that could "
-            f"work is {flag('flops', flops)}. With no limit on the compute, `auto` proposes one. If the "
-            f"records are shorter than {shape.seq_len:,} tokens, a lower {flag('seq_len')} helps.{otherwise}"
+            f"the individuals, which is too few to learn from, so nothing was trained. The least that could "
+            f"work is {flag('flops', flops)}, for records of {shape.seq_len:,} tokens. Longer ones need "
+            f"more, and a lower {flag('seq_len')} less. With no limit on the compute, `auto` proposes one."
+            f"{otherwise}"
         )

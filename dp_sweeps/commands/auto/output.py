@@ -80,9 +80,12 @@ def _show_design(design: "AutoDesign") -> None:
                 "Synthetic",
                 f"{wanted['count']:,} records, chosen from more by a private judge on {wanted['judge']}",
             ),
-            ("", f"Writing them takes about {show_duration(wanted['seconds'])} of the time in all."),
             ("", "ε covers the generator, the judge, the counts of the labels, and a page of evidence."),
         ]
+        if wanted["seconds"]:
+            rows.append(
+                ("", f"Writing them takes about {show_duration(wanted['seconds'])} of the time in all.")
+            )
     rows.append(("Score", "on a few percent of the individuals, who are held out of training"))
     show_rows(rows)
     show_future_ledger(run)
