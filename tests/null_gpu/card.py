@@ -43,7 +43,9 @@ def llama(seq_len, lora=None, **sizes):
     with torch.device("meta"):
         model = LlamaForCausalLM(LlamaConfig(tie_word_embeddings=True, **sizes))
     model.to_empty(device="cpu").tie_weights()
-    with mock.patch.multiple(pretrained, load=lambda *_: (model.eval(), []), content_hash=lambda *_: ""):
+    with mock.patch.multiple(
+        pretrained, load_partly=lambda *_: (model.eval(), []), content_hash=lambda *_: ""
+    ):
         shape = pretrained.describe(WeightsRef(pretrained=os.getcwd(), lora=lora), None)
     return shape.at_length(seq_len).for_data(ends=True)
 
