@@ -24,7 +24,7 @@ _SHARE = 0.03  # of the individuals
 _SHARE_OF_FEW = 0.05  # where the usual share is below `_FEW`
 _FEW = 100
 _MOST_MEASURED = 2000
-_Z = 1.6449  # A normal variable is within this many standard deviations 90% of the time.
+Z_90 = 1.6449  # A normal variable is within this many standard deviations 90% of the time.
 _ACCURACY_WEIGHT = math.sqrt(0.6)
 _CLASS_WEIGHT = math.sqrt(0.2)  # for each of two copies of a person's shares of the classes
 # A model is of no use if it seems to remove less than this share of its baseline's errors or loss.
@@ -159,9 +159,9 @@ def private_score(measure: Measure, people: People, mechanism: Mechanism, key: K
     def interval(width: float) -> list[float]:
         """Wilson's interval, with the noise added to the largest variance that values in [−1, 1] can have."""
         value = float(np.clip(mean_D[0] / width, -1, 1))
-        shrink = 1 + _Z**2 / len(people)
+        shrink = 1 + Z_90**2 / len(people)
         variance = uneven / len(people) + (noise / expected / width) ** 2
-        reach = math.sqrt(_Z**2 * variance * shrink - value**2 * (shrink - 1))
+        reach = math.sqrt(Z_90**2 * variance * shrink - value**2 * (shrink - 1))
         return [value, max((value - reach) / shrink, -1), min((value + reach) / shrink, 1)]
 
     return measure.score(mean_D, interval)

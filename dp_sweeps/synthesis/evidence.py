@@ -15,6 +15,7 @@ from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer
 from sklearn.linear_model import SGDClassifier
 from sklearn.pipeline import make_pipeline
 
+from dp_sweeps.privacy.score import Z_90
 from dp_sweeps.synthesis.budget import EVIDENCE
 from dp_sweeps.synthesis.releases import Arrays, People, Releases, as_shares, one_hot
 from dp_sweeps.synthesis.table import Table
@@ -25,7 +26,6 @@ _WEIGHT = 0.5  # of each figure between 0 and 1. A person gives four of those, o
 _LENGTHS_WEIGHT = math.sqrt(0.5)
 _LENGTH_QUANTILES = (0.2, 0.4, 0.6, 0.8)
 _COMPARED_AT_ONCE = 500
-_Z = 1.6449  # A normal variable is within this many standard deviations 90% of the time.
 _WORDS = HashingVectorizer(ngram_range=(1, 2), token_pattern=r"\w+", alternate_sign=False, n_features=2**18)
 
 
@@ -117,7 +117,7 @@ def _closeness(texts: list[str], real: list[str]) -> NDArray:
 def _mean(total: float, people: int, noise: float) -> dict[str, float]:
     """With a 90% interval, for the noise and the widest spread that values in [0, 1] of that mean have."""
     value = float(np.clip(total / people, 0, 1))
-    reach = _Z * math.hypot(noise / people, math.sqrt(value * (1 - value) / people))
+    reach = Z_90 * math.hypot(noise / people, math.sqrt(value * (1 - value) / people))
     return {"value": value, "low": max(value - reach, 0), "high": min(value + reach, 1), "reach": reach}
 
 
